@@ -1,0 +1,48 @@
+"""The command line: one file a command, options in, exit code out."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+COMMANDS = ("trace", "params", "lint", "snapshot", "diff", "graph", "rule")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"modinspect {version('modinspect')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """The call tree, shared parameters and faults of a PyTorch model."""
+
+
+def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Building only the command that was named keeps start-up short.
+    named = tuple(name for name in COMMANDS if arguments[:1] == [name])
+    build_app(named or COMMANDS)(arguments, prog_name="modinspect")

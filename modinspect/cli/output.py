@@ -1,0 +1,115 @@
+"""Results go to standard output or a file; everything else goes to standard error."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any, TextIO
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from modinspect.errors import InspectError
+from modinspect.files import write_atomically
+from modinspect.options import Options
+from modinspect.render import Display, render
+from modinspect.render.escape import printable_lines
+from modinspect.report.printable import Printable
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    stdout: TextIO
+    format: str
+    path: Path | None
+    display: Display
+
+    def refuse_to_overwrite(self, targets: Iterable[tuple[str, Options]]) -> None:
+        """Call before the work: `-o` must name nothing that the command reads as a model."""
+        if self.path is None or not self.path.is_file():
+            return
+        for target, options in targets:
+            for spec in filter(None, (target, options.model, options.input_file, *options.imports)):
+                for source in {Path(spec), Path(spec.rpartition(":")[0] or spec)}:
+                    if any(map(self.path.samefile, _model_files(source.expanduser()))):
+                        raise InspectError(
+                            f"-o {self.path} would overwrite {spec}. Choose another file."
+                        )
+
+    def show(self, report: Printable, **display: Any) -> None:
+        """Render the report in the chosen format, and give each model's error to stderr."""
+        terminal = self.path is None and self.stdout.isatty()
+        color = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        shown = replace(self.display, width=self._width(terminal), color=color, **display)
+        self.write(render(report, self.format, shown))
+        models = getattr(report, "models", ())
+        for model in models:
+            if model.error:
+                named = len(models) == 1 or model.target in model.error
+                complain(model.error if named else f"{model.target}: {model.error}")
+
+    def write(self, text: str) -> None:
+        if self.path is not None and str(self.path) != "-":
+            write_atomically(self.path, text)
+            return
+        try:
+            self.stdout.write(text)
+            self.stdout.flush()
+        except BrokenPipeError:
+            # The reader has seen enough. Leave nothing for Python to flush, and fail on, at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stdout.fileno())
+
+    def _width(self, terminal: bool) -> int:
+        if (columns := os.environ.get("COLUMNS", "")).isdigit() and int(columns):
+            return int(columns)
+        measured = terminal and os.get_terminal_size(self.stdout.fileno()).columns
+        return measured or self.display.width
+
+
+_MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".py", ".index.json")
+
+
+def _model_files(source: Path) -> list[Path]:
+    """The file with the shards and config that may go with it, or a folder's model files."""
+    if not source.exists():
+        return []
+    folder = source if source.is_dir() else source.parent
+    return [source] + [
+        file
+        for file in folder.iterdir()
+        if file.is_file()
+        and (file.name in ("config.json", ".metadata") or file.name.endswith(_MODEL_SUFFIXES))
+    ]
+
+
+def complain(message: str, label: str = "error") -> None:
+    print(f"{label}: " + "\n".join(printable_lines(message)), file=sys.stderr)
+
+
+@contextmanager
+def model_output_to_stderr() -> Iterator[TextIO]:
+    """Yield the real standard output, while all that a model prints goes to standard error."""
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr):
+        if stdout is not sys.__stdout__:
+            yield stdout
+            return
+        # TorchScript and C++ print straight to descriptor 1.
+        stdout.flush()
+        with open(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as results:
+            os.dup2(2, 1)
+            yield results
+
+
+@contextmanager
+def show_tracebacks(wanted: bool) -> Iterator[None]:
+    """Code that turns an exception into a message logs it at debug level, for `--verbose`."""
+    log, handler = logging.getLogger("modinspect"), logging.StreamHandler(sys.stderr)
+    log.propagate = False
+    log.setLevel(logging.DEBUG if wanted else logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,17 @@
+"""The errors that a user is meant to read."""
+
+
+class InspectError(Exception):
+    """The job could not be done. The message names the cause and the next step."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception in a few lines, without a traceback."""
+    if isinstance(error, InspectError):
+        return str(error)
+    lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
+    if lines and "in the TorchScript interpreter" in lines[0]:
+        # TorchScript puts its own traceback first and the cause last.
+        return lines[-1].removeprefix("builtins.")
+    name = type(error).__name__
+    return f"{name}: " + "\n".join(line[:400] for line in lines[:4]) if lines else name

@@ -1,0 +1,49 @@
+"""A report in, text out. Each renderer is a module with `render(report, display) -> str`."""
+
+from importlib import import_module
+
+from msgspec import Struct
+
+from modinspect.report.printable import Printable
+
+# command -> format -> module. Imported on use, to keep start-up short.
+RENDERERS = {
+    "trace": {"text": "trace_text", "json": "json", "html": "html", "perfetto": "perfetto"},
+    "params": {
+        "text": "params_text",
+        "json": "json",
+        "csv": "params_csv",
+        "markdown": "params_markdown",
+        "html": "html",
+    },
+    "lint": {
+        "text": "lint_text",
+        "json": "json",
+        "github": "github",
+        "sarif": "sarif",
+        "junit": "junit",
+        "markdown": "lint_markdown",
+        "html": "html",
+    },
+    "diff": {"text": "diff_text", "json": "json", "html": "html"},
+    "graph": {"text": "graph_text", "json": "json", "python": "graph_python", "dot": "graph_dot"},
+}
+
+
+class Display(Struct, frozen=True, kw_only=True):
+    """How much is shown to people, and on what. JSON ignores it."""
+
+    width: int = 100
+    color: bool = False
+    depth: int | None = None
+    filter: tuple[str, ...] = ()
+    all: bool = False
+    dedupe: bool = False
+    tree: bool = False
+    sort: str | None = None
+
+
+def render(report: Printable, format: str, display: Display) -> str:
+    renderer = import_module(f"{__name__}.{RENDERERS[report.command][format]}")
+    text: str = renderer.render(report, display)
+    return text

@@ -1,0 +1,56 @@
+"""Operators, and what calls cost."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Phase = Literal["forward", "backward"]
+
+
+class Operator(Struct, frozen=True, kw_only=True):
+    """One ATen operator that ran, with its tensors' shapes and the parameters it read."""
+
+    name: str
+    phase: Phase
+    inputs: tuple[tuple[int | None, ...], ...]
+    outputs: tuple[tuple[int | None, ...], ...]
+    parameters: tuple[str, ...]
+    before: int | None = None  # the id of the child call that it ran just ahead of, if any
+
+
+class Flops(Struct, frozen=True):
+    """A multiply-add counts 2. `backward` is null where no backward pass ran."""
+
+    forward: int
+    backward: int | None
+
+
+class Memory(Struct, frozen=True):
+    """Bytes of outputs, and bytes saved for backward (each storage once, parameters apart)."""
+
+    output: int
+    saved: int
+
+
+class Span(Struct, frozen=True):
+    """Seconds, from the start of the measured step."""
+
+    start: float
+    duration: float
+
+
+class Timing(Struct, frozen=True):
+    """With the calls inside. Autograd may leave a call and come back, hence several spans."""
+
+    forward: Span
+    backward: tuple[Span, ...]
+
+
+class StepCost(Struct, frozen=True, kw_only=True):
+    """The bytes of one training step, and the heavy operators that have no FLOP formula."""
+
+    weights: int
+    gradients: int
+    adam_state: int
+    activations: int
+    uncounted: tuple[str, ...]

@@ -1,0 +1,71 @@
+"""What a file or a live model holds, name by name, before anything is counted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from modinspect.report.ranks import Placement
+from modinspect.report.tensors import Kind, ModuleInfo, Section
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+CHUNK_ELEMENTS = 1 << 20
+
+
+class View(Struct, frozen=True, gc=False):
+    """Where a dense tensor's elements lie. Only views of one `storage` can share."""
+
+    storage: Hashable
+    offset: int  # in bytes
+    strides: tuple[int, ...]  # in elements
+    itemsize: int
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """One name of one tensor."""
+
+    name: str
+    kind: Kind
+    shape: tuple[int, ...] | None  # None while a lazy module has not run
+    dtype: str | None  # as torch spells it, without the "torch."
+    view: View | None = None
+    nbytes: int | None = None  # for a tensor without a view, such as a sparse one
+    identity: Hashable | None = None  # equal for one object; None where the format cannot tell
+    alias_of: str | None = None  # set on a name that metadata declares tied and does not store
+    trainable: bool | None = None
+    has_grad: bool | None = None
+    layout: str | None = None  # "sparse_coo", "quantized", "meta", "lazy", a subclass's name
+    shared_memory: bool = False
+    placement: Placement | None = None
+    # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
+    # lacks is widened. None where there are no values.
+    read: Callable[[], Iterator[NDArray[Any]]] | None = None
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    format: str
+    entries: tuple[Entry, ...]  # the model's section only
+    modules: tuple[ModuleInfo, ...] = ()  # where the classes are known
+    section: str | None = None
+    sections: tuple[Section, ...] = ()
+    file_bytes: int | None = None
+    storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file
+    pickle_globals: tuple[str, ...] = ()  # every `module.name` that unpickling would import
+    declared_ties: tuple[tuple[str, ...], ...] = ()  # by metadata, whether stored or not
+    notes: tuple[str, ...] = ()  # what the format cannot tell, or a choice that was made
+
+
+class Mismatch(Struct, frozen=True, kw_only=True):
+    """How stored weights fit the model that they were loaded into."""
+
+    missing: tuple[str, ...] = ()
+    unexpected: tuple[str, ...] = ()
+    misshapen: tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...] = ()  # name, file, model
+    renames: tuple[tuple[str, str], ...] = ()  # likely: prefix in the file, prefix in the model
+    conflicts: tuple[tuple[str, ...], ...] = ()  # names of one tied tensor with different values
+    stripped: tuple[str, ...] = ()  # wrapper prefixes taken off the keys
+    ignored: tuple[str, ...] = ()  # stored and unused, as the model's own loader expects

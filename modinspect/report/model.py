@@ -1,0 +1,74 @@
+"""The report on a model, and on all the models of one command."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct
+
+from modinspect.report.calls import Call
+from modinspect.report.cost import StepCost
+from modinspect.report.findings import Finding, Skipped
+from modinspect.report.graph import Edit, Node
+from modinspect.report.printable import Printable
+from modinspect.report.ranks import Ranks
+from modinspect.report.tensors import ModuleInfo, Section, ShareGroup, Subtotal, TensorRow, Totals
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """How the model was run. `guess` holds the options that repeat guessed inputs."""
+
+    mode: str | None
+    backward: bool
+    fake: bool
+    guess: str | None
+
+
+class ModelReport(Struct, frozen=True, kw_only=True):
+    target: str
+    format: str | None = None
+    section: str | None = None
+    error: str | None = None
+    totals: Totals | None = None
+    tensors: tuple[TensorRow, ...] = ()
+    shared: tuple[ShareGroup, ...] = ()
+    calls: tuple[Call, ...] = ()
+    backward: tuple[int, ...] = ()
+    uncalled: tuple[str, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    notes: tuple[str, ...] = ()
+    run: Run | None = None
+    modules: tuple[ModuleInfo, ...] = ()
+    sections: tuple[Section, ...] = ()
+    file_bytes: int | None = None
+    dtypes: tuple[Subtotal, ...] = ()
+    subtrees: tuple[Subtotal, ...] = ()  # only for the views that draw them
+    unused: tuple[str, ...] | None = None  # stored tensors that the built model does not use
+    cost: StepCost | None = None
+    ranks: Ranks | None = None
+    nodes: tuple[Node, ...] | None = None
+    edits: tuple[Edit, ...] | None = None
+
+
+class Report(Printable, frozen=True, kw_only=True):
+    """With one model, that model's attributes can be read here too: `report.totals`."""
+
+    models: tuple[ModelReport, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ModelReport.__struct_fields__:
+            raise AttributeError(f"a report has no attribute {name!r}")
+        if len(self.models) != 1:
+            raise AttributeError(f"this report has {len(self.models)} models: use models[i].{name}")
+        return getattr(self.models[0], name)
+
+
+class TraceReport(Report, frozen=True):
+    command: ClassVar[str] = "trace"
+
+
+class ParamsReport(Report, frozen=True):
+    command: ClassVar[str] = "params"
+
+
+class LintReport(Report, frozen=True):
+    command: ClassVar[str] = "lint"

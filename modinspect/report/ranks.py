@@ -1,0 +1,29 @@
+"""What a model that spans several ranks adds to a report."""
+
+from msgspec import Struct
+
+from modinspect.report.cost import Phase
+
+
+class Placement(Struct, frozen=True, kw_only=True):
+    """How a tensor lies on its device mesh, such as `Shard(0)`, and its bytes on each rank."""
+
+    placements: tuple[str, ...]
+    mesh: tuple[int, ...]
+    rank_bytes: tuple[int, ...]
+
+
+class Collective(Struct, frozen=True, kw_only=True):
+    """`name` is `all-gather`, `reduce-scatter`, `all-reduce` or the like."""
+
+    name: str
+    phase: Phase
+    bytes: int
+
+
+class Ranks(Struct, frozen=True, kw_only=True):
+    """The tensor bytes that each rank holds, and the bytes of one step's collectives by name."""
+
+    world_size: int
+    rank_bytes: tuple[int, ...]
+    traffic: dict[str, int]

@@ -1,0 +1,1 @@
+"""Loading and running models. The only part that imports torch."""

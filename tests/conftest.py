@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from modinspect.cli import main
+
+# Tests run side by side, on small tensors.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def model(self):
+        (model,) = self.json["models"]
+        return model
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process, which has already paid for importing torch."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return Result(exit.value.code or 0, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def process():
+    """Run the command line as a process of its own."""
+
+    def run(*arguments, cwd=ROOT, env=None, python=()):
+        done = subprocess.run(
+            [sys.executable, *python, "-m", "modinspect", *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            encoding="utf-8",
+            timeout=300,
+        )
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return ROOT / "sample_models"
