@@ -1,0 +1,42 @@
+"""Which models a command works on: those named, else those configured, else those found here."""
+
+from pathlib import Path
+
+from modinspect.errors import InspectError
+from modinspect.options import Options
+
+# A damaged file with one of these endings is reported, not passed over.
+_MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors")
+
+
+def resolve_targets(targets: list[str], options: Options) -> list[tuple[str, Options]]:
+    if targets:
+        return [(target, options) for target in dict.fromkeys(targets)]
+
+    from modinspect.config import load_config
+
+    if models := load_config().models:
+        return [(model.target, model.overridden_by(options)) for model in models]
+    if found := _models_here():
+        return [(target, options) for target in found]
+    raise InspectError(
+        "No target was given, and there is no model file in this folder.\n"
+        "Name one, such as model.pt or model.py:Net, or list them as `models` "
+        "under [tool.modinspect] in pyproject.toml."
+    )
+
+
+def _models_here() -> list[str]:
+    if _format_of(Path()) in ("huggingface", "sharded", "dcp"):
+        return ["."]
+    files = sorted(p for p in Path().iterdir() if p.is_file() and not p.name.startswith("."))
+    return [p.name for p in files if p.suffix.lower() in _MODEL_SUFFIXES or _format_of(p)]
+
+
+def _format_of(path: Path) -> str | None:
+    from modinspect.formats import identify
+
+    try:
+        return identify(path)
+    except (InspectError, OSError):
+        return None
