@@ -1,0 +1,85 @@
+"""The rows of a call tree in a terminal: which calls are shown, and under what names."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from modinspect.render import Display
+from modinspect.render.call_tree import CallTree, with_ancestors
+from modinspect.render.escape import printable
+from modinspect.render.folding import run_label
+from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.page import Block, hidden
+from modinspect.render.style import painter
+from modinspect.report.calls import Call
+from modinspect.report.cost import Phase
+from modinspect.report.model import ModelReport
+
+
+class CallRow(Struct, frozen=True):
+    """`run` is the folded calls that the row names. `calls` adds their like in folds above."""
+
+    run: list[Call]
+    calls: list[Call]
+    caller: str = ""
+
+
+class CallRows:
+    def __init__(self, model: ModelReport, phase: Phase, display: Display) -> None:
+        self.model, self.display, self.paint = model, display, painter(display)
+        self.root = root_class(model)
+        self.tree = CallTree(model, phase, _shown(model, display))
+        self.total = len(model.calls if phase == "forward" else model.backward)
+        self.folded = False
+
+    def under(self, row: CallRow | None) -> list[CallRow]:
+        calls, children = self.model.calls, self.tree.children
+        parent = row.calls[0] if row else None
+        parents = [call.id for call in row.calls] if row else [None]
+        rows, start = [], 0
+        for length in self._run_lengths(parents[0]):
+            like = [calls[id] for each in parents for id in children[each][start : start + length]]
+            rows.append(CallRow(like[:length], like, parent.fqn if parent else ""))
+            self.folded |= length > 1
+            start += length
+        return rows
+
+    def _run_lengths(self, parent: int | None) -> Iterator[int]:
+        if self.display.all:
+            return (1 for _ in self.tree.children[parent])
+        return map(len, self.tree.runs(parent))
+
+    def name(self, row: CallRow) -> str:
+        """The whole name, with the part that only repeats the caller's made faint."""
+        paint, call = self.paint, row.run[0]
+        name, last = (printable(qualified(self.root, c.fqn)) for c in (call, row.run[-1]))
+        known = printable(qualified(self.root, row.caller)) + "."
+        if not name.startswith(known):
+            known = printable(self.root) + "." if call.fqn else ""
+        own = name[len(known) :]
+        text = paint(known, "dim") + (paint(own, "red") if call.error else own)
+        if len(row.run) > 1:
+            text += paint(run_label(name, last, len(row.run)), "magenta")
+        if call.recompute:
+            text += paint(" (recomputed)", "yellow")
+        if call.inferred:
+            text += paint(" (inferred)", "yellow")
+        return text
+
+    def hidden(self) -> Block:
+        return hidden(len(self.tree.ids), self.total, "call", self.display)
+
+
+def _shown(model: ModelReport, display: Display) -> set[int]:
+    """The calls that pass --depth and --filter, those that failed, and the way to each."""
+    matches = matcher(display.filter, root_class(model))
+    depths: list[int] = []
+    wanted = []
+    for call in model.calls:
+        depths.append(0 if call.parent is None else depths[call.parent] + 1)
+        if matches(call.fqn):
+            wanted.append(call.id)
+    shown = with_ancestors(model.calls, wanted)
+    if display.depth is not None:
+        shown = {id for id in shown if depths[id] <= display.depth}
+    return shown | with_ancestors(model.calls, (call.id for call in model.calls if call.error))

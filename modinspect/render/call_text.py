@@ -1,0 +1,109 @@
+"""The forward and backward trees in a terminal."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from modinspect.render import Display, numbers
+from modinspect.render.call_rows import CallRow, CallRows
+from modinspect.render.escape import printable, printable_lines
+from modinspect.render.outline import outline
+from modinspect.render.page import Block
+from modinspect.render.style import cells, wrap
+from modinspect.render.table import Column, table
+from modinspect.report.calls import Call, Value
+from modinspect.report.cost import Operator, Phase
+from modinspect.report.model import ModelReport
+from modinspect.report.ranks import Collective
+
+_MOST_VALUES = 4
+
+Item = CallRow | Operator | Collective
+
+
+def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
+    calls = CallRows(model, phase, display)
+    paint = calls.paint
+    # An error is on every call that it passed through, and is told once, where it began.
+    passed_on = {call.parent for call in model.calls if call.error}
+    rows: list[tuple[str, ...]] = []
+    guides = []
+    roots: Sequence[Item] = calls.under(None)
+    for item, branch, below in outline(roots, lambda item, _: _inside(calls, item)):
+        remarks = []
+        if isinstance(item, CallRow):
+            call = item.run[0]
+            flow = _flow(call, display) if phase == "forward" else ""
+            name, kind = calls.name(item), printable(call.type)
+            if call.error and call.id not in passed_on and phase == "forward":
+                given = _values(call.inputs, every=True, dtypes=True)
+                remarks = [f"✗ failed on {given}", *printable_lines(call.error)]
+        elif isinstance(item, Operator):
+            name, kind = paint(printable(item.name), "blue"), ""
+            flow = f"{_shapes(item.inputs, display)} → {_shapes(item.outputs, display)}".strip()
+            if item.parameters:
+                remarks = ["reads " + ", ".join(map(printable, item.parameters))]
+        else:
+            name, kind = paint(f"{printable(item.name)} {numbers.size(item.bytes)}", "green"), ""
+            flow = ""
+        rows.append((paint(branch, "dim") + name, kind, flow))
+        guide = below.ljust(cells(branch) + 2)
+        for remark in remarks:
+            for line in wrap(remark, display.width - len(guide)):
+                style = paint(line, "red" if isinstance(item, CallRow) else "dim")
+                rows.append((paint(guide, "dim") + style,))
+        guides += [below] * (len(rows) - len(guides))
+    columns = [
+        Column(phase.capitalize()),
+        Column("type", style="cyan"),
+        Column("input → output", wraps=True),
+    ]
+    return table(columns, rows, display, guides) + calls.hidden()
+
+
+def _inside(calls: CallRows, item: Item) -> list[Item]:
+    """A call's children, with its own operators between them as they ran."""
+    if not isinstance(item, CallRow):
+        return []
+    call, phase, rows = item.run[0], calls.tree.phase, calls.under(item)
+    shown = {child.id for row in rows for child in row.run}
+    ahead: defaultdict[int | None, list[Item]] = defaultdict(list)
+    waiting: list[Item] = []
+    for op in call.ops or ():
+        if op.phase == phase:
+            waiting.append(op)
+            if op.before in shown:
+                ahead[op.before] += waiting
+                waiting = []
+    items: list[Item] = [each for each in call.collectives if each.phase == phase]
+    for row in rows:
+        items += ahead[row.run[0].id]
+        items.append(row)
+        if len(row.run) > 1:
+            items += ahead[row.run[1].id]
+    return items + waiting
+
+
+def _flow(call: Call, display: Display) -> str:
+    outputs = "✗" if call.error else _values(call.outputs, every=display.all)
+    return f"{_values(call.inputs, every=display.all)} → {outputs}"
+
+
+def _values(values: Sequence[Value], *, every: bool, dtypes: bool = False) -> str:
+    """Spelled as `--input` takes them. Names are for failures and --all; float32 goes unsaid."""
+    texts = [
+        (f"{printable(value.name)}=" if value.name and every else "")
+        + numbers.shape(value.shape)
+        + (f":{printable(value.dtype)}" if dtypes or value.dtype != "float32" else "")
+        for value in values
+    ]
+    return _listed(texts, every) or "none"
+
+
+def _shapes(shapes: Sequence[Sequence[int | None]], display: Display) -> str:
+    return _listed([numbers.shape(shape) for shape in shapes], display.all)
+
+
+def _listed(texts: list[str], every: bool) -> str:
+    if every or len(texts) <= _MOST_VALUES:
+        return ", ".join(texts)
+    return ", ".join(texts[: _MOST_VALUES - 1]) + f", +{len(texts) - _MOST_VALUES + 1:,} more"

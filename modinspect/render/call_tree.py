@@ -1,0 +1,97 @@
+"""A trace's calls as a tree: what each holds, in order, and which of them are alike."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+from modinspect.render.folding import runs
+from modinspect.render.names import owner
+from modinspect.report.calls import Call
+from modinspect.report.cost import Phase
+from modinspect.report.model import ModelReport
+
+
+class CallTree:
+    """The calls of one phase. `children[None]` holds the roots.
+
+    Calls outside `only` are left out, but still tell otherwise identical blocks apart.
+    """
+
+    def __init__(self, model: ModelReport, phase: Phase, only: set[int] | None = None) -> None:
+        self.calls, self.phase = model.calls, phase
+        order: Iterable[int] = range(len(self.calls)) if phase == "forward" else model.backward
+        self.ids = list(order)
+        present = set(self.ids)
+        self.children: defaultdict[int | None, list[int]] = defaultdict(list)
+        for id in self.ids:
+            parent = self.calls[id].parent
+            while parent is not None and parent not in present:
+                parent = self.calls[parent].parent
+            self.children[parent].append(id)
+        self._only = set(self.ids) if only is None else only
+        self._kinds = self._classify(model)
+        self.ids = [id for id in self.ids if id in self._only]
+        for ids in self.children.values():
+            ids[:] = [id for id in ids if id in self._only]
+
+    def runs(self, parent: int | None) -> list[list[int]]:
+        """The children of a call, with identical neighbours together."""
+        ids = self.children[parent]
+        names = [self.calls[id].fqn for id in ids]
+        between = self._work_before(parent)
+        found: list[list[int]] = []
+        for run in runs(names, [self._kinds[id] for id in ids]):
+            members = ids[run.start : run.stop]
+            # A fold must not hide that the caller does different work between the repeats.
+            alike = len({between.get(id, ()) for id in members[1:]}) <= 1
+            found += [members] if alike else [[id] for id in members]
+        return found
+
+    def _work_before(self, parent: int | None) -> dict[int | None, tuple[Hashable, ...]]:
+        work = defaultdict(list)
+        for op in (parent is not None and self.calls[parent].ops) or ():
+            if op.phase == self.phase:
+                work[op.before].append((op.name, op.inputs, op.outputs, op.parameters))
+        return {id: tuple(ops) for id, ops in work.items()}
+
+    def _classify(self, model: ModelReport) -> dict[int, int]:
+        """A number for each call, equal only where all that is in and under two calls is."""
+        held = defaultdict(list)
+        for tensor in model.tensors:
+            facts = (tensor.shape, tensor.dtype, tensor.trainable, tensor.has_grad)
+            for name in (tensor.name, *tensor.aliases):
+                held[owner(name)].append((name.rpartition(".")[2], facts))
+        numbers: dict[Hashable, int] = {}
+        kinds: dict[int, int] = {}
+        for id in sorted(self.ids, reverse=True):
+            call = self.calls[id]
+            inside = tuple(
+                (_relative(self.calls[child].fqn, call), kinds[child], child in self._only)
+                for child in self.children[id]
+            )
+            key = (_facts(call), tuple(held.get(call.fqn, ())), inside)
+            kinds[id] = numbers.setdefault(key, len(numbers))
+        return kinds
+
+
+def with_ancestors(calls: Sequence[Call], ids: Iterable[int]) -> set[int]:
+    found: set[int] = set()
+    for start in ids:
+        id: int | None = start
+        while id is not None and id not in found:
+            found.add(id)
+            id = calls[id].parent
+    return found
+
+
+def _relative(name: str, call: Call) -> tuple[bool, str]:
+    inside = name == call.fqn or name.startswith(call.fqn + ".")
+    return inside, name[len(call.fqn) :] if inside else name
+
+
+def _facts(call: Call) -> Hashable:
+    ops = tuple(
+        (op.name, op.phase, op.inputs, op.outputs, *(_relative(p, call) for p in op.parameters))
+        for op in call.ops or ()
+    )
+    marks = (call.recompute, call.inferred, call.error)
+    return call.type, call.inputs, call.outputs, marks, call.flops, ops, call.collectives

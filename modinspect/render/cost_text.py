@@ -1,0 +1,75 @@
+"""What calls cost, as a tree with the hot spots marked, and what a training step takes."""
+
+from collections.abc import Sequence
+
+from modinspect.render import Display, numbers
+from modinspect.render.call_rows import CallRow, CallRows
+from modinspect.render.measures import Measure, measures
+from modinspect.render.outline import outline
+from modinspect.render.page import Block, sentence
+from modinspect.render.table import Column, table
+from modinspect.report.model import ModelReport
+
+# A row of calls, and whether it stands for their own work only.
+Item = tuple[CallRow, bool]
+
+
+def cost_tree(model: ModelReport, display: Display) -> Block:
+    found = measures(model)
+    if not found:
+        return []
+    calls = CallRows(model, "forward", display)
+    callers = {call.parent for call in model.calls}
+    heat = [m for m in found if m.unit == "time"] or [m for m in found if m.unit == "FLOPs"]
+    whole = sum(m.total[call.id] for m in heat for call in model.calls if call.parent is None)
+
+    def amount(measure: Measure, item: Item) -> float:
+        values = measure.own if item[1] else measure.total
+        return sum(values[call.id] for call in item[0].calls)
+
+    def inside(item: Item, depth: int) -> Sequence[Item]:
+        row, own = item
+        items = [] if own else [(child, False) for child in calls.under(row)]
+        if items and row.run[0].id in callers and any(amount(m, (row, True)) for m in found):
+            items.append((row, True))
+        return items
+
+    rows, guides = [], []
+    for item, branch, below in outline([(row, False) for row in calls.under(None)], inside):
+        name = calls.paint("(itself)", "dim") if item[1] else calls.name(item[0])
+        cells = [measure.spell(amount(measure, item)) for measure in found]
+        hot = numbers.bar(sum(amount(measure, item) for measure in heat), whole, 6)
+        # A call is hot through what it holds; the rows with nothing under them are the spots.
+        hot = calls.paint(hot, "dim" if below.endswith("│ ") and inside(item, 0) else "red")
+        rows.append((calls.paint(branch, "dim") + name, *cells, hot))
+        guides.append(below)
+    columns = [Column("Cost"), *(Column(m.title, right=True) for m in found), Column("")]
+    legend = "A row includes the calls inside it"
+    legend += ", and all the repeats of a folded block." if calls.folded else "."
+    legend += f" A bar is its share of the {heat[0].unit}." if heat else ""
+    return table(columns, rows, display, guides) + sentence(legend, display, "dim")
+
+
+def step_cost(model: ModelReport, display: Display) -> Block:
+    cost = model.cost
+    if cost is None:
+        return []
+    parts = {
+        "weights": cost.weights,
+        "gradients": cost.gradients,
+        "Adam state": cost.adam_state,
+        "saved activations": cost.activations,
+    }
+    total = sum(parts.values())
+    rows = [(name, numbers.size(size), numbers.bar(size, total)) for name, size in parts.items()]
+    columns = [Column("Training step"), Column("memory", right=True), Column("", style="blue")]
+    lines = table(columns, [*rows, ("total", numbers.size(total), "")], display)
+    for root in model.calls[:1]:
+        if root.flops:
+            text = f"FLOPs: {root.flops.forward:,} forward"
+            text += "" if root.flops.backward is None else f", {root.flops.backward:,} backward"
+            lines += sentence(text, display)
+    if cost.uncounted:
+        text = "Not counted, for want of a FLOP formula: " + ", ".join(cost.uncounted)
+        lines += sentence(text, display, "yellow")
+    return lines

@@ -1,0 +1,55 @@
+"""The columns of `--cost` and `--time`: each call's amount, with and without the calls inside."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from modinspect.render import numbers
+from modinspect.report.model import ModelReport
+
+
+class Measure(Struct, frozen=True):
+    """`total` and `own` are indexed by call id."""
+
+    title: str
+    unit: Literal["FLOPs", "bytes", "time"]
+    total: list[float]
+    own: list[float]
+
+    def spell(self, amount: float) -> str:
+        if self.unit == "time":
+            return numbers.seconds(amount)
+        return (numbers.flops if self.unit == "FLOPs" else numbers.size)(round(amount))
+
+
+def measures(model: ModelReport) -> list[Measure]:
+    """Those that the report has."""
+    calls, found = model.calls, []
+
+    def recorded(record: str, field: str) -> list[float]:
+        return [getattr(getattr(call, record), field, None) or 0 for call in calls]
+
+    def add(title: str, unit: Literal["FLOPs", "bytes"], record: str, field: str) -> None:
+        if any(getattr(getattr(call, record), field, None) is not None for call in calls):
+            total, own = recorded(record, field), recorded(f"self_{record}", field)
+            found.append(Measure(title, unit, total, own))
+
+    add("FLOPs", "FLOPs", "flops", "forward")
+    add("backward", "FLOPs", "flops", "backward")
+    add("output", "bytes", "memory", "output")
+    add("saved", "bytes", "memory", "saved")
+    forward = [call.time.forward.duration if call.time else 0 for call in calls]
+    backward = [sum(s.duration for s in call.time.backward) if call.time else 0 for call in calls]
+    for title, total in (("time", forward), ("backward", backward)):
+        if any(total):
+            found.append(Measure(title, "time", total, _without_children(model, total)))
+    return found
+
+
+def _without_children(model: ModelReport, total: list[float]) -> list[float]:
+    own = total.copy()
+    for call in model.calls:
+        # A recomputation runs during backward, outside its parent's forward span.
+        if call.parent is not None and call.recompute == model.calls[call.parent].recompute:
+            own[call.parent] -= total[call.id]
+    return [max(amount, 0) for amount in own]

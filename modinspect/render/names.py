@@ -1,0 +1,33 @@
+"""Names as they are shown, and as `--filter` matches them."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+
+from modinspect.report.model import ModelReport
+
+
+def root_class(model: ModelReport) -> str:
+    """Empty for a file that does not name its classes."""
+    known = next((module.type for module in model.modules if not module.fqn), "")
+    return known or (model.calls[0].type if model.calls else "")
+
+
+def qualified(root: str, fqn: str) -> str:
+    return f"{root}.{fqn}" if root and fqn else root or fqn
+
+
+def owner(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def matcher(globs: Sequence[str], root: str) -> Callable[[str], bool]:
+    """Whether a name, with or without the root's class, matches a glob or lies under a match."""
+    if not globs:
+        return lambda name: True
+    # A bracket is tried as itself too: `layers[0]` is a name.
+    spellings = [spelling for glob in globs for spelling in (glob, glob.replace("[", "[[]"))]
+    match = re.compile(
+        "|".join(fnmatch.translate(glob + under) for glob in spellings for under in ("", ".*"))
+    ).match
+    return lambda name: bool(match(name) or match(qualified(root, name)))

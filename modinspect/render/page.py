@@ -1,0 +1,68 @@
+"""The parts that every text report is made of: a title, blocks of lines, and sentences."""
+
+from collections.abc import Callable, Iterable
+
+from modinspect.render import Display
+from modinspect.render.escape import printable
+from modinspect.render.names import root_class
+from modinspect.render.numbers import plural
+from modinspect.render.style import Style, painter, wrap
+from modinspect.report.model import ModelReport, Report
+
+Block = list[str]
+
+
+def page(
+    report: Report, display: Display, draw: Callable[[ModelReport, Display], Iterable[Block]]
+) -> str:
+    """Each model's title and blocks. One that could not be read has only an error, not shown."""
+    blocks = (
+        block
+        for model in report.models
+        if model.totals or model.calls
+        for block in (_title(model, display), *draw(model, display))
+    )
+    return "\n".join("\n".join(block) + "\n" for block in blocks if block)
+
+
+def sentence(text: str, display: Display, style: Style | None = None) -> Block:
+    paint = painter(display)
+    first, *rest = wrap(printable(text), display.width - 2)
+    lines = [first, *("  " + line for line in rest)]
+    return [paint(line, style) for line in lines] if style else lines
+
+
+def hidden(shown: int, total: int, noun: str, display: Display, *, depth: bool = True) -> Block:
+    """Says what is left out, and why. `depth` is whether --depth applies to these rows."""
+    if shown == total:
+        return []
+    flags = ["--depth"] * (depth and display.depth is not None) + ["--filter"] * bool(
+        display.filter
+    )
+    text = f"{total - shown:,} of {plural(total, noun)} hidden by {' and '.join(flags)}"
+    return sentence(text, display, "dim")
+
+
+def notes(model: ModelReport, display: Display) -> Block:
+    return [line for note in model.notes for line in sentence(f"note: {note}", display, "yellow")]
+
+
+def facts(model: ModelReport) -> list[str]:
+    """What the model is and how it ran, in a few words each."""
+    run = model.run
+    found = [
+        root_class(model),
+        model.format,
+        model.section and f"section {model.section}",
+        run and run.mode and f"{run.mode} mode",
+        run and run.fake and "fake tensors",
+    ]
+    return [fact for fact in found if isinstance(fact, str) and fact]
+
+
+def _title(model: ModelReport, display: Display) -> Block:
+    paint = painter(display)
+    target, about = printable(model.target), " · ".join(facts(model))
+    if len(wrap(f"{target}  {about}", display.width)) > 1:
+        return [paint(target, "bold"), *sentence(about, display, "dim")]
+    return [f"{paint(target, 'bold')}  {paint(printable(about), 'dim')}".rstrip()]

@@ -1,0 +1,89 @@
+"""`params` for a pull request or a model card."""
+
+from collections.abc import Iterator
+
+from modinspect.render import Display, markdown, numbers
+from modinspect.render.hierarchy import Hierarchy
+from modinspect.render.markdown import code, text
+from modinspect.render.names import root_class
+from modinspect.render.tensor_rows import listed
+from modinspect.report.model import ModelReport, Report
+
+
+def render(report: Report, display: Display) -> str:
+    return "\n".join(
+        block + "\n" for model in report.models if model.totals for block in _blocks(model, display)
+    )
+
+
+def _blocks(model: ModelReport, display: Display) -> Iterator[str]:
+    assert model.totals
+    totals = model.totals
+    yield f"## {code(model.target)}"
+    counts = [f"{count:,}" for count in (totals.named, totals.unique, totals.buffers, totals.bytes)]
+    yield markdown.table(("Named", "Unique", "Buffers", "Bytes"), [counts], left=0)
+    if model.sections:
+        yield _sections(model)
+    tree = display.tree or display.depth is not None
+    if tree:
+        yield _subtrees(model, display)
+    if display.dedupe or not tree:
+        yield from _tensors(model, display)
+    if model.shared:
+        groups = (
+            (", ".join(map(code, group.names)), group.relation, f"{group.saved:,}")
+            for group in model.shared
+        )
+        yield markdown.table(("Shared tensors", "Relation", "Saves"), groups, left=2)
+    if model.unused:
+        yield "Stored, but not used by the model: " + ", ".join(map(code, model.unused))
+    yield from (f"Note: {text(note)}" for note in model.notes)
+
+
+def _sections(model: ModelReport) -> str:
+    rows = (
+        (
+            code(section.key),
+            "shown below" if section.key == model.section else text(section.value or ""),
+            f"{section.tensors:,}",
+            numbers.size(section.bytes),
+        )
+        for section in model.sections
+    )
+    return markdown.table(("Section", "Value", "Tensors", "Bytes"), rows, left=2)
+
+
+def _subtrees(model: ModelReport, display: Display) -> str:
+    shown = Hierarchy(model).shown(root_class(model), display)
+    whole = model.totals.unique if model.totals else 0
+    rows = (
+        (
+            code(each.name) or "(all)",
+            f"{each.totals.unique:,}",
+            numbers.size(each.totals.bytes),
+            text(numbers.share(each.totals.unique, whole)),
+        )
+        for each in model.subtrees
+        if each.name in shown
+    )
+    return markdown.table(("Subtree", "Unique", "Bytes", "Share"), rows, left=1)
+
+
+def _tensors(model: ModelReport, display: Display) -> Iterator[str]:
+    shown, total = listed(model, display)
+    with_stats = any(tensor.stats for tensor in model.tensors)
+    titles = ("Tensor", "Shape", "Dtype", "Count", "Bytes") + numbers.STATS * with_stats
+    rows = (
+        (
+            code(row.name),
+            numbers.shape(row.tensor.shape),
+            text(row.tensor.dtype or "?"),
+            numbers.count(row.tensor.numel),
+            numbers.size(row.tensor.bytes),
+            *(numbers.stats(row.tensor.stats) if with_stats else ()),
+        )
+        for row in shown
+    )
+    yield markdown.table(titles, rows, left=3)
+    if len(shown) < total:
+        yield f"{total - len(shown):,} of {numbers.plural(total, 'tensor')} hidden by `--filter`."

@@ -1,0 +1,56 @@
+"""The stored hierarchy, with each subtree's share of the parameters."""
+
+from modinspect.render import Display, numbers
+from modinspect.render.escape import printable
+from modinspect.render.folding import run_label
+from modinspect.render.hierarchy import Hierarchy
+from modinspect.render.names import qualified, root_class
+from modinspect.render.outline import outline
+from modinspect.render.page import Block, hidden, sentence
+from modinspect.render.style import painter
+from modinspect.render.table import Column, table
+from modinspect.render.tensor_rows import natural
+from modinspect.report.model import ModelReport
+from modinspect.report.tensors import Totals
+
+
+def subtree_table(model: ModelReport, display: Display) -> Block:
+    tree, root, paint = Hierarchy(model), root_class(model), painter(display)
+    shown = tree.shown(root, display)
+    whole = model.totals.unique if model.totals else 0
+    nothing = Totals(named=0, unique=0, buffers=0, bytes=0)
+
+    def inside(run: list[str], depth: int) -> list[list[str]]:
+        names = [name for name in tree.children[run[0]] if name in shown]
+        if display.sort == "name":
+            names.sort(key=natural)
+        elif display.sort:
+            field = "bytes" if display.sort == "bytes" else "unique"
+            names.sort(key=lambda name: -getattr(tree.totals.get(name, nothing), field))
+        return [[name] for name in names] if display.all or display.filter else tree.runs(names)
+
+    rows, guides, folded = [], [], False
+    for run, branch, below in outline([[""]], inside):
+        name, last = (printable(qualified(root, fqn)) or "(all)" for fqn in (run[0], run[-1]))
+        known = name[: name.rfind(".") + 1]
+        label = paint(branch + known, "dim") + name[len(known) :]
+        if len(run) > 1:
+            label += paint(run_label(name, last, len(run)), "magenta")
+            folded = True
+        amounts = [""] * 4
+        if model.subtrees and (totals := tree.totals.get(run[0])):
+            shares = numbers.share(totals.unique, whole), numbers.bar(totals.unique, whole, 6)
+            amounts = [f"{totals.unique:,}", numbers.size(totals.bytes), *shares]
+        rows.append((label, printable(tree.types.get(run[0], "")), *amounts))
+        guides.append(below)
+    numeric = (Column(title, right=True) for title in ("unique", "bytes", "share"))
+    columns = [
+        Column("Hierarchy"),
+        Column("type", style="cyan"),
+        *numeric,
+        Column("", style="blue"),
+    ]
+    lines = table(columns, rows, display, guides)
+    if folded and model.subtrees:
+        lines += sentence("A folded row gives the numbers of one block.", display, "dim")
+    return lines + hidden(len(shown), len(tree.children), "row", display)

@@ -1,0 +1,137 @@
+"""The tables of tensors and of share groups."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import astuple
+
+from modinspect.render import Display, numbers
+from modinspect.render.escape import printable
+from modinspect.render.folding import Fold, fold_rows, run_label
+from modinspect.render.names import matcher, root_class
+from modinspect.render.page import Block, hidden
+from modinspect.render.style import painter
+from modinspect.render.table import Column, table
+from modinspect.render.tensor_rows import Listed, listed, remarks
+from modinspect.report.model import ModelReport
+from modinspect.report.tensors import TensorRow
+
+_YES_NO = {True: "yes", False: "no", None: ""}
+
+
+def tensor_table(model: ModelReport, display: Display) -> Block:
+    """Every name, or with `dedupe` every distinct tensor, in folded blocks."""
+    shown, total = listed(model, display)
+    if not total:
+        return ["No tensors."]
+    paint = painter(display)
+
+    def row(name: str, item: Listed) -> tuple[str, ...]:
+        tensor = item.tensor
+        starved = tensor.trainable and tensor.has_grad is False
+        return (
+            name,
+            numbers.shape(tensor.shape),
+            printable(tensor.dtype or "?"),
+            numbers.count(tensor.numel),
+            numbers.size(tensor.bytes),
+            "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
+            paint("no", "red") if starved else _YES_NO[tensor.has_grad],
+            _placement(tensor),
+        )
+
+    rows: list[tuple[str, ...]] = []
+    for level, entry in _folded(shown, display):
+        indent = "  " * level
+        if isinstance(entry, Fold):
+            first, last = printable(entry.first), printable(entry.last)
+            rows.append((indent + first + paint(run_label(first, last, entry.times), "magenta"),))
+            continue
+        item = shown[entry]
+        rows.append(row(indent + printable(item.name), item))
+        if about := remarks(item):
+            rows.append((paint(f"{indent}  {printable(', '.join(about))}", "dim"),))
+    columns = [
+        Column("Unique tensors" if display.dedupe else "Tensors"),
+        Column("shape"),
+        Column("dtype", style="cyan", optional=True),
+        Column("count", right=True),
+        Column("bytes", right=True),
+        Column("trainable", optional=True),
+        Column("grad", optional=True),
+        Column("placement", wraps=True, optional=True),
+    ]
+    return table(columns, rows, display) + hidden(len(shown), total, "tensor", display, depth=False)
+
+
+def stats_table(model: ModelReport, display: Display) -> Block:
+    if not any(tensor.stats for tensor in model.tensors):
+        return []
+    paint = painter(display)
+    rows = []
+    for item in listed(model, display)[0]:
+        if item.tensor.stats:
+            *finite, nan, inf = numbers.stats(item.tensor.stats)
+            alarms = (cell if cell == "0" else paint(cell, "red") for cell in (nan, inf))
+            rows.append((printable(item.name), *finite, *alarms))
+    numeric = (Column(title, right=True) for title in numbers.STATS)
+    return table([Column("Values"), *numeric], rows, display)
+
+
+def shared_table(model: ModelReport, display: Display) -> Block:
+    if not model.shared:
+        return ["No shared tensors."] if model.tensors else []
+    matches = matcher(display.filter, root_class(model))
+    groups = [group for group in model.shared if any(map(matches, group.names))]
+    paint = painter(display)
+    rows = []
+    for group in groups:
+        first, *others = map(printable, group.names)
+        saves = (numbers.count(group.saved), numbers.size(group.saved_bytes))
+        rows.append((first, group.relation, *saves))
+        sign = paint("  ≈ " if group.relation == "overlap" else "  = ", "dim")
+        rows += [(sign + name, "", "", "") for name in others]
+    columns = [
+        Column("Shared tensors"),
+        Column("relation", style="magenta"),
+        Column("saves", right=True),
+        Column("bytes", right=True),
+    ]
+    left_out = hidden(len(groups), len(model.shared), "share group", display, depth=False)
+    return table(columns, rows, display) + left_out
+
+
+def name_list(
+    title: str, names: Sequence[str], display: Display, spell: Callable[[str], str] = str
+) -> Block:
+    """Bare names under a title, with numbered runs folded."""
+    if not names:
+        return []
+    paint = painter(display)
+    lines = [paint(title, "bold")]
+    entries = (
+        ((0, i) for i in range(len(names))) if display.all else fold_rows(names, [0] * len(names))
+    )
+    heading = None
+    for level, entry in entries:
+        if isinstance(entry, Fold):
+            heading, last = printable(spell(entry.first)), printable(spell(entry.last))
+            label = paint(run_label(heading, last, entry.times), "magenta")
+            lines.append("  " * level + heading + label)
+        elif (name := printable(spell(names[entry]))) != heading:
+            lines.append("  " * level + name)
+    return lines
+
+
+def _folded(shown: list[Listed], display: Display) -> list[tuple[int, int | Fold]]:
+    if display.all or display.sort in ("size", "bytes") or not display.dedupe:
+        return [(0, i) for i in range(len(shown))]
+    # All but the name: a tensor with aliases is then unlike any other, and stays in sight.
+    keys = [astuple(item.tensor)[1:] for item in shown]
+    return list(fold_rows([item.name for item in shown], keys))
+
+
+def _placement(tensor: TensorRow) -> str:
+    if tensor.placement is None:
+        return ""
+    where = printable(", ".join(tensor.placement.placements))
+    return f"{where} {numbers.size_range(tensor.placement.rank_bytes)}/rank"

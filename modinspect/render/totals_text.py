@@ -1,0 +1,92 @@
+"""Totals: of the whole model, and by section, dtype, subtree and rank."""
+
+from modinspect.render import Display, numbers
+from modinspect.render.escape import printable
+from modinspect.render.page import Block
+from modinspect.render.style import painter
+from modinspect.render.table import Column, table
+from modinspect.report.model import ModelReport
+
+
+def totals_table(model: ModelReport, display: Display) -> Block:
+    totals = model.totals
+    if totals is None:
+        return []
+    bold = painter(display)(f"{totals.unique:,}", "bold")
+    rows = [
+        ("named", f"{totals.named:,}", "parameters, counted under every name"),
+        ("unique", bold, "parameters, each stored element once"),
+    ]
+    if totals.buffers:
+        rows.append(("buffers", f"{totals.buffers:,}", "elements, not among the parameters"))
+    rows.append(("bytes", f"{totals.bytes:,}", f"{numbers.size(totals.bytes)} in all tensors"))
+    if model.file_bytes is not None:
+        rows.append(("on disk", f"{model.file_bytes:,}", _on_disk(model, totals.bytes)))
+    columns = [Column("Totals"), Column("", right=True), Column("", style="dim", wraps=True)]
+    return table(columns, rows, display)
+
+
+def _on_disk(model: ModelReport, tensor_bytes: int) -> str:
+    """Where the file's size comes from."""
+    assert model.file_bytes is not None
+    text, extra = numbers.size(model.file_bytes), model.file_bytes - tensor_bytes
+    if extra < 0:
+        return f"{text}, less than the tensors take in memory"
+    others = sum(section.bytes for section in model.sections if section.key != model.section)
+    if model.section and 0 < others <= extra:
+        rest = numbers.size(extra - others)
+        return f"{text}, with {numbers.size(others)} in other sections and {rest} besides"
+    return f"{text}, with {numbers.size(extra)} besides these tensors" if extra else text
+
+
+def dtype_table(model: ModelReport, display: Display) -> Block:
+    if len(model.dtypes) < 2 or model.totals is None:
+        return []
+    rows = [
+        (
+            printable(each.name),
+            f"{each.totals.unique:,}",
+            f"{each.totals.buffers:,}" if model.totals.buffers else "",
+            numbers.size(each.totals.bytes),
+            numbers.share(each.totals.bytes, model.totals.bytes),
+        )
+        for each in model.dtypes
+    ]
+    titles = ("unique", "buffers", "bytes", "share")
+    return table([Column("By dtype"), *(Column(t, right=True) for t in titles)], rows, display)
+
+
+def section_table(model: ModelReport, display: Display) -> Block:
+    rows = []
+    for section in model.sections:
+        sizes = (f"{section.tensors:,}", f"{section.numel:,}", numbers.size(section.bytes))
+        remark = "← shown below" if section.key == model.section else section.value or ""
+        rows.append(
+            (printable(section.key), *(sizes if section.tensors else [""] * 3), printable(remark))
+        )
+    numeric = (Column(title, right=True) for title in ("tensors", "count", "bytes"))
+    columns = [Column("Sections"), *numeric, Column("", wraps=True)]
+    return table(columns, rows, display) if rows else []
+
+
+def rank_table(model: ModelReport, display: Display) -> Block:
+    ranks = model.ranks
+    if ranks is None:
+        return []
+    spans: list[list[int]] = []
+    for rank, held in enumerate(ranks.rank_bytes):
+        if spans and ranks.rank_bytes[rank - 1] == held:
+            spans[-1].append(rank)
+        else:
+            spans.append([rank])
+    rows = [
+        (
+            f"rank {span[0]}" if len(span) == 1 else f"ranks {span[0]} … {span[-1]}",
+            numbers.size(ranks.rank_bytes[span[0]]),
+            "of tensors" + (" each" if len(span) > 1 else ""),
+        )
+        for span in spans
+    ]
+    rows += [(printable(name), numbers.size(n), "a step") for name, n in ranks.traffic.items()]
+    title = numbers.plural(ranks.world_size, "rank")
+    return table([Column(title), Column("", right=True), Column("", style="dim")], rows, display)

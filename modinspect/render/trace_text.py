@@ -1,0 +1,48 @@
+"""`trace` in a terminal."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from modinspect.render import Display
+from modinspect.render.call_text import call_tree
+from modinspect.render.cost_text import cost_tree, step_cost
+from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.page import Block, hidden, notes, page, sentence
+from modinspect.render.subtree_text import subtree_table
+from modinspect.render.tensor_text import name_list, shared_table, tensor_table
+from modinspect.render.totals_text import rank_table, totals_table
+from modinspect.report.model import ModelReport, Report
+
+
+def render(report: Report, display: Display) -> str:
+    return page(report, replace(display, dedupe=True), _blocks)
+
+
+def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
+    if model.run and model.run.guess:
+        # Not wrapped: it is there to be copied.
+        yield sentence(f"Guessed inputs: {model.run.guess}", replace(display, width=1 << 30))
+    if model.calls:
+        yield call_tree(model, "forward", display)
+    else:
+        yield subtree_table(model, display)
+    if model.backward:
+        yield call_tree(model, "backward", display)
+    yield cost_tree(model, display)
+    yield _never_ran(model, display)
+    yield notes(model, display)
+    if model.totals:
+        yield tensor_table(model, display)
+        yield shared_table(model, display)
+        yield totals_table(model, display)
+    yield step_cost(model, display)
+    yield rank_table(model, display)
+
+
+def _never_ran(model: ModelReport, display: Display) -> Block:
+    root = root_class(model)
+    names = list(filter(matcher(display.filter, root), model.uncalled))
+    return name_list("Never ran", names, display, lambda fqn: qualified(root, fqn)) + hidden(
+        len(names), len(model.uncalled), "uncalled module", display, depth=False
+    )
