@@ -34,6 +34,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     dtype: str | None  # as torch spells it, without the "torch."
     view: View | None = None
     nbytes: int | None = None  # for a tensor without a view, such as a sparse one
+    parts: tuple[View, ...] = ()  # where a file keeps the pieces of a tensor without a view
     identity: Hashable | None = None  # equal for one object; None where the format cannot tell
     alias_of: str | None = None  # set on a name that metadata declares tied and does not store
     trainable: bool | None = None
@@ -42,7 +43,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     shared_memory: bool = False
     placement: Placement | None = None
     # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
-    # lacks is widened. None where there are no values.
+    # lacks is widened, a quantized tensor is dequantized, and a sparse one gives its zeros last.
+    # None where there are no values.
     read: Callable[[], Iterator[NDArray[Any]]] | None = None
 
 
@@ -51,6 +53,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     entries: tuple[Entry, ...]  # the model's section only
     modules: tuple[ModuleInfo, ...] = ()  # where the classes are known
     section: str | None = None
+    section_path: tuple[str | int, ...] = ()  # the keys that lead from the file's root to `section`
     sections: tuple[Section, ...] = ()
     file_bytes: int | None = None
     storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file

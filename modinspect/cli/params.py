@@ -1,0 +1,49 @@
+"""`modinspect params`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from modinspect.cli.command import CLEAN, FAILED, choose, command
+from modinspect.cli.flags import LOADING, RANKS, SHOWING
+from modinspect.cli.output import Output
+from modinspect.options import Options
+
+
+@command(*LOADING, *RANKS, *SHOWING)
+def params(
+    options: Options,
+    output: Output,
+    targets: Annotated[
+        list[str] | None,
+        Argument(help="Files, folders, file.py:name, package.module:name or hf:NAME."),
+    ] = None,
+    dedupe: Annotated[
+        bool, Option("--dedupe", help="Each tensor once, then what is shared.")
+    ] = False,
+    tree: Annotated[bool, Option("--tree", help="The hierarchy, with each part's share.")] = False,
+    sort: Annotated[
+        str | None, Option("--sort", help="Default: as stored.", metavar="name|size|bytes")
+    ] = None,
+    stats: Annotated[
+        bool, Option("--stats", help="Read the values: range, mean, zeros, NaN and infinity.")
+    ] = False,
+    load: Annotated[
+        bool, Option("--load", help="Build the model, and name the stored tensors it does not use.")
+    ] = False,
+) -> int:
+    """List every tensor. A file is read without torch, and nothing in it runs."""
+    from modinspect.discovery import resolve_targets
+    from modinspect.inspection import report_each
+    from modinspect.listing import list_model
+    from modinspect.report.model import ParamsReport
+
+    order = sort and choose("--sort", sort, ["name", "size", "bytes"])
+    resolved = resolve_targets(targets or [], options)
+    output.refuse_to_overwrite(resolved)
+    subtrees = tree or output.display.depth is not None or output.format == "html"
+    models = report_each(
+        resolved, lambda name, how: list_model(name, how, load=load, stats=stats, subtrees=subtrees)
+    )
+    output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
+    return FAILED if any(model.error for model in models) else CLEAN

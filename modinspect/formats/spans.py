@@ -1,0 +1,99 @@
+"""Stretches of bytes that are read only when asked for."""
+
+import mmap
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from modinspect.formats.limits import MAX_INFLATED_BYTES, damaged, too_large, truncated
+
+Bytes = bytes | mmap.mmap
+_BLOCK = 1 << 20
+
+
+class Span(Struct, frozen=True, gc=False):
+    """`size` bytes of a file, or of bytes in memory. `deflated` is their size in the source."""
+
+    source: Path | bytes
+    start: int
+    size: int
+    deflated: int | None = None
+
+    @classmethod
+    def of(cls, source: Path | bytes) -> "Span":
+        return cls(source, 0, len(source) if isinstance(source, bytes) else source.stat().st_size)
+
+    def part(self, offset: int, size: int) -> "Span":
+        """Of a span that is not deflated."""
+        if offset < 0 or size < 0 or offset + size > self.size:
+            raise truncated(f"it ends after {self.size:,} bytes and needs {offset + size:,}")
+        return Span(self.source, self.start + offset, size)
+
+    def head(self, size: int) -> bytes:
+        return self.part(0, min(size, self.size)).read()
+
+    def read(self) -> bytes:
+        if self.deflated is not None:
+            if self.size > MAX_INFLATED_BYTES:
+                raise too_large("bytes of inflated metadata", MAX_INFLATED_BYTES)
+            return b"".join(self._inflate())
+        if isinstance(self.source, bytes):
+            return self.source[self.start : self.start + self.size]
+        with self.source.open("rb", buffering=0) as file:
+            file.seek(self.start)
+            data = file.read(self.size)
+        if len(data) < self.size:
+            raise truncated("it shrank while it was read")
+        return data
+
+    def mapped(self) -> tuple[Bytes, int]:
+        """A buffer that ends where the span does, and the span's start in it.
+
+        Only the pages that are touched take memory, and only while the buffer lives.
+        """
+        if isinstance(self.source, bytes) or self.deflated is not None or self.size < _BLOCK:
+            return self.read(), 0
+        slack = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.source.open("rb", buffering=0) as file:
+            offset, length = self.start - slack, self.size + slack
+            return mmap.mmap(file.fileno(), length, offset=offset, access=mmap.ACCESS_READ), slack
+
+    def plain(self) -> "Span":
+        """The same bytes with random access, inflated in memory if need be."""
+        return self if self.deflated is None else Span.of(self.read())
+
+    @contextmanager
+    def seekable(self) -> Iterator["Span"]:
+        """Like `plain`, for any size: much is inflated into a temporary file."""
+        if self.deflated is None or self.size <= 32 * _BLOCK:
+            yield self.plain()
+            return
+        from tempfile import TemporaryDirectory
+
+        with TemporaryDirectory(prefix="modinspect-") as folder:
+            path = Path(folder, "storage")
+            with path.open("wb") as file:
+                file.writelines(self._inflate())
+            yield Span.of(path)
+
+    def _inflate(self) -> Iterator[bytes]:
+        packed = Span(self.source, self.start, self.deflated or 0)
+        inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+        for offset in range(0, packed.size, _BLOCK):
+            data = packed.part(offset, min(_BLOCK, packed.size - offset)).read()
+            while not inflater.eof:
+                try:
+                    block = inflater.decompress(data, _BLOCK)
+                except zlib.error as error:
+                    raise damaged("a compressed record does not inflate") from error
+                if not block:
+                    break
+                data, size = inflater.unconsumed_tail, size + len(block)
+                if size > self.size:
+                    raise damaged("a compressed record is longer than it says")
+                yield block
+        if size < self.size:
+            raise damaged("a compressed record is shorter than it says")

@@ -1,0 +1,87 @@
+"""A dense tensor on a file's storage, checked, as an entry whose values can be read."""
+
+from collections.abc import Callable, Hashable, Iterator
+from functools import lru_cache
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from modinspect.dtypes import ITEMSIZE
+from modinspect.formats.limits import MAX_DIMENSIONS, MAX_ELEMENTS, damaged
+from modinspect.formats.spans import Span
+from modinspect.report.inventory import View
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Storage(Struct, frozen=True):
+    """`size` bytes. `locate(key)` finds them, which is put off until values are read."""
+
+    key: Hashable
+    size: int
+    locate: Callable[[Any], Span]
+    big_endian: bool = False
+
+
+class Dense(Struct, frozen=True):
+    """Called, it yields the tensor's values: it is an entry's `read`."""
+
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+    view: View
+
+    def __call__(self) -> "Iterator[NDArray[Any]]":
+        from modinspect.formats.elements import read_dense  # numpy is slow to import
+
+        return read_dense(self)
+
+
+def place(name: str, storage: Storage, dtype: str, shape: Any, strides: Any, offset: Any) -> Dense:
+    """Check that a view lies inside its storage. `offset` and `strides` are in elements."""
+    itemsize = itemsize_of(name, dtype)
+    shape, strides = checked_shape(name, shape), _naturals(name, "strides", strides)
+    if type(offset) is not int or offset < 0 or len(shape) != len(strides):
+        raise damaged(f"{name} has an impossible offset or strides")
+    extent = reach(shape, strides)
+    if extent and (offset + extent) * itemsize > storage.size:
+        raise damaged(f"{name} reaches outside its storage of {storage.size:,} bytes")
+    return Dense(storage, dtype, shape, View(storage.key, offset * itemsize, strides, itemsize))
+
+
+def itemsize_of(name: str, dtype: str) -> int:
+    if dtype not in ITEMSIZE:
+        raise damaged(f"{name} has the unknown dtype {dtype}")
+    return ITEMSIZE[dtype]
+
+
+def checked_shape(name: str, sizes: Any) -> tuple[int, ...]:
+    shape = _naturals(name, "shape", sizes)
+    if prod(shape) > MAX_ELEMENTS:
+        raise damaged(f"{name} has the absurd shape {list(shape)}")
+    return shape
+
+
+@lru_cache(maxsize=4096)
+def row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _naturals(name: str, what: str, numbers: Any) -> tuple[int, ...]:
+    if type(numbers) in (tuple, list) and len(numbers) <= MAX_DIMENSIONS:
+        for number in numbers:
+            if type(number) is not int or not 0 <= number < 1 << 63:
+                break
+        else:
+            return tuple(numbers)
+    raise damaged(f"the {what} of {name} is absurd")
+
+
+@lru_cache(maxsize=4096)
+def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements from a view's first to its last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

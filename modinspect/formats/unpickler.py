@@ -1,0 +1,341 @@
+"""Runs a pickle's opcodes on inert stand-ins, within a budget.
+
+Python's own unpickler cannot be made safe by overriding `find_class`: a few hundred bytes make it
+hang, crash or take gigabytes. This one imports nothing, calls nothing and hashes only scalars.
+"""
+
+import codecs
+import struct
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from typing import Any
+
+from modinspect.formats import limits
+from modinspect.formats.inert import Blob, Global, Key, Object, Persistent, StateDict
+from modinspect.formats.limits import BadFile, damaged, too_large, truncated
+from modinspect.formats.spans import Bytes, Span
+
+_UINT4, _INT4 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
+_FLOAT8 = struct.Struct(">d").unpack_from
+_BATCH = range(20_000)  # steps between two looks at the budget
+_LONG_STRING = 1 << 16
+_MAX_LINE = 50 * limits.MB
+
+# opcode -> (bytes that give the length, what follows)
+_COUNTED = {
+    0x8C: (1, "text"), 0x58: (4, "text"), 0x8D: (8, "text"),
+    0x55: (1, "old text"), 0x54: (4, "old text"),
+    0x43: (1, "bytes"), 0x42: (4, "bytes"), 0x8E: (8, "bytes"), 0x96: (8, "bytes"),
+    0x8A: (1, "int"), 0x8B: (4, "int"),
+}  # fmt: skip
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
+_RECONSTRUCTORS = ("copyreg._reconstructor", "copyreg.__newobj__", "copyreg.__newobj_ex__")
+
+
+class Unpickler:
+    """Reads the pickles of one file. `globals` gathers every name that they would import."""
+
+    def __init__(self) -> None:
+        self.globals: dict[str, None] = {}
+        self.calls: list[Object] = []  # those that hold another pickle
+        self._steps = self._objects = self._tensors = self._protocol = 0
+
+    def read(self, span: Span) -> Any:
+        return self.load(*span.mapped())[0]
+
+    def load(self, data: Bytes, at: int) -> tuple[Any, int]:
+        """The value of the pickle that starts at `at`, and where it ends."""
+        try:
+            return self._run(data, at)
+        except (IndexError, KeyError, ValueError, TypeError, AttributeError, struct.error) as error:
+            raise damaged("its pickle is malformed or cut short") from error
+
+    def _run(self, data: Bytes, at: int) -> tuple[Any, int]:
+        # One loop on local variables, commonest opcodes first: it runs millions of times.
+        stack: list[Any] = []
+        marks: list[int] = []
+        memo: dict[int, Any] = {}
+        push, pop = stack.append, stack.pop
+        self._protocol = 0
+        while True:
+            made = 0
+            for step in _BATCH:
+                op = data[at]
+                at += 1
+                if op == 0x72:  # LONG_BINPUT
+                    memo[_UINT4(data, at)[0]] = stack[-1]
+                    at += 4
+                elif op == 0x68:  # BINGET
+                    push(memo[data[at]])
+                    at += 1
+                elif op == 0x4B:  # BININT1
+                    push(data[at])
+                    at += 1
+                elif op == 0x28:  # MARK
+                    marks.append(len(stack))
+                elif op == 0x58 and (size := _UINT4(data, at)[0]) < _LONG_STRING:  # BINUNICODE
+                    at += 4 + size
+                    push(data[at - size : at].decode("utf-8", "surrogatepass"))
+                elif op == 0x74:  # TUPLE
+                    mark = marks.pop()
+                    stack[mark:] = [tuple(stack[mark:])]
+                    made += 1
+                elif op == 0x52:  # REDUCE
+                    args = pop()
+                    stack[-1] = self._call(stack[-1], args)
+                    made += 1
+                elif op == 0x86:  # TUPLE2
+                    second = pop()
+                    stack[-1] = (stack[-1], second)
+                    made += 1
+                elif op in _CONSTANTS:
+                    push(_CONSTANTS[op])
+                elif op == 0x94:  # MEMOIZE
+                    memo[len(memo)] = stack[-1]
+                    made += step & 1
+                elif op == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                    made += 1
+                elif op == 0x51:  # BINPERSID
+                    stack[-1] = Persistent(stack[-1])
+                    made += 1
+                elif op == 0x4D:  # BININT2
+                    push(data[at] | data[at + 1] << 8)
+                    at += 2
+                elif op == 0x6A:  # LONG_BINGET
+                    push(memo[_UINT4(data, at)[0]])
+                    at += 4
+                elif op == 0x4A:  # BININT
+                    push(_INT4(data, at)[0])
+                    at += 4
+                elif op == 0x47:  # BINFLOAT
+                    push(_FLOAT8(data, at)[0])
+                    at += 8
+                elif op == 0x71:  # BINPUT
+                    memo[data[at]] = stack[-1]
+                    at += 1
+                elif op == 0x2E:  # STOP
+                    self._charge(step, made)
+                    return stack[-1], at
+                else:
+                    made += 1
+                    if op in _COUNTED:
+                        at = _push_counted(op, data, at, stack)
+                    elif not self._assemble(op, stack, marks):
+                        at = self._parse(op, data, at, stack, marks, memo)
+            self._charge(len(_BATCH), made)
+
+    def _charge(self, steps: int, objects: int) -> None:
+        self._steps += steps
+        self._objects += objects
+        if self._tensors > limits.MAX_TENSORS:
+            raise too_large("tensors", limits.MAX_TENSORS)
+        if self._steps > limits.PICKLE_STEPS + limits.STEPS_PER_TENSOR * self._tensors:
+            raise too_large("pickle steps besides its tensors", limits.PICKLE_STEPS)
+        if self._objects > limits.PICKLE_OBJECTS + limits.OBJECTS_PER_TENSOR * self._tensors:
+            raise too_large("pickled objects besides its tensors", limits.PICKLE_OBJECTS)
+
+    def _call(self, maker: Any, args: Any) -> Any:
+        if type(maker) is Persistent and maker.id[0] == "module":
+            maker = maker.id[1]  # the old format keeps a module's source beside its class
+        name = maker.name if type(maker) is Global else "object"
+        if type(args) is not tuple:
+            args = (args,)
+        if name == "collections.OrderedDict":
+            if not args:
+                return StateDict()
+            self._charge(len(args[0]), len(args[0]))
+            return StateDict((_key(key), value) for key, value in args[0])  # from Python 2
+        if args and type(args[0]) is Persistent:
+            self._tensors += len(args) > 3
+        elif name in _RECONSTRUCTORS and type(args[0]) is not tuple:
+            return _reconstruct(self._call(args[0], ()), args[1:])
+        call = Object(name, args)
+        if name == "torch.storage._load_from_bytes":
+            self.calls.append(call)
+        return call
+
+    def _assemble(self, op: int, stack: list[Any], marks: list[int]) -> bool:
+        """The opcodes without an argument. False if `op` is not one of them."""
+        match op:
+            case 0x7D:  # EMPTY_DICT
+                stack.append({})
+            case 0x5D | 0x8F:  # EMPTY_LIST, EMPTY_SET
+                stack.append([])
+            case 0x75:  # SETITEMS
+                items = _pop_to_mark(stack, marks)
+                _set_items(stack[-1], items)
+            case 0x73:  # SETITEM
+                value, key = stack.pop(), stack.pop()
+                _set_items(stack[-1], [key, value])
+            case 0x65 | 0x90:  # APPENDS, ADDITEMS
+                items = _pop_to_mark(stack, marks)
+                _extend(stack[-1], items)
+            case 0x61:  # APPEND
+                value = stack.pop()
+                _extend(stack[-1], [value])
+            case 0x62:  # BUILD
+                state = stack.pop()
+                if type(stack[-1]) in (Object, StateDict):
+                    stack[-1].state = state
+            case 0x81 | 0x92:  # NEWOBJ, NEWOBJ_EX
+                if op == 0x92:
+                    stack.pop()
+                args = stack.pop()
+                stack[-1] = self._call(stack[-1], args)
+            case 0x87:  # TUPLE3
+                third, second = stack.pop(), stack.pop()
+                stack[-1] = (stack[-1], second, third)
+            case 0x6C | 0x91:  # LIST, FROZENSET
+                stack.append(_pop_to_mark(stack, marks))
+            case 0x64:  # DICT
+                items = _pop_to_mark(stack, marks)
+                stack.append({})
+                _set_items(stack[-1], items)
+            case 0x6F:  # OBJ
+                maker, *rest = _pop_to_mark(stack, marks)
+                stack.append(self._call(maker, tuple(rest)))
+            case 0x93:  # STACK_GLOBAL
+                name, module = stack.pop(), stack.pop()
+                stack.append(self._global(module, name))
+            case 0x30:  # POP, which takes a mark if that is on top
+                (marks if marks and marks[-1] == len(stack) else stack).pop()
+            case 0x31:  # POP_MARK
+                _pop_to_mark(stack, marks)
+            case 0x32:  # DUP
+                stack.append(stack[-1])
+            case _:
+                return False
+        return True
+
+    def _parse(
+        self,
+        op: int,
+        data: Bytes,
+        at: int,
+        stack: list[Any],
+        marks: list[int],
+        memo: dict[int, Any],
+    ) -> int:
+        """The framing, and the opcodes whose argument is a line of text."""
+        if op == 0x80:  # PROTO
+            self._protocol = data[at]
+            if self._protocol > 5:
+                raise ValueError
+            return at + 1
+        if op == 0x95:  # FRAME
+            return at + 8
+        if op in (0x82, 0x83, 0x84):
+            raise BadFile("names a class by an extension code, so what it would run is unknown.")
+        if op not in b"ciILFSVgpP":
+            raise damaged(f"its pickle has the unknown opcode {op:#04x}")
+        line, at = _line(data, at)
+        match chr(op):
+            case "c" | "i":  # GLOBAL, INST
+                name, at = _line(data, at)
+                found = self._global(line.decode(), name.decode())
+                stack.append(
+                    found if op == 0x63 else self._call(found, tuple(_pop_to_mark(stack, marks)))
+                )
+            case "I" if line in (b"00", b"01"):
+                stack.append(line == b"01")
+            case "I" | "L":
+                stack.append(int(line.removesuffix(b"L")))
+            case "F":
+                stack.append(float(line))
+            case "S":
+                stack.append(_old_text(codecs.escape_decode(line[1:-1])[0]))
+            case "V":
+                stack.append(line.decode("raw-unicode-escape"))
+            case "g":
+                stack.append(memo[int(line)])
+            case "p" if 0 <= int(line) < 1 << 32:
+                memo[int(line)] = stack[-1]
+            case "P":
+                stack.append(Persistent(line))
+            case _:
+                raise ValueError
+        return at
+
+    def _global(self, module: Any, name: Any) -> Global:
+        if type(module) is not str or type(name) is not str:
+            raise BadFile("computes the name of what it imports, so what it would run is unknown.")
+        if len(module) + len(name) > limits.MAX_NAME_LENGTH:
+            raise too_large("characters in a name", limits.MAX_NAME_LENGTH)
+        if self._protocol < 3:
+            module, name = NAME_MAPPING.get(
+                (module, name), (IMPORT_MAPPING.get(module, module), name)
+            )
+        found = Global(f"{module}.{name}")
+        self._objects += len(found.name) // 64
+        self.globals[found.name] = None
+        return found
+
+
+def _reconstruct(made: Any, args: tuple[Any, ...]) -> Any:
+    """Protocol 1 passes the contents of a dict, list or tuple subclass as a last argument."""
+    if type(made) is Object:
+        made.args = args[-1] if args and type(args[-1]) is tuple else ()
+        if args and type(args[-1]) is dict:
+            made.items = args[-1]
+        elif args and type(args[-1]) is list:
+            made.elements = args[-1]
+    return made
+
+
+def _push_counted(op: int, data: Bytes, at: int, stack: list[Any]) -> int:
+    width, kind = _COUNTED[op]
+    start = at + width
+    end = start + int.from_bytes(data[at:start], "little")
+    if end > len(data):
+        raise truncated("a string in its pickle runs past the end")
+    if end - start >= _LONG_STRING:
+        stack.append(Blob(data, start, end, kind == "text"))
+    elif kind == "text":
+        stack.append(data[start:end].decode("utf-8", "surrogatepass"))
+    elif kind == "int":
+        stack.append(int.from_bytes(data[start:end], "little", signed=True))
+    else:
+        stack.append(data[start:end] if kind == "bytes" else _old_text(data[start:end]))
+    return end
+
+
+def _old_text(data: bytes) -> str | bytes:
+    """Python 2 had one type for text and bytes."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _line(data: Bytes, at: int) -> tuple[bytes, int]:
+    end = data.find(b"\n", at, at + _MAX_LINE)
+    if end < 0:
+        raise ValueError
+    return data[at:end], end + 1
+
+
+def _pop_to_mark(stack: list[Any], marks: list[int]) -> list[Any]:
+    mark = marks.pop()
+    items = stack[mark:]
+    del stack[mark:]
+    return items
+
+
+def _key(key: Any) -> Any:
+    plain = type(key) is str or (type(key) is int and -(1 << 60) < key < 1 << 60)
+    return key if plain else Key(key)
+
+
+def _set_items(target: Any, items: list[Any]) -> None:
+    if type(target) is Object:
+        target.items = target.items or {}
+        target = target.items
+    keys = [key if type(key) is str else _key(key) for key in items[::2]]
+    target.update(zip(keys, items[1::2], strict=True))
+
+
+def _extend(target: Any, items: list[Any]) -> None:
+    if type(target) is Object:
+        target.elements = target.elements or []
+        target = target.elements
+    target.extend(items)

@@ -1,0 +1,175 @@
+"""Names every tensor and module under a value of an unpickled file."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from modinspect.formats import limits
+from modinspect.formats.inert import Key, Object, StateDict
+from modinspect.formats.limits import too_large
+from modinspect.formats.rebuild import is_tensor, requires_grad
+from modinspect.report.inventory import Entry
+from modinspect.report.tensors import Kind, ModuleInfo
+
+_BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
+_GRAPH_MODULES = ("torch.fx.graph_module.reduce_graph_module",)
+CONTAINERS = (dict, StateDict, list, tuple, Object)
+
+Child = tuple[Any, Any]
+
+
+class Members(Struct, frozen=True):
+    """What a module holds. `kind` is None where that depends on the tensor."""
+
+    type: str
+    children: list[tuple[Any, Any, Kind | None]]
+
+
+def pickled_module(node: Object) -> Members | None:
+    """An nn.Module's registered members. Plain attributes are no part of its state."""
+    traced = node.maker in _GRAPH_MODULES and node.args and type(node.args[0]) is dict
+    fields = node.args[0] if traced else node.attributes
+    if "_modules" not in fields or "_parameters" not in fields:
+        return None
+    kinds: dict[str, Kind | None]
+    kinds = {"_parameters": "parameter", "_buffers": "buffer", "_modules": None}
+    members = [
+        (key, value, kind)
+        for field, kind in kinds.items()
+        for key, value in children(fields.get(field))
+    ]
+    if "_packed_params" in fields:  # where quantized modules keep their weights
+        members.append(("_packed_params", fields["_packed_params"], None))
+    return Members("GraphModule" if traced else node.class_name, members)
+
+
+def children(node: Any) -> Iterable[Child]:
+    """The keys and values of a container, or of an object of any class."""
+    if isinstance(node, dict):
+        return node.items()
+    if type(node) in (list, tuple):
+        return enumerate(node)
+    if type(node) is not Object:
+        return ()
+    if node.items:
+        return node.items.items()
+    return node.attributes.items() or children(node.elements or node.state or node.args)
+
+
+def label(key: Any, depth: int = 0) -> str:
+    """A key of any type as part of a name."""
+    value = key.value if type(key) is Key else key
+    if type(value) is str:
+        return value
+    if type(value) is bytes:
+        return value.decode(errors="backslashreplace")
+    if type(value) is tuple and depth < 2:
+        return "(" + ", ".join(label(part, depth + 1)[:80] for part in value[:8]) + ")"
+    if type(value) is Object:
+        return value.class_name + (label(value.args, 1) if value.args and not depth else "")
+    short = type(value) in (bool, float, type(None)) or (type(value) is int and abs(value) < 1e30)
+    return str(value) if short else "…"
+
+
+class Contents(Struct, frozen=True):
+    entries: list[Entry]
+    modules: tuple[ModuleInfo, ...]
+
+
+class Walker:
+    """Walks the values of one file, all within one budget."""
+
+    def __init__(
+        self,
+        rebuild: Callable[[str, Object], Entry],
+        members: Callable[[Object], Members | None] = pickled_module,
+    ) -> None:
+        self._rebuild = rebuild
+        self.members = members
+        self._barren: set[int] = set()
+        self._repeats = 0
+
+    def contents(self, root: Any, name: str, above: Iterable[Any] = ()) -> Contents:
+        """`name` is for a root that is itself a tensor. Links to those `above` are not followed."""
+        self._entries: list[Entry] = []
+        self._modules: dict[int, tuple[str, list[str]]] = {}
+        self._found = 0
+        self._seen: set[int] = set()
+        self._path = {id(node) for node in above}
+        if type(root) is Entry or is_tensor(root):
+            self._tensor(name, root, None)
+        elif type(root) in CONTAINERS:
+            self._visit("", root)
+        modules = tuple(
+            ModuleInfo(fqn=names[0], type=kind, aliases=tuple(names[1:]))
+            for kind, names in self._modules.values()
+        )
+        return Contents(self._entries, modules)
+
+    def _visit(self, prefix: str, node: Any) -> None:
+        key = id(node)
+        if key in self._barren or key in self._path:
+            return
+        if len(self._path) > limits.MAX_NESTING:
+            raise too_large("levels of nesting", limits.MAX_NESTING)
+        found, repeated = self._found, key in self._seen
+        self._seen.add(key)
+        self._path.add(key)
+
+        members = self.members(node) if type(node) is Object else None
+        held: Iterable[tuple[Any, Any, Kind | None]]
+        if members is None:
+            held = ((name, value, None) for name, value in children(node))
+        else:
+            held = members.children
+            self._found += 1
+            self._modules.setdefault(key, (members.type, []))[1].append(prefix[:-1])
+
+        for part, value, kind in held:
+            if repeated:
+                self._spend(1)
+            if type(value) in CONTAINERS or type(value) is Entry:
+                name = prefix + (part if type(part) is str else label(part))
+                if len(name) > 200:
+                    self._spend_on_name(name)
+                if type(value) is Entry or is_tensor(value):
+                    self._tensor(name, value, kind)
+                else:
+                    self._visit(name + ".", value)
+
+        self._path.remove(key)
+        if found == self._found:
+            self._barren.add(key)
+
+    def _tensor(self, name: str, node: Object | Entry, kind: Kind | None) -> None:
+        self._found += 1
+        if self._found > limits.MAX_TENSORS:
+            raise too_large("tensors", limits.MAX_TENSORS)
+        if isinstance(node, Entry):
+            entry = replace(node, name=name)
+        else:
+            entry = self._rebuild(name, node)
+            if kind == "parameter" and entry.trainable is None:
+                entry = replace(entry, trainable=requires_grad(node))
+        if kind is not None:
+            trainable = entry.trainable if kind == "parameter" else False
+            entry = replace(entry, kind=kind, identity=entry.identity or node, trainable=trainable)
+        elif entry.kind == "unknown" and is_buffer_name(name):
+            entry = replace(entry, kind="buffer")
+        self._entries.append(entry)
+
+    def _spend_on_name(self, name: str) -> None:
+        if len(name) > limits.MAX_NAME_LENGTH:
+            raise too_large("characters in a name", limits.MAX_NAME_LENGTH)
+        self._spend(len(name) // 200)
+
+    def _spend(self, repeats: int) -> None:
+        self._repeats += repeats
+        if self._repeats > limits.MAX_REPEATS:
+            raise too_large("repeated names", limits.MAX_REPEATS)
+
+
+def is_buffer_name(name: str) -> bool:
+    return name.endswith(_BUFFER_NAMES) and name.rpartition(".")[2] in _BUFFER_NAMES
