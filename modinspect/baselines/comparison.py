@@ -108,7 +108,7 @@ def _missing(one: Snapshot, other: Snapshot, name_there: dict[str, str]) -> list
     dropped_aliases = {
         name
         for tie in (() if other.knows_every_tie else one.ties or ())
-        if tie.relation != "overlap" and any(name in name_there for name in tie.names)
+        if any(name in name_there for name in tie.names)
         for name in tie.names
     }
     return [
@@ -172,12 +172,6 @@ def _split_ties(
 ) -> Iterator[tuple[str, ...]]:
     """The ties of one side whose names are not all tied on the other."""
     shared = {name: tie.names[0] for tie in other.ties or () for name in tie.names}
-    shared |= {
-        name: shared[tie.names[0]]
-        for tie in other.ties or ()
-        for name in tie.names
-        if tie.relation != "overlap"
-    }
     for tie in one.ties or ():
         names = tuple(name for name in tie.names if name in name_there)
         parts = {shared.get(name_there[name], name_there[name]): name_there[name] for name in names}

@@ -1,6 +1,7 @@
 """Dotted names."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 
 
 def ancestors(name: str) -> Iterator[str]:
@@ -16,3 +17,9 @@ def all_ancestors(names: Iterable[str]) -> set[str]:
 def pattern(name: str) -> str:
     """`layers.*.fc` for `layers.3.fc`: what the same change in every layer has in common."""
     return ".".join("*" if part.isdecimal() else part for part in name.split("."))
+
+
+def common_start(names: Iterable[Sequence[str]]) -> list[str]:
+    """The parts that all these split names begin with."""
+    columns = zip(*names, strict=False)
+    return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)]

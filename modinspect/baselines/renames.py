@@ -2,14 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from os.path import commonprefix
+from itertools import islice
 
+from modinspect.baselines.names import common_start
 from modinspect.baselines.snapshot import Tensor
 from modinspect.report.changes import Change
 
 Parts = tuple[str, ...]
 Rewrite = tuple[Parts, Parts]  # a run of a name's parts, and what replaced it
 _Held = dict[Parts, dict[str, tuple[int, ...] | None]]  # module -> attribute -> shape
+
+# Replacements tried for one run of parts. The bound keeps the search linear.
+_TRIES = 8
 
 
 class Renames:
@@ -47,7 +51,7 @@ class Renames:
         for start in range(len(parts) if self._replacements else 0):
             for end in range(start, len(parts) + 1):
                 old = parts[start:end]
-                for new, _ in zip(self._replacements.get(old, ()), range(_TRIES), strict=False):
+                for new in islice(self._replacements.get(old, ()), _TRIES):
                     if exists(candidate := ".".join(parts[:start] + new + parts[end:])):
                         return candidate, (old, new)
         return None
@@ -56,10 +60,6 @@ class Renames:
         for pairs in self._pairs.values():
             old, new = zip(*pairs, strict=True)
             yield Change(kind="renamed", names=old + new, message=_describe(pairs))
-
-
-# Replacements tried for one run of parts. The bound keeps the search linear.
-_TRIES = 8
 
 
 def _by_module(tensors: Mapping[str, Tensor]) -> _Held:
@@ -76,7 +76,7 @@ def _moved_tensors(gone: _Held, came: _Held) -> Iterator[tuple[Parts, Parts]]:
         old, new = gone.pop(module), came.pop(module)
         if sorted(map(str, old.values())) == sorted(map(str, new.values())):
             # Renamed attributes, such as gamma and beta.
-            olds, news = (sorted(held, key=lambda a: (str(held[a]), a)) for held in (old, new))  # noqa: B023
+            olds, news = (sorted(held, key=lambda a: (str(held[a]), a)) for held in (old, new))
             yield from (((*module, a), (*module, b)) for a, b in zip(olds, news, strict=True))
 
     olds_by_contents, news_by_contents = (_by_contents(held) for held in (gone, came))
@@ -125,9 +125,9 @@ def _in_order(modules: list[Parts]) -> list[Parts]:
 
 
 def _rewrite(old: Parts, new: Parts) -> Rewrite:
-    ending = len(commonprefix([old[::-1], new[::-1]]))
+    ending = len(common_start([old[::-1], new[::-1]]))
     old, new = old[: len(old) - ending], new[: len(new) - ending]
-    start = len(commonprefix([old, new]))
+    start = len(common_start([old, new]))
     return old[start:], new[start:]
 
 
@@ -135,7 +135,7 @@ def _describe(pairs: list[tuple[str, str]]) -> str:
     if len(pairs) == 1:
         return f"{pairs[0][0]} → {pairs[0][1]}"
     olds, news = ([name.split(".") for name in side] for side in zip(*pairs, strict=True))
-    old, new = (".".join([*commonprefix(side), "*"]) for side in (olds, news))
+    old, new = (".".join([*common_start(side), "*"]) for side in (olds, news))
     if all(a[len(old) - 1 :] == b[len(new) - 1 :] for a, b in pairs):
         return f"{old} → {new} ({len(pairs):,} tensors)"
     return f"{pairs[0][0]} → {pairs[0][1]}, and {len(pairs) - 1:,} more in the same way"

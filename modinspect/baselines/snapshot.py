@@ -46,6 +46,7 @@ def snapshot_of(report: ModelReport) -> Snapshot:
     ties = tuple(
         Tie(names=group.names, relation=group.relation if keeps_ties else "declared")
         for group in report.shared
+        if keeps_ties or group.relation != "overlap"
     )
     # A run that failed has only the start of the order.
     calls = () if report.error else tuple(call.fqn for call in report.calls if not call.recompute)
