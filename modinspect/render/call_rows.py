@@ -1,13 +1,11 @@
 """The rows of a call tree in a terminal: which calls are shown, and under what names."""
 
-from collections.abc import Iterator
-
 from msgspec import Struct
 
 from modinspect.render import Display
 from modinspect.render.call_tree import CallTree, with_ancestors
 from modinspect.render.escape import printable
-from modinspect.render.folding import run_label
+from modinspect.render.folding import Run, run_label
 from modinspect.render.names import matcher, qualified, root_class
 from modinspect.render.page import Block, hidden
 from modinspect.render.style import painter
@@ -21,7 +19,8 @@ class CallRow(Struct, frozen=True):
 
     run: list[Call]
     calls: list[Call]
-    caller: str = ""
+    caller: str
+    in_turn: bool
 
 
 class CallRows:
@@ -36,18 +35,16 @@ class CallRows:
         calls, children = self.model.calls, self.tree.children
         parent = row.calls[0] if row else None
         parents = [call.id for call in row.calls] if row else [None]
-        rows, start = [], 0
-        for length in self._run_lengths(parents[0]):
-            like = [calls[id] for each in parents for id in children[each][start : start + length]]
-            rows.append(CallRow(like[:length], like, parent.fqn if parent else ""))
-            self.folded |= length > 1
-            start += length
+        ids = children[parents[0]]
+        place = {id: index for index, id in enumerate(ids)}
+        rows = []
+        for run in [Run([id]) for id in ids] if self.display.all else self.tree.runs(parents[0]):
+            for lane in run.lanes():
+                like = [calls[children[each][place[id]]] for each in parents for id in lane]
+                caller = parent.fqn if parent else ""
+                rows.append(CallRow(like[: len(lane)], like, caller, run.period > 1))
+                self.folded |= len(lane) > 1
         return rows
-
-    def _run_lengths(self, parent: int | None) -> Iterator[int]:
-        if self.display.all:
-            return (1 for _ in self.tree.children[parent])
-        return map(len, self.tree.runs(parent))
 
     def name(self, row: CallRow) -> str:
         """The whole name, with the part that only repeats the caller's made faint."""
@@ -59,7 +56,7 @@ class CallRows:
         own = name[len(known) :]
         text = paint(known, "dim") + (paint(own, "red") if call.error else own)
         if len(row.run) > 1:
-            text += paint(run_label(name, last, len(row.run)), "magenta")
+            text += paint(run_label(name, last, len(row.run), row.in_turn), "magenta")
         if call.recompute:
             text += paint(" (recomputed)", "yellow")
         if call.inferred:

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from modinspect.render import Display, numbers
 from modinspect.render.call_rows import CallRow, CallRows
 from modinspect.render.escape import printable, printable_lines
+from modinspect.render.folding import run_label
 from modinspect.render.outline import outline
 from modinspect.render.page import Block
 from modinspect.render.style import cells, wrap
@@ -17,7 +20,15 @@ from modinspect.report.ranks import Collective
 
 _MOST_VALUES = 4
 
-Item = CallRow | Operator | Collective
+
+class OperatorRow(Struct, frozen=True):
+    """`times` is more than one for an operator that runs before each call of a fold."""
+
+    op: Operator
+    times: int = 1
+
+
+Item = CallRow | OperatorRow | Collective
 
 
 def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
@@ -37,11 +48,14 @@ def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
             if call.error and call.id not in passed_on and phase == "forward":
                 given = _values(call.inputs, every=True, dtypes=True)
                 remarks = [f"✗ failed on {given}", *printable_lines(call.error)]
-        elif isinstance(item, Operator):
-            name, kind = paint(printable(item.name), "blue"), ""
-            flow = f"{_shapes(item.inputs, display)} → {_shapes(item.outputs, display)}".strip()
-            if item.parameters:
-                remarks = ["reads " + ", ".join(map(printable, item.parameters))]
+        elif isinstance(item, OperatorRow):
+            op, kind = item.op, ""
+            name = paint(printable(op.name), "blue")
+            if item.times > 1:
+                name += paint(run_label("", "", item.times, in_turn=True), "magenta")
+            flow = f"{_shapes(op.inputs, display)} → {_shapes(op.outputs, display)}".strip()
+            if op.parameters:
+                remarks = ["reads " + ", ".join(map(printable, op.parameters))]
         else:
             name, kind = paint(f"{printable(item.name)} {numbers.size(item.bytes)}", "green"), ""
             flow = ""
@@ -66,8 +80,8 @@ def _inside(calls: CallRows, item: Item) -> list[Item]:
         return []
     call, phase, rows = item.run[0], calls.tree.phase, calls.under(item)
     shown = {child.id for row in rows for child in row.run}
-    ahead: defaultdict[int | None, list[Item]] = defaultdict(list)
-    waiting: list[Item] = []
+    ahead: defaultdict[int | None, list[Operator]] = defaultdict(list)
+    waiting: list[Operator] = []
     for op in call.ops or ():
         if op.phase == phase:
             waiting.append(op)
@@ -76,11 +90,10 @@ def _inside(calls: CallRows, item: Item) -> list[Item]:
                 waiting = []
     items: list[Item] = [each for each in call.collectives if each.phase == phase]
     for row in rows:
-        items += ahead[row.run[0].id]
+        repeated = len(row.run) > 1 and row.run[1].id in ahead
+        items += [OperatorRow(op, len(row.run) if repeated else 1) for op in ahead[row.run[0].id]]
         items.append(row)
-        if len(row.run) > 1:
-            items += ahead[row.run[1].id]
-    return items + waiting
+    return items + [OperatorRow(op) for op in waiting]
 
 
 def _flow(call: Call, display: Display) -> str:

@@ -1,9 +1,9 @@
 """A trace's calls as a tree: what each holds, in order, and which of them are alike."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from modinspect.render.folding import runs
+from modinspect.render.folding import Run, runs
 from modinspect.render.names import owner
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
@@ -33,18 +33,18 @@ class CallTree:
         for ids in self.children.values():
             ids[:] = [id for id in ids if id in self._only]
 
-    def runs(self, parent: int | None) -> list[list[int]]:
-        """The children of a call, with identical neighbours together."""
-        ids = self.children[parent]
-        names = [self.calls[id].fqn for id in ids]
-        between = self._work_before(parent)
-        found: list[list[int]] = []
-        for run in runs(names, [self._kinds[id] for id in ids]):
-            members = ids[run.start : run.stop]
-            # A fold must not hide that the caller does different work between the repeats.
-            alike = len({between.get(id, ()) for id in members[1:]}) <= 1
-            found += [members] if alike else [[id] for id in members]
+    def runs(self, parent: int | None) -> list[Run]:
+        """The children of a call, with identical ones together."""
+        work = self._work_before(parent)
+        found = []
+        for run in self._runs(self.children[parent], {}):
+            # A fold must not hide operators that the caller runs between the repeats.
+            found += self._runs(run.ids, work) if any(id in work for id in run.ids[1:]) else [run]
         return found
+
+    def _runs(self, ids: Sequence[int], work: Mapping[int | None, Hashable]) -> list[Run]:
+        names = [self.calls[id].fqn for id in ids]
+        return runs(ids, names, [(self._kinds[id], work.get(id)) for id in ids])
 
     def _work_before(self, parent: int | None) -> dict[int | None, tuple[Hashable, ...]]:
         work = defaultdict(list)

@@ -5,23 +5,56 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from msgspec import Struct
 
-LEAST_RUN = 3
+_LEAST_REPEATS = 3
+_LEAST_TURNS = 4
+_LONGEST_PERIOD = 16
 
 _NUMBER = re.compile(r"(?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9])")
 _INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
 
 
-def run_label(first: str, last: str, times: int) -> str:
-    """What follows the first name of a run: the end of the last name, and how many there are."""
-    if first == last:
-        return f" ×{times:,}"
-    parts, others = last.split("."), first.split(".")
-    differs = next((i for i, part in enumerate(parts) if [part] != others[i : i + 1]), 0)
-    start = max(0, differs - parts[differs].isdigit())
-    return f" … {'.'.join(parts[start:])} ×{times:,}"
+class Run(Struct, frozen=True):
+    """Neighbours that repeat every `period` items. One item alone is a run too."""
+
+    ids: Sequence[int]
+    period: int = 1
+
+    def lanes(self) -> list[Sequence[int]]:
+        """The identical ones together: a, b, a, b has a lane of a and a lane of b."""
+        return [self.ids[start :: self.period] for start in range(self.period)]
 
 
-def step(before: str, after: str) -> tuple[int, int] | None:
+def runs(ids: Sequence[int], names: Sequence[str], keys: Sequence[Hashable]) -> list[Run]:
+    """Split `ids` where their keys repeat, and their names repeat or count evenly."""
+    found, start = [], 0
+    while start < len(ids):
+        length, period = 1, 1
+        for tried in range(1, min(_LONGEST_PERIOD, (len(ids) - start) // _LEAST_REPEATS) + 1):
+            if keys[start + tried] != keys[start]:
+                continue
+            repeats = _repeats(names, keys, start, tried)
+            if (
+                repeats >= (_LEAST_REPEATS if tried == 1 else _LEAST_TURNS)
+                and repeats * tried > length
+            ):
+                length, period = repeats * tried, tried
+                if repeats > _LONGEST_PERIOD or start + length == len(ids):
+                    break
+        found.append(Run(ids[start : start + length], period))
+        start += length
+    return found
+
+
+def _repeats(names: Sequence[str], keys: Sequence[Hashable], start: int, period: int) -> int:
+    strides = {}
+    for at in range(start + period, len(names)):
+        stride = _step(names[at - period], names[at]) if keys[at] == keys[at - period] else None
+        if stride is None or strides.setdefault(at % period, stride) != stride:
+            return (at - start) // period
+    return (len(names) - start) // period
+
+
+def _step(before: str, after: str) -> tuple[int, int] | None:
     """Which number in a name changed and by how much; None if anything else did."""
     if before == after:
         return 0, 0
@@ -32,25 +65,18 @@ def step(before: str, after: str) -> tuple[int, int] | None:
     return changes[0] if len(changes) == 1 else None
 
 
-def runs(names: Sequence[str], keys: Sequence[Hashable]) -> Iterator[range]:
-    """Split a sequence into single items, and runs with one key whose names count up or down."""
-    start = 0
-    while start < len(names):
-        end = start + 1
-        if end < len(names) and keys[end] == keys[start]:
-            stride = step(names[start], names[end])
-            while (
-                stride is not None
-                and abs(stride[1]) <= 1
-                and end < len(names)
-                and keys[end] == keys[start]
-                and step(names[end - 1], names[end]) == stride
-            ):
-                end += 1
-        if end - start < LEAST_RUN:
-            end = start + 1
-        yield range(start, end)
-        start = end
+def run_label(first: str, last: str, times: int, in_turn: bool = False) -> str:
+    """What follows the first name of a run: the end of the last name, and how many there are."""
+    label = f" ×{times:,}" + " in turn" * in_turn
+    if first == last:
+        return label
+    stride = abs((_step(first, last) or (0, 0))[1]) // (times - 1)
+    if stride > 1 and not in_turn:
+        label += f" in steps of {stride}"
+    parts, others = last.split("."), first.split(".")
+    differs = next((i for i, part in enumerate(parts) if [part] != others[i : i + 1]), 0)
+    start = max(0, differs - parts[differs].isdigit())
+    return f" … {'.'.join(parts[start:])}{label}"
 
 
 class Fold(Struct, frozen=True):
@@ -59,7 +85,6 @@ class Fold(Struct, frozen=True):
     first: str
     last: str
     times: int
-    rows: list[int]  # of all its blocks
 
 
 def fold_rows(names: Sequence[str], keys: Sequence[Hashable]) -> Iterator[tuple[int, int | Fold]]:
@@ -69,7 +94,7 @@ def fold_rows(names: Sequence[str], keys: Sequence[Hashable]) -> Iterator[tuple[
         level, offset, rows = pending.pop()
         if isinstance(rows, Fold):
             yield level, rows
-        elif len(rows) < LEAST_RUN:
+        elif len(rows) < _LEAST_REPEATS:
             yield from ((level, row) for row in rows)
         else:
             for prefix, block, fold in reversed(_blocks(names, keys, rows, offset)):
@@ -98,8 +123,8 @@ def _blocks(
             frozenset((names[row][len(prefix) :], keys[row]) for row in block)
             for prefix, block in zip(prefixes, blocks, strict=True)
         ]
-        for run in runs(prefixes, contents):
-            every = [row for i in run for row in blocks[i]]
-            fold = Fold(prefixes[run[0]], prefixes[run[-1]], len(run), every)
-            found.append((prefixes[run[0]], blocks[run[0]], fold if len(run) > 1 else None))
+        for run in runs(range(len(blocks)), prefixes, contents):
+            for lane in run.lanes():
+                fold = Fold(prefixes[lane[0]], prefixes[lane[-1]], len(lane))
+                found.append((fold.first, blocks[lane[0]], fold if len(lane) > 1 else None))
     return sorted(found, key=lambda item: item[1][0])

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from msgspec.structs import astuple
 
 from modinspect.render import Display
-from modinspect.render.folding import runs
+from modinspect.render.folding import Run, runs
 from modinspect.render.names import matcher, owner, qualified
 from modinspect.render.tensor_rows import natural
 from modinspect.report.model import ModelReport
@@ -46,8 +46,9 @@ class Hierarchy:
             self.children[name].append(child)
             self.children[child], name = [], child
 
-    def runs(self, names: list[str]) -> list[list[str]]:
-        return [names[r.start : r.stop] for r in runs(names, [self.kinds[n] for n in names])]
+    def runs(self, names: list[str]) -> list[Run]:
+        """As indices into `names`."""
+        return runs(range(len(names)), names, [self.kinds[name] for name in names])
 
     def shown(self, root: str, display: Display) -> set[str]:
         matches = matcher(display.filter, root)

@@ -7,12 +7,22 @@ from msgspec import Struct
 from modinspect.render import numbers
 from modinspect.report.model import ModelReport
 
+Unit = Literal["FLOPs", "bytes", "time"]
+
+_RECORDED: tuple[tuple[str, str, Unit, str, str], ...] = (
+    ("FLOPs", "FLOPs", "FLOPs", "flops", "forward"),
+    ("Backward FLOPs", "backward", "FLOPs", "flops", "backward"),
+    ("Outputs", "output", "bytes", "memory", "output"),
+    ("Saved activations", "saved", "bytes", "memory", "saved"),
+)
+
 
 class Measure(Struct, frozen=True):
-    """`total` and `own` are indexed by call id."""
+    """`total` and `own` are indexed by call id. `title` is the name, short enough for a column."""
 
+    name: str
     title: str
-    unit: Literal["FLOPs", "bytes", "time"]
+    unit: Unit
     total: list[float]
     own: list[float]
 
@@ -29,20 +39,15 @@ def measures(model: ModelReport) -> list[Measure]:
     def recorded(record: str, field: str) -> list[float]:
         return [getattr(getattr(call, record), field, None) or 0 for call in calls]
 
-    def add(title: str, unit: Literal["FLOPs", "bytes"], record: str, field: str) -> None:
+    for name, title, unit, record, field in _RECORDED:
         if any(getattr(getattr(call, record), field, None) is not None for call in calls):
             total, own = recorded(record, field), recorded(f"self_{record}", field)
-            found.append(Measure(title, unit, total, own))
-
-    add("FLOPs", "FLOPs", "flops", "forward")
-    add("backward", "FLOPs", "flops", "backward")
-    add("output", "bytes", "memory", "output")
-    add("saved", "bytes", "memory", "saved")
+            found.append(Measure(name, title, unit, total, own))
     forward = [call.time.forward.duration if call.time else 0 for call in calls]
     backward = [sum(s.duration for s in call.time.backward) if call.time else 0 for call in calls]
-    for title, total in (("time", forward), ("backward", backward)):
+    for name, title, total in (("Time", "time", forward), ("Backward time", "backward", backward)):
         if any(total):
-            found.append(Measure(title, "time", total, _without_children(model, total)))
+            found.append(Measure(name, title, "time", total, _without_children(model, total)))
     return found
 
 

@@ -27,7 +27,9 @@ def subtree_table(model: ModelReport, display: Display) -> Block:
         elif display.sort:
             field = "bytes" if display.sort == "bytes" else "unique"
             names.sort(key=lambda name: -getattr(tree.totals.get(name, nothing), field))
-        return [[name] for name in names] if display.all or display.filter else tree.runs(names)
+        if display.all or display.filter:
+            return [[name] for name in names]
+        return [[names[i] for i in lane] for run in tree.runs(names) for lane in run.lanes()]
 
     rows, guides, folded = [], [], False
     for run, branch, below in outline([[""]], inside):

@@ -1,0 +1,210 @@
+// One model's state (tree, metric, selection, lit owners), and the views that follow it.
+
+class Explorer {
+  constructor(article, data) {
+    Object.assign(this, { article, data, model: data.model, lit: new Set(), query: "" });
+    this.root = data.root || "(all)";
+    this.index();
+    this.forward = new Forest("Forward", this.model.calls, data.forward);
+    this.modules = new Forest("Modules", data.places, data.modules);
+    const backward = new Forest("Backward", this.model.calls, data.backward);
+    const forests = [this.forward, backward, this.modules].filter((forest) => forest.nodes.length);
+    const metrics = this.metrics();
+
+    const find = (selector) => article.querySelector(selector);
+    this.tree = new TreeView(find(".tree"), this);
+    this.chart = metrics.length ? new Chart(find(".chart"), this) : find(".chart").remove();
+    this.details = find(".details");
+    this.searchBox = find("input");
+    this.tables = drawTables(find(".tables"), modelTables(this));
+    this.markForest = choices(find(".trees"), forests, (forest) => this.switchTo(forest));
+    this.searchBox.oninput = () => this.search(this.searchBox.value);
+    this.searchBox.onkeydown = (event) => event.key === "Enter" && this.nextMatch();
+    find(".expand").onclick = () => this.openAll(true);
+    find(".collapse").onclick = () => this.openAll(false);
+    for (const subjects of article.querySelectorAll("[data-finding]")) {
+      const names = this.model.findings[subjects.dataset.finding].subjects;
+      fill(subjects, firstFew(names, (name) => link(name || this.root, () => this.goTo(name))));
+    }
+
+    this.show(forests[0]);
+    if (this.chart) {
+      this.markMetric = choices(find(".metrics"), metrics, (metric) => this.measure(metric));
+      this.measure(metrics[0]);
+    }
+    const failed = this.forward.nodes.findLast((node) => node.item.error);
+    this.select(failed ?? this.forest.nodes[0]);
+  }
+
+  index() {
+    const { modules, tensors, shared, subtrees, findings, uncalled } = this.model;
+    const named = tensors.flatMap((t) => [t.name, ...t.aliases].map((name) => ({ name, tensor: t })));
+    this.moduleInfo = new Map(modules.flatMap((m) => [m.fqn, ...(m.aliases ?? [])].map((n) => [n, m])));
+    this.subtrees = new Map(subtrees.map(({ name, totals }) => [name, totals]));
+    this.tensorNames = new Set(named.map(({ name }) => name));
+    this.held = groupBy(named, ({ name }) => [owner(name)]);
+    this.groups = groupBy(shared, (group) => group.names);
+    this.findings = groupBy(findings, (f) => new Set(f.subjects.map((name) => this.placeOf(name))));
+    this.uncalled = new Set(uncalled);
+  }
+
+  // What the chart can be sized by. `amount` gives a node's, in whichever tree it is.
+  metrics() {
+    const unique = (node) => this.subtrees.get(node.item.fqn)?.unique;
+    const metrics = [{ title: "Parameters", forest: this.modules, spell: rough, amount: unique }];
+    for (const { name, unit, total } of this.data.measures) {
+      const amount = (node, forest) =>
+        forest === this.modules
+          ? this.forward.byFqn.get(node.item.fqn)?.reduce((sum, call) => sum + total[call.id], 0)
+          : total[node.id];
+      metrics.push({ title: name, forest: this.forward, spell: SPELL[unit], amount });
+    }
+    for (const metric of metrics) metric.whole = metric.amount(metric.forest.nodes[0], metric.forest);
+    return metrics.filter((metric) => metric.whole);
+  }
+
+  fullName({ fqn }) {
+    return [this.data.root, fqn].filter(Boolean).join(".") || this.root;
+  }
+
+  placeOf(name) {
+    return this.tensorNames.has(name) ? owner(name) : name;
+  }
+
+  findingsOn(item) {
+    return this.findings.get(item.fqn) ?? [];
+  }
+
+  // A call answers too for the tensors of children that it reads and never calls.
+  tensorsOf(item) {
+    const pending = [...(this.modules.byFqn.get(item.fqn) ?? [])];
+    for (const node of item.inputs ? pending : []) {
+      for (const child of node.children) {
+        if (!this.forward.byFqn.has(child.item.fqn)) pending.push(child);
+      }
+    }
+    return pending.flatMap((node) => this.held.get(node.item.fqn) ?? []);
+  }
+
+  tags(item) {
+    const shares = this.held.get(item.fqn)?.some(({ name }) => this.groups.has(name));
+    return [
+      item.error && el("span.tag.error", "failed"),
+      item.recompute && el("span.tag.warning", "recomputed"),
+      item.inferred && el("span.tag.warning", "inferred"),
+      this.uncalled.has(item.fqn) && el("span.tag", "never ran"),
+      shares && el("span.tag.shared", "shared"),
+      this.findingsOn(item).map((finding) => el(`span.tag.${finding.severity}`, finding.rule)),
+    ];
+  }
+
+  counterpart(node, forest) {
+    const same = forest.byId.get(node.id);
+    return same?.item === node.item ? same : forest.byFqn.get(node.item.fqn)?.[0];
+  }
+
+  show(forest) {
+    if (forest === this.forest) return;
+    this.forest = forest;
+    this.markForest(forest);
+    this.search(this.query);
+  }
+
+  switchTo(forest) {
+    this.show(forest);
+    if (this.group) this.light(this.group);
+    else this.select(this.counterpart(this.selected, forest) ?? forest.nodes[0]);
+  }
+
+  measure(metric) {
+    this.metric = metric;
+    this.markMetric(metric);
+    this.chart.show(metric);
+    this.tree.paint();
+  }
+
+  openAll(open) {
+    this.forest.openAll(open);
+    this.tree.refresh();
+  }
+
+  search(typed) {
+    const query = (this.query = typed.trim().toLowerCase());
+    const has = (text) => text.toLowerCase().includes(query);
+    // Every name begins with the root's class, which is no reason for all of them to match.
+    const withRoot = query.startsWith(`${this.root.toLowerCase()}.`);
+    this.matches = this.forest.search(
+      query,
+      (item) =>
+        has(withRoot ? this.fullName(item) : item.fqn) ||
+        has(item.type) ||
+        Boolean(this.held.get(item.fqn)?.some(({ name }) => has(name))),
+    );
+    fill(this.article.querySelector("output"), query && `${count(this.matches.length)} found`);
+    for (const table of this.tables) table.search(query);
+    this.tree.element.scrollTop = 0;
+    this.tree.refresh();
+  }
+
+  nextMatch() {
+    const found = this.tree.rows.filter((node) => node.match);
+    if (found.length) this.select(found[(found.indexOf(this.selected) + 1) % found.length]);
+  }
+
+  clearSearch() {
+    if (this.query) this.search((this.searchBox.value = ""));
+  }
+
+  // `forest` is where the node is from. It is shown only if the tree in view has no such node.
+  select(node, forest = this.forest) {
+    const here = this.counterpart(node, this.forest);
+    if (!here) this.show(forest);
+    this.selected = here ?? node;
+    if (!this.selected.inSearch) this.clearSearch();
+    this.focus([this.selected], null, describeItem(this, this.selected.item));
+  }
+
+  // Light up every owner of a shared tensor, in the Modules tree if some of them never ran.
+  light(group) {
+    this.clearSearch();
+    const places = group.names.map(owner);
+    const fqns = places.map((place) => this.moduleInfo.get(place)?.fqn ?? place);
+    if (!fqns.every((fqn) => this.forest.byFqn.has(fqn))) this.show(this.modules);
+    const owners = [...new Set([...places, ...fqns])].flatMap((fqn) => this.forest.byFqn.get(fqn) ?? []);
+    this.selected = null;
+    this.focus(owners, group, describeGroup(this, group));
+  }
+
+  focus(nodes, group, details) {
+    this.group = group;
+    this.lit = new Set(group && nodes.map((node) => node.item.fqn));
+    for (const node of nodes) this.forest.reveal(node);
+    this.tree.refresh();
+    for (const node of [nodes.at(-1), nodes[0]]) this.tree.scrollTo(node);
+    this.chart?.mark();
+    fill(this.details, details).scrollTop = 0;
+  }
+
+  // Go to the place of a tensor or module: among the calls if it ran, else among the modules.
+  goTo(name) {
+    const place = this.placeOf(name);
+    const forest = [this.forest, this.forward].find((each) => each.byFqn.has(place)) ?? this.modules;
+    this.show(forest);
+    this.select(forest.nearest(place)[0]);
+    this.comeIntoView();
+  }
+
+  linkTo(name) {
+    return link(name || this.root, () => {
+      const group = this.groups.get(name)?.[0];
+      if (!group) return this.goTo(name);
+      this.light(group);
+      this.comeIntoView();
+    });
+  }
+
+  comeIntoView() {
+    this.article.querySelector(".explorer").scrollIntoView({ block: "nearest" });
+    this.tree.element.focus({ preventScroll: true });
+  }
+}

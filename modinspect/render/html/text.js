@@ -1,0 +1,71 @@
+// Elements and numbers. All that a model names reaches the page through `el`, as text nodes.
+"use strict";
+
+const printable = (text) =>
+  text.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+
+// el("td.number", {title: "…", onclick}, children...); the properties may be left out.
+function el(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.className = classes.join(" ");
+  if (children[0]?.constructor === Object) Object.assign(element, children.shift());
+  return fill(element, children);
+}
+
+function fill(element, ...children) {
+  element.replaceChildren();
+  for (const child of children.flat(Infinity)) {
+    if (child) element.append(typeof child === "string" ? printable(child) : child);
+  }
+  return element;
+}
+
+const link = (text, onclick) => el("button.link", { onclick }, text);
+
+// The first few of a long list, and a button for the rest.
+function firstFew(items, draw, few = 8) {
+  const rest = link(`${count(items.length - few)} more`, () => {
+    rest.replaceWith(fill(document.createDocumentFragment(), items.slice(few).map(draw)));
+  });
+  rest.classList.add("more");
+  return [items.slice(0, few).map(draw), items.length > few && rest];
+}
+
+// Buttons of which one is pressed.
+function choices(element, items, onchoose) {
+  fill(element, items.map((item) => el("button", { onclick: () => onchoose(item) }, item.title)));
+  return (chosen) =>
+    items.forEach((item, i) => element.children[i].setAttribute("aria-pressed", item === chosen));
+}
+
+const WHOLE = new Intl.NumberFormat("en");
+const ROUGH = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+
+function scaled(value, units) {
+  let step = 0;
+  for (; value >= 999.5 && step < units.length - 1; step++) value /= 1000;
+  return ROUGH.format(value) + units[step];
+}
+
+const count = (n) => (n == null ? "?" : WHOLE.format(n));
+const rough = (n) => scaled(n, ["", " k", " M", " G", " T", " P", " E"]);
+const size = (n) => (n == null ? "?" : scaled(n, [" B", " kB", " MB", " GB", " TB", " PB"]));
+const seconds = (n) => scaled(n * 1e6, [" µs", " ms", " s"]);
+const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
+const shape = (sizes) => (sizes ? sizes.map((n) => n ?? "?").join("×") || "scalar" : "?");
+const flow = (inputs, outputs) => `${inputs.map(shape).join(", ")} → ${outputs.map(shape).join(", ")}`;
+const owner = (name) => name.slice(0, Math.max(name.lastIndexOf("."), 0));
+
+const SPELL = { FLOPs: rough, bytes: size, time: seconds };
+
+function groupBy(items, keysOf) {
+  const groups = new Map();
+  for (const item of items) {
+    for (const key of keysOf(item)) {
+      if (groups.has(key)) groups.get(key).push(item);
+      else groups.set(key, [item]);
+    }
+  }
+  return groups;
+}
