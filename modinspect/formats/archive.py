@@ -9,6 +9,7 @@ import struct
 
 from modinspect.formats.limits import (
     MAX_HEADER_BYTES,
+    MAX_INFLATED_BYTES,
     BadFile,
     damaged,
     too_large,
@@ -33,6 +34,7 @@ class Archive:
     def __init__(self, span: Span) -> None:
         self._span = span
         self._records: dict[str, tuple[int, int, int, int]] = {}  # header, size, packed, method
+        self._inflated = 0
         self.all_names: list[str] = []
         start, size, count = _locate_directory(span)
         if size > MAX_HEADER_BYTES:
@@ -62,8 +64,17 @@ class Archive:
         data = self._span.part(header + _LOCAL.size + name_length + extra_length, packed)
         return data if method == _STORED else Span(data.source, data.start, size, packed)
 
+    def metadata(self, name: str) -> Span:
+        """A record that is read whole. Together, these may inflate only so far."""
+        span = self.span(name)
+        if span.deflated is not None:
+            self._inflated += span.size
+            if self._inflated > MAX_INFLATED_BYTES:
+                raise too_large("bytes of inflated metadata", MAX_INFLATED_BYTES)
+        return span.plain()
+
     def _read_directory(self, directory: bytes, count: int, data_end: int) -> None:
-        at, folder = 0, ""
+        at, taken, folder = 0, 0, ""
         for _ in range(count):
             magic, flags, method, packed, size, name_length, extra_length, comment, header = (
                 _CENTRAL.unpack_from(directory, at)
@@ -78,7 +89,12 @@ class Archive:
                 size, packed, header = _widen(wide, (size, packed, header))
             if flags & 1 or method not in (_STORED, _DEFLATED):
                 raise BadFile("is a zip that is encrypted or compressed as torch cannot read.")
-            if header + packed > data_end or (method == _STORED and size != packed):
+            taken += packed
+            if (
+                header + packed > data_end
+                or taken > data_end
+                or (method == _STORED and size != packed)
+            ):
                 raise damaged(f"its record {name} has an impossible size")
             folder = folder or name.partition("/")[0] + "/"
             self.all_names.append(name)

@@ -1,7 +1,6 @@
 """Tells formats apart by their content, and says what a file is if it is not a model."""
 
 import re
-from pathlib import Path
 
 from modinspect.formats import archive
 from modinspect.formats.limits import BadFile
@@ -9,12 +8,13 @@ from modinspect.formats.source import Source
 from modinspect.wording import some
 
 _HEAD = 512
+_JSON_HEAD = 1 << 20
 _UNPACK = "Unpack it and give the model file inside."
 _NOT_TORCH = "which is not a PyTorch format. Give the checkpoint that it was converted from."
 _OTHER_FILES = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it: git lfs pull",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script)": (
-        "is an HTML page, not a model. The download probably failed, or needs a login or the raw link."
+        "is an HTML page, not a model. The download failed, or needs a login or the raw link."
     ),
     rb"\x1f\x8b\x08": f"is compressed with gzip. {_UNPACK}",
     rb"BZh\d1AY": f"is compressed with bzip2. {_UNPACK}",
@@ -30,8 +30,8 @@ _OTHER_FILES = {
     rb"\x93NUMPY": "is a NumPy array, not a model.",
 }
 # A protocol's number, or how a pickle from before protocol 2 begins.
-_PICKLE = rb"\x80[\x02-\x05]|\(*[ci][\w.]+\n[\w.]+\n|[\]}]q\x00|\([dl]p\d+\n"
-_LEGACY = rb"(?s)(\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L)"
+_PICKLE = rb"\x80[\x02-\x05]|\(*[ci][\w.]+\n[\w.]+\n|[\]}]q\x00|\([dl]p\d+\n|\(S['\"]"
+_LEGACY = rb"(?s)\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20|L119547037146038801333356L"
 
 
 def format_of(source: Source) -> str:
@@ -42,33 +42,34 @@ def format_of(source: Source) -> str:
         return _zip_format(source.archive)
     if _is_tar(head):
         raise BadFile(f"is a tar archive. {_UNPACK}")
-    for signature, what in _OTHER_FILES.items():
-        if re.match(signature, head) and not _is_safetensors(head):
-            raise BadFile(what)
-    if _is_safetensors(head):
+    if _is_safetensors(head) and not (re.match(_PICKLE, head) and head[4:8] != bytes(4)):
         return "safetensors"
+    for signature, what in _OTHER_FILES.items():
+        if re.match(signature, head):
+            raise BadFile(what)
     if re.match(_LEGACY, head):
         return "torch-legacy"
     if re.match(_PICKLE, head):
-        return "pickle"
+        return "dcp" if b"torch.distributed.checkpoint.metadata" in head[:64] else "pickle"
     if re.match(rb"(\xef\xbb\xbf)?\s*\{", head):
-        return "sharded"
+        return _json_format(source)
     if not head.strip(b"\0"):
         raise BadFile("begins with zeros, as an unfinished download does. It is not a model.")
     raise BadFile(f"is not a PyTorch or safetensors model. It begins with {head[:24]!r}.")
 
 
-def is_dcp(folder: Path) -> bool:
-    return (folder / ".metadata").is_file()
+def _json_format(source: Source) -> str:
+    if b'"weight_map"' in source.span.head(_JSON_HEAD):
+        return "sharded"
+    hint = " Give its folder." if source.path.name == "config.json" else ""
+    raise BadFile(f"is JSON, but not a model or an index of shards.{hint}")
 
 
 def _is_safetensors(head: bytes) -> bool:
     """The header's length, however absurd, and then the header."""
-    length = head[:8]
-    binary = not length.isascii() or not length.decode().replace("\n", "").isprintable()
-    return binary and bool(
-        re.match(rb'\s*\{\s*["}]' if length[4:].strip(b"\0") else rb"\s*\{", head[8:])
-    )
+    if head[4:8] == bytes(4):
+        return bool(re.match(rb"\s*\{", head[8:]))
+    return head[8:10] == b'{"' and not re.fullmatch(rb"[\s -~]*", head[:8]) and b":" in head
 
 
 def _is_tar(head: bytes) -> bool:
@@ -95,6 +96,8 @@ def _zip_format(records: archive.Archive) -> str:
     names = records.all_names
     if "serialized_exported_program.json" in names:
         raise BadFile("is a .pt2 from torch 2.7 or older. Export it again with a newer torch.")
+    if "model.json" in records and "version" in records:
+        raise BadFile("is TorchScript from torch 1.2 or older, which torch no longer loads.")
     if any(name.endswith(".data/extern_modules") for name in names):
         raise BadFile("is a torch.package archive, which can only be read by running it.")
     if names and all(name.endswith(".npy") for name in names):

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from functools import cache
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modinspect.formats.limits import BadFile
+from modinspect.dtypes import ITEMSIZE
+from modinspect.errors import InspectError
 from modinspect.formats.spans import Span
 from modinspect.formats.storages import Dense, reach
 from modinspect.report.inventory import CHUNK_ELEMENTS
 
 Array = NDArray[Any]
+Shape = tuple[int, ...]
 
 _BLOCK_BYTES = 1 << 25
 _MAX_REPEATED = 1 << 30
@@ -35,23 +38,44 @@ _STORED_AS = {
 
 
 def read_dense(dense: Dense) -> Iterator[Array]:
-    view, numel = dense.view, prod(dense.shape)
-    if numel == 0:
-        return
+    numel = prod(dense.shape)
     if numel > max(_MAX_REPEATED, dense.storage.size):
-        raise BadFile(f"A tensor repeats its elements {numel:,} times, too often to read them.")
-    stored = _stored_dtype(dense.dtype, view.itemsize)
-    strides = tuple(stride * view.itemsize for stride in view.strides)
-    with dense.storage.locate(dense.storage.key).seekable() as span:
-        for offset, shape, steps in _blocks(view.offset, dense.shape, strides, view.itemsize):
-            block = _gather(span, offset, shape, steps, stored).reshape(-1)
-            if dense.storage.big_endian:
-                block = block.byteswap()
-            for start in range(0, block.size, CHUNK_ELEMENTS):
-                yield widen(block[start : start + CHUNK_ELEMENTS], dense.dtype)
+        raise InspectError(f"A tensor is expanded to {numel:,} elements, too many to read.")
+    if numel:
+        with dense.storage.locate(dense.storage.key).seekable() as span:
+            for box in _boxes(dense.shape, dense.view.itemsize):
+                block = _empty(box, dense.dtype)
+                _fill(block, dense, span, [axis.start for axis in box])
+                yield from _chunks(block, dense.dtype)
 
 
-def widen(raw: Array, dtype: str) -> Array:
+def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) -> Iterator[Array]:
+    """A tensor that is stored in parts, each with the index of its first element."""
+    for box in _boxes(shape, ITEMSIZE[dtype]) if prod(shape) else ():
+        block = _empty(box, dtype)
+        for origin, dense in shards:
+            common = [
+                range(max(axis.start, start), min(axis.stop, start + size))
+                for axis, start, size in zip(box, origin, dense.shape, strict=True)
+            ]
+            if all(common):
+                where = [
+                    slice(part.start - axis.start, part.stop - axis.start)
+                    for part, axis in zip(common, box, strict=True)
+                ]
+                first = [part.start - start for part, start in zip(common, origin, strict=True)]
+                with dense.storage.locate(dense.storage.key).seekable() as span:
+                    _fill(block[(*where, ...)], dense, span, first)
+        yield from _chunks(block, dtype)
+
+
+def _chunks(block: Array, dtype: str) -> Iterator[Array]:
+    flat = block.reshape(-1)
+    for start in range(0, flat.size, CHUNK_ELEMENTS):
+        yield _widen(flat[start : start + CHUNK_ELEMENTS], dtype)
+
+
+def _widen(raw: Array, dtype: str) -> Array:
     """The numbers that stored bits stand for, where numpy has no such dtype."""
     if dtype == "bool":
         return np.not_equal(raw, 0)
@@ -66,9 +90,10 @@ def widen(raw: Array, dtype: str) -> Array:
     return raw
 
 
-def _stored_dtype(dtype: str, itemsize: int) -> "np.dtype[Any]":
+def _empty(box: list[range], dtype: str) -> Array:
     name = _STORED_AS.get(dtype, dtype)
-    return np.dtype(name if name in np.sctypeDict else f"u{itemsize}")
+    numpy_has_it = name in np.sctypeDict and np.dtype(name).itemsize == ITEMSIZE[dtype]
+    return np.zeros([len(axis) for axis in box], name if numpy_has_it else f"u{ITEMSIZE[dtype]}")
 
 
 @cache
@@ -84,41 +109,34 @@ def _table(dtype: str) -> Array:
     return np.asarray(table, np.float32)
 
 
-def _blocks(
-    offset: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
-) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
-    """Cut a view, in row-major order, into views that are small enough to copy."""
+def _boxes(shape: Shape, itemsize: int) -> Iterator[list[range]]:
+    """Cut a shape, in row-major order, into boxes of indices that are small enough to copy."""
     if prod(shape) * itemsize <= _BLOCK_BYTES:
-        yield offset, shape, strides
+        yield [range(size) for size in shape]
         return
     rows = max(1, _BLOCK_BYTES // (prod(shape[1:]) * itemsize))
     for row in range(0, shape[0], rows):
-        start = offset + row * strides[0]
-        if rows == 1:
-            yield from _blocks(start, shape[1:], strides[1:], itemsize)
-        else:
-            yield start, (min(rows, shape[0] - row), *shape[1:]), strides
+        for rest in _boxes(shape[1:], itemsize):
+            yield [range(row, min(row + rows, shape[0])), *rest]
 
 
-def _gather(
-    span: Span,
-    offset: int,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    dtype: "np.dtype[Any]",
-) -> Array:
-    """Copy a view out of the file. A transpose lies all over it, so map a little at a time."""
-    block = np.empty(shape, dtype)
-    pending = [(offset, block)]
+def _fill(block: Array, dense: Dense, span: Span, first: list[int]) -> None:
+    """Copy from the index `first` on. A transpose lies all over its file, so map it in parts."""
+    strides = tuple(
+        stride * block.itemsize if size > 1 else 0
+        for stride, size in zip(dense.view.strides, dense.shape, strict=True)
+    )
+    pending = [(dense.view.offset + sum(map(mul, first, strides)), block)]
     while pending:
         start, part = pending.pop()
-        size = reach(part.shape, strides) - 1 + dtype.itemsize
+        size = reach(part.shape, strides) - 1 + block.itemsize
         if size <= _BLOCK_BYTES:
             data, at = span.part(start, size).mapped()
-            part[...] = np.ndarray(part.shape, dtype, data, at, strides)
+            part[...] = np.ndarray(part.shape, block.dtype, data, at, strides)
             continue
         axis = max(range(part.ndim), key=lambda axis: (part.shape[axis] - 1) * strides[axis])
         half = part.shape[axis] // 2
-        first, second = np.split(part, [half], axis)
-        pending += [(start + half * strides[axis], second), (start, first)]
-    return block
+        low, high = np.split(part, [half], axis)
+        pending += [(start + half * strides[axis], high), (start, low)]
+    if dense.storage.big_endian:
+        block.byteswap(inplace=True)

@@ -9,13 +9,13 @@ MAX_HEADER_BYTES = 100 * MB  # a safetensors header, an index, a zip directory
 MAX_INFLATED_BYTES = 100 * MB  # compressed metadata; compressed tensors are streamed
 MAX_NESTING = 200
 MAX_NAME_LENGTH = 4096
-MAX_DIMENSIONS = 64
+MAX_DIMENSIONS = 32
 MAX_ELEMENTS = 1 << 48
 MAX_REPEATS = 250_000  # names that exist only because a container is reached a second time
 
 # A pickle may take this many steps and make this many objects, and more for each tensor in it.
 PICKLE_STEPS, STEPS_PER_TENSOR = 6_000_000, 200
-PICKLE_OBJECTS, OBJECTS_PER_TENSOR = 1_500_000, 60
+PICKLE_OBJECTS, OBJECTS_PER_TENSOR = 1_500_000, 40
 
 
 class BadFile(InspectError):

@@ -1,52 +1,20 @@
 """The calls with which torch pickles each kind of tensor, read as entries instead of made."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import prod
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from modinspect.formats import derived
-from modinspect.formats.inert import Global, Object, Persistent
+from modinspect.formats.inert import Global, Object
 from modinspect.formats.limits import damaged
-from modinspect.formats.storages import Dense, Storage, checked_shape, itemsize_of, place
+from modinspect.formats.references import Find
+from modinspect.formats.storages import Dense, Storage, checked_shape, place
 from modinspect.report.inventory import Entry, View
 
-_STORAGE_DTYPES = {
-    "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16",
-    "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
-    "Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
-    "QInt8": "qint8", "QUInt8": "quint8", "QInt32": "qint32",
-    "QUInt4x2": "quint4x2", "QUInt2x4": "quint2x4", "Untyped": "uint8",
-}  # fmt: skip
-_DTYPE_OF_STORAGE = {
-    f"{module}.{prefix}Storage": dtype
-    for module in ("torch", "torch.cuda", "torch.storage")
-    for prefix, dtype in _STORAGE_DTYPES.items()
-}
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
 _MAX_WRAPPING = 8
-
-
-class Reference(Struct, frozen=True):
-    """What a pickle says of a storage. `skip` is the offset of an old-style storage view."""
-
-    key: str
-    dtype: str
-    size: int
-    skip: int = 0
-
-
-def reference(node: Any) -> Reference:
-    tag, kind, key, _device, numel, *old = node.id
-    if tag != "storage" or type(key) not in (str, int) or type(numel) is not int or numel < 0:
-        raise ValueError
-    dtype = _DTYPE_OF_STORAGE.get(kind.name)
-    if dtype is None:
-        raise damaged(f"it has a storage of the unknown type {kind.name}")
-    skip = old[0][1] if old and old[0] else 0
-    return Reference(str(key), dtype, numel * itemsize_of(key, dtype), skip)
 
 
 def is_tensor(node: Any) -> bool:
@@ -54,11 +22,12 @@ def is_tensor(node: Any) -> bool:
 
 
 class Rebuilder:
-    """Reads the tensors of one file. `find` gives the storage that a persistent id refers to."""
+    """Reads the tensors of one file."""
 
-    def __init__(self, find: Callable[[Reference], Storage]) -> None:
+    def __init__(self, find: Find) -> None:
         self._find = find
         self._depth = 0
+        self.sizes: dict[Hashable, int] = {}  # of the storages met so far
 
     def entry(self, name: str, node: Object) -> Entry:
         """Its kind is "parameter" or "buffer" only where the tensor itself says so."""
@@ -72,17 +41,17 @@ class Rebuilder:
         finally:
             self._depth -= 1
 
-    def _storage(self, node: Any) -> tuple[Storage, Reference]:
-        if type(node) is not Persistent:
-            raise ValueError
-        ref = reference(node)
-        return self._find(ref), ref
+    def _storage(self, node: Any) -> tuple[Storage, str, int]:
+        found = self._find(node)
+        self.sizes[found[0].key] = found[0].size
+        return found
 
     def _dense(self, name: str, node: Object) -> Entry:
         args = node.args
-        storage, ref = self._storage(args[0])
-        dtype = _dtype(args[6]) if node.maker.endswith("v3") else ref.dtype
-        offset = args[1] + ref.skip if type(args[1]) is int else None
+        storage, dtype, skip = self._storage(args[0])
+        if node.maker.endswith("v3"):
+            dtype = _dtype(args[6])
+        offset = args[1] + skip if type(args[1]) is int else None
         dense = place(name, storage, dtype, args[2], args[3], offset)
         bits = args[-1] if len(args) > 6 and type(args[-1]) is dict else None
         read = derived.Signed(dense, "conj" in bits, "neg" in bits) if bits else dense
@@ -111,36 +80,36 @@ class Rebuilder:
         cls, dtype, shape = node.args[:3]
         held = [value for value in list(node.attributes.values())[:16] if is_tensor(value)]
         parts = [self.entry(name, value) for value in held]
-        entry = _made_of(name, checked_shape(name, _size(shape)), _dtype(dtype), parts)
+        entry = _made_of(name, checked_shape(name, size_of(shape)), _dtype(dtype), parts)
         return replace(entry, layout=cls.name.rpartition(".")[2])
 
     def _quantized(self, name: str, node: Object) -> Entry:
-        storage, ref = self._storage(node.args[0])
+        storage, dtype, _ = self._storage(node.args[0])
         offset, shape, strides, scheme = node.args[1:5]
-        if ref.dtype in _PER_BYTE:
+        if dtype in _PER_BYTE:
             shape = checked_shape(name, shape)
-            packed = -(-prod(shape) // _PER_BYTE[ref.dtype])
-            part = place(name, storage, ref.dtype, (packed,), (1,), offset).view
-            entry = Entry(name=name, kind="unknown", shape=shape, dtype=ref.dtype, nbytes=packed)
+            packed = -(-prod(shape) // _PER_BYTE[dtype])
+            part = place(name, storage, dtype, (packed,), (1,), offset).view
+            entry = Entry(name=name, kind="unknown", shape=shape, dtype=dtype, nbytes=packed)
             return replace(entry, parts=(part,), layout="quantized")
-        dense = place(name, storage, ref.dtype, shape, strides, offset)
+        dense = place(name, storage, dtype, shape, strides, offset)
         scale, zero = (self.entry(name, p).read if is_tensor(p) else p for p in scheme[1:3])
         read = derived.Dequantized(dense, scale, zero, scheme[3] if len(scheme) > 3 else None)
-        entry = Entry(name=name, kind="unknown", shape=dense.shape, dtype=ref.dtype, read=read)
+        entry = Entry(name=name, kind="unknown", shape=dense.shape, dtype=dtype, read=read)
         return replace(entry, view=dense.view, layout="quantized")
 
     def _sparse(self, name: str, node: Object) -> Entry:
         layout, data = node.args
         layout = layout.args[0] if type(layout) is Object else layout.name
         parts = [self.entry(name, part) for part in data[:3] if is_tensor(part)]
-        shape = checked_shape(name, _size(data[len(parts)]))
+        shape = checked_shape(name, size_of(data[len(parts)]))
         entry = _made_of(name, shape, parts[-1].dtype, parts)
         values = parts[-1].read
         read = derived.Sparse(values, prod(shape)) if type(values) is Dense else None
         return replace(entry, layout=layout.removeprefix("torch."), read=read)
 
     def _meta(self, name: str, node: Object) -> Entry:
-        dtype, shape = _dtype(node.args[0]), checked_shape(name, _size(node.args[1]))
+        dtype, shape = _dtype(node.args[0]), checked_shape(name, size_of(node.args[1]))
         return Entry(name=name, kind="unknown", shape=shape, dtype=dtype, layout="meta")
 
     def _lazy(self, name: str, node: Object) -> Entry:
@@ -183,7 +152,7 @@ def _dtype(node: Global) -> str:
     return node.name.removeprefix("torch.")
 
 
-def _size(node: Any) -> Any:
+def size_of(node: Any) -> Any:
     return node.args[0] if type(node) is Object and node.maker == "torch.Size" else node
 
 

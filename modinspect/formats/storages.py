@@ -6,11 +6,18 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from modinspect.dtypes import ITEMSIZE
-from modinspect.formats.limits import MAX_DIMENSIONS, MAX_ELEMENTS, damaged
+from modinspect.formats.limits import (
+    MAX_DIMENSIONS,
+    MAX_ELEMENTS,
+    MAX_NAME_LENGTH,
+    damaged,
+    too_large,
+)
 from modinspect.formats.spans import Span
-from modinspect.report.inventory import View
+from modinspect.report.inventory import Entry, View
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -85,3 +92,16 @@ def reach(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def checked_name(name: str) -> str:
+    if len(name) > MAX_NAME_LENGTH:
+        raise too_large("characters in a name", MAX_NAME_LENGTH)
+    return name
+
+
+def relocated(entry: Entry, file: str) -> Entry:
+    """Tell its storages from those of the same name in the model's other files."""
+    view = entry.view and replace(entry.view, storage=(file, entry.view.storage))
+    parts = tuple(replace(part, storage=(file, part.storage)) for part in entry.parts)
+    return replace(entry, view=view, parts=parts)

@@ -18,6 +18,7 @@ _UINT4, _INT4 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _FLOAT8 = struct.Struct(">d").unpack_from
 _BATCH = range(20_000)  # steps between two looks at the budget
 _LONG_STRING = 1 << 16
+_UNFRAMED = (1 << 62) - 1
 _MAX_LINE = 50 * limits.MB
 
 # opcode -> (bytes that give the length, what follows)
@@ -35,8 +36,10 @@ class Unpickler:
     """Reads the pickles of one file. `globals` gathers every name that they would import."""
 
     def __init__(self) -> None:
+        self.room = 0  # the bytes on disk, which bound how many tensors there can really be
+        self.storages: list[Persistent] = []
         self.globals: dict[str, None] = {}
-        self.calls: list[Object] = []  # those that hold another pickle
+        self.embedded: list[Object] = []  # calls that would unpickle their argument
         self._steps = self._objects = self._tensors = self._protocol = 0
 
     def read(self, span: Span) -> Any:
@@ -55,10 +58,13 @@ class Unpickler:
         marks: list[int] = []
         memo: dict[int, Any] = {}
         push, pop = stack.append, stack.pop
+        frame_end = _UNFRAMED
         self._protocol = 0
         while True:
             made = 0
             for step in _BATCH:
+                if at >= frame_end:
+                    frame_end = _leave_frame(at, frame_end)
                 op = data[at]
                 at += 1
                 if op == 0x72:  # LONG_BINPUT
@@ -97,6 +103,7 @@ class Unpickler:
                     made += 1
                 elif op == 0x51:  # BINPERSID
                     stack[-1] = Persistent(stack[-1])
+                    self.storages.append(stack[-1])
                     made += 1
                 elif op == 0x4D:  # BININT2
                     push(data[at] | data[at + 1] << 8)
@@ -114,8 +121,15 @@ class Unpickler:
                     memo[data[at]] = stack[-1]
                     at += 1
                 elif op == 0x2E:  # STOP
+                    if frame_end != _UNFRAMED:
+                        _leave_frame(at, frame_end)
                     self._charge(step, made)
                     return stack[-1], at
+                elif op == 0x95 and frame_end == _UNFRAMED:  # FRAME
+                    at += 8
+                    frame_end = at + int.from_bytes(data[at - 8 : at], "little")
+                    if frame_end > len(data):
+                        raise truncated("a frame of its pickle runs past the end")
                 else:
                     made += 1
                     if op in _COUNTED:
@@ -129,9 +143,10 @@ class Unpickler:
         self._objects += objects
         if self._tensors > limits.MAX_TENSORS:
             raise too_large("tensors", limits.MAX_TENSORS)
-        if self._steps > limits.PICKLE_STEPS + limits.STEPS_PER_TENSOR * self._tensors:
+        tensors = min(self._tensors, self.room // 40)
+        if self._steps > limits.PICKLE_STEPS + limits.STEPS_PER_TENSOR * tensors:
             raise too_large("pickle steps besides its tensors", limits.PICKLE_STEPS)
-        if self._objects > limits.PICKLE_OBJECTS + limits.OBJECTS_PER_TENSOR * self._tensors:
+        if self._objects > limits.PICKLE_OBJECTS + limits.OBJECTS_PER_TENSOR * tensors:
             raise too_large("pickled objects besides its tensors", limits.PICKLE_OBJECTS)
 
     def _call(self, maker: Any, args: Any) -> Any:
@@ -149,9 +164,11 @@ class Unpickler:
             self._tensors += len(args) > 3
         elif name in _RECONSTRUCTORS and type(args[0]) is not tuple:
             return _reconstruct(self._call(args[0], ()), args[1:])
+        elif name.startswith("torch.jit._pickle.") and isinstance(args[0], list | dict):
+            return args[0]  # a container, with a note of its type
         call = Object(name, args)
         if name == "torch.storage._load_from_bytes":
-            self.calls.append(call)
+            self.embedded.append(call)
         return call
 
     def _assemble(self, op: int, stack: list[Any], marks: list[int]) -> bool:
@@ -216,14 +233,12 @@ class Unpickler:
         marks: list[int],
         memo: dict[int, Any],
     ) -> int:
-        """The framing, and the opcodes whose argument is a line of text."""
+        """The protocol, and the opcodes whose argument is a line of text."""
         if op == 0x80:  # PROTO
             self._protocol = data[at]
             if self._protocol > 5:
                 raise ValueError
             return at + 1
-        if op == 0x95:  # FRAME
-            return at + 8
         if op in (0x82, 0x83, 0x84):
             raise BadFile("names a class by an extension code, so what it would run is unknown.")
         if op not in b"ciILFSVgpP":
@@ -269,6 +284,13 @@ class Unpickler:
         self._objects += len(found.name) // 64
         self.globals[found.name] = None
         return found
+
+
+def _leave_frame(at: int, frame_end: int) -> int:
+    """Python skips what is left of a frame, so it would go on to read other opcodes than these."""
+    if at != frame_end:
+        raise damaged("an opcode of its pickle crosses the end of a frame")
+    return _UNFRAMED
 
 
 def _reconstruct(made: Any, args: tuple[Any, ...]) -> Any:

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from modinspect.formats import limits
 from modinspect.formats.inert import Key, Object, StateDict
 from modinspect.formats.limits import too_large
-from modinspect.formats.rebuild import is_tensor, requires_grad
+from modinspect.formats.rebuild import Rebuilder, is_tensor, requires_grad
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Kind, ModuleInfo
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPH_MODULES = ("torch.fx.graph_module.reduce_graph_module",)
-CONTAINERS = (dict, StateDict, list, tuple, Object)
+_CONTAINERS = (dict, StateDict, list, tuple, Object)
 
 Child = tuple[Any, Any]
 
@@ -29,6 +29,8 @@ class Members(Struct, frozen=True):
 
 def pickled_module(node: Object) -> Members | None:
     """An nn.Module's registered members. Plain attributes are no part of its state."""
+    if ".quantized." in node.maker and type(node.state) is tuple and len(node.state) > 2:
+        return packed_convolution(node)
     traced = node.maker in _GRAPH_MODULES and node.args and type(node.args[0]) is dict
     fields = node.args[0] if traced else node.attributes
     if "_modules" not in fields or "_parameters" not in fields:
@@ -45,6 +47,17 @@ def pickled_module(node: Object) -> Members | None:
     return Members("GraphModule" if traced else node.class_name, members)
 
 
+def packed_convolution(node: Object) -> Members:
+    """A quantized convolution pickles itself as a tuple of settings, weight and bias."""
+    tensors = zip(("weight", "bias"), filter(is_tensor, node.state[:20]), strict=False)
+    return Members(node.class_name, [(name, tensor, None) for name, tensor in tensors])
+
+
+def is_single(node: Any) -> bool:
+    """A tensor. A format without pickled tensors puts entries in its tree."""
+    return type(node) is Entry or is_tensor(node)
+
+
 def children(node: Any) -> Iterable[Child]:
     """The keys and values of a container, or of an object of any class."""
     if isinstance(node, dict):
@@ -55,7 +68,14 @@ def children(node: Any) -> Iterable[Child]:
         return ()
     if node.items:
         return node.items.items()
-    return node.attributes.items() or children(node.elements or node.state or node.args)
+    return node.attributes.items() or _positional(node)
+
+
+def _positional(node: Object) -> Iterable[Child]:
+    held = node.elements or node.state or node.args
+    if node.maker == "torch.ScriptObject" and type(held) is tuple and held:
+        held = held[0]  # the rest is its class's name
+    return [(0, held)] if type(held) is Object else children(held)
 
 
 def label(key: Any, depth: int = 0) -> str:
@@ -77,30 +97,37 @@ class Contents(Struct, frozen=True):
     entries: list[Entry]
     modules: tuple[ModuleInfo, ...]
 
+    def __bool__(self) -> bool:
+        return bool(self.entries or self.modules)
+
 
 class Walker:
     """Walks the values of one file, all within one budget."""
 
     def __init__(
         self,
-        rebuild: Callable[[str, Object], Entry],
+        rebuilder: Rebuilder,
         members: Callable[[Object], Members | None] = pickled_module,
     ) -> None:
-        self._rebuild = rebuild
+        self.rebuilder = rebuilder
         self.members = members
         self._barren: set[int] = set()
+        self._seen: set[int] = set()
         self._repeats = 0
+
+    def begin(self) -> None:
+        """What has been walked before now does not count as a repeat."""
+        self._seen.clear()
 
     def contents(self, root: Any, name: str, above: Iterable[Any] = ()) -> Contents:
         """`name` is for a root that is itself a tensor. Links to those `above` are not followed."""
         self._entries: list[Entry] = []
         self._modules: dict[int, tuple[str, list[str]]] = {}
         self._found = 0
-        self._seen: set[int] = set()
         self._path = {id(node) for node in above}
-        if type(root) is Entry or is_tensor(root):
+        if is_single(root):
             self._tensor(name, root, None)
-        elif type(root) in CONTAINERS:
+        elif type(root) in _CONTAINERS:
             self._visit("", root)
         modules = tuple(
             ModuleInfo(fqn=names[0], type=kind, aliases=tuple(names[1:]))
@@ -130,11 +157,11 @@ class Walker:
         for part, value, kind in held:
             if repeated:
                 self._spend(1)
-            if type(value) in CONTAINERS or type(value) is Entry:
+            if type(value) in _CONTAINERS or type(value) is Entry:
                 name = prefix + (part if type(part) is str else label(part))
                 if len(name) > 200:
                     self._spend_on_name(name)
-                if type(value) is Entry or is_tensor(value):
+                if is_single(value):
                     self._tensor(name, value, kind)
                 else:
                     self._visit(name + ".", value)
@@ -150,7 +177,7 @@ class Walker:
         if isinstance(node, Entry):
             entry = replace(node, name=name)
         else:
-            entry = self._rebuild(name, node)
+            entry = self.rebuilder.entry(name, node)
             if kind == "parameter" and entry.trainable is None:
                 entry = replace(entry, trainable=requires_grad(node))
         if kind is not None:
