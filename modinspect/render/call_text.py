@@ -37,7 +37,7 @@ def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
     # An error is on every call that it passed through, and is told once, where it began.
     passed_on = {call.parent for call in model.calls if call.error}
     rows: list[tuple[str, ...]] = []
-    guides = []
+    guides: list[str] = []
     roots: Sequence[Item] = calls.under(None)
     for item, branch, below in outline(roots, lambda item, _: _inside(calls, item)):
         remarks = []

@@ -8,6 +8,7 @@ from msgspec import Struct
 _LEAST_REPEATS = 3
 _LEAST_TURNS = 4
 _LONGEST_PERIOD = 16
+_MOST_INDICES = 12  # of one name; each costs a pass over the rows
 
 _NUMBER = re.compile(r"(?<![0-9])(?:0|[1-9][0-9]{0,8})(?![0-9])")
 _INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
@@ -46,7 +47,7 @@ def runs(ids: Sequence[int], names: Sequence[str], keys: Sequence[Hashable]) -> 
 
 
 def _repeats(names: Sequence[str], keys: Sequence[Hashable], start: int, period: int) -> int:
-    strides = {}
+    strides: dict[int, tuple[int, int]] = {}
     for at in range(start + period, len(names)):
         stride = _step(names[at - period], names[at]) if keys[at] == keys[at - period] else None
         if stride is None or strides.setdefault(at % period, stride) != stride:
@@ -87,20 +88,22 @@ class Fold(Struct, frozen=True):
     times: int
 
 
-def fold_rows(names: Sequence[str], keys: Sequence[Hashable]) -> Iterator[tuple[int, int | Fold]]:
+FoldedRow = tuple[int, int | Fold]
+
+
+def fold_rows(names: Sequence[str], keys: Sequence[Hashable]) -> Iterator[FoldedRow]:
     """Dotted names as (level, row or heading). Blocks fold when all their rows have equal keys."""
-    pending: list[tuple[int, int, list[int] | Fold]] = [(0, 0, list(range(len(names))))]
-    while pending:
-        level, offset, rows = pending.pop()
-        if isinstance(rows, Fold):
-            yield level, rows
-        elif len(rows) < _LEAST_REPEATS:
+
+    def fold(rows: list[int], offset: int, level: int, indices: int) -> Iterator[FoldedRow]:
+        if len(rows) < _LEAST_REPEATS or indices == _MOST_INDICES:
             yield from ((level, row) for row in rows)
-        else:
-            for prefix, block, fold in reversed(_blocks(names, keys, rows, offset)):
-                pending.append((level + bool(fold), len(prefix), block))
-                if fold:
-                    pending.append((level, 0, fold))
+            return
+        for prefix, block, heading in _blocks(names, keys, rows, offset):
+            if heading:
+                yield level, heading
+            yield from fold(block, len(prefix), level + bool(heading), indices + 1)
+
+    return fold(list(range(len(names))), 0, 0, 0)
 
 
 def _blocks(

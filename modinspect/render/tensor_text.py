@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 
 from modinspect.render import Display, numbers
 from modinspect.render.escape import printable
-from modinspect.render.folding import Fold, fold_rows, run_label
+from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.page import Block, hidden
 from modinspect.render.style import painter
@@ -83,7 +83,7 @@ def shared_table(model: ModelReport, display: Display) -> Block:
     matches = matcher(display.filter, root_class(model))
     groups = [group for group in model.shared if any(map(matches, group.names))]
     paint = painter(display)
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for group in groups:
         first, *others = map(printable, group.names)
         saves = (numbers.count(group.saved), numbers.size(group.saved_bytes))
@@ -122,7 +122,7 @@ def name_list(
     return lines
 
 
-def _folded(shown: list[Listed], display: Display) -> list[tuple[int, int | Fold]]:
+def _folded(shown: list[Listed], display: Display) -> list[FoldedRow]:
     if display.all or display.sort in ("size", "bytes") or not display.dedupe:
         return [(0, i) for i in range(len(shown))]
     # All but the name: a tensor with aliases is then unlike any other, and stays in sight.

@@ -74,7 +74,7 @@ def model_sheet(model: ModelReport, command: str) -> Sheet:
         ),
         explorer=bool(model.totals or model.calls),
         error=model.error,
-        guess=model.run and model.run.guess,
+        guess=model.run.guess if model.run else None,
         findings=model.findings,
         skipped=model.skipped,
     )

@@ -19,7 +19,7 @@ class Explorer {
     this.tables = drawTables(find(".tables"), modelTables(this));
     this.markForest = choices(find(".trees"), forests, (forest) => this.switchTo(forest));
     this.searchBox.oninput = () => this.search(this.searchBox.value);
-    this.searchBox.onkeydown = (event) => event.key === "Enter" && this.nextMatch();
+    this.searchBox.addEventListener("keydown", ({ key }) => key === "Enter" && this.nextMatch());
     find(".expand").onclick = () => this.openAll(true);
     find(".collapse").onclick = () => this.openAll(false);
     for (const subjects of article.querySelectorAll("[data-finding]")) {
