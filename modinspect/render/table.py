@@ -1,7 +1,8 @@
 """Aligned columns in plain text, in time linear in the rows. No cell is ever cut."""
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Sequence
+from functools import cache
+from itertools import accumulate, zip_longest
 
 from msgspec import Struct
 
@@ -22,7 +23,7 @@ class Column(Struct, frozen=True):
 
 def table(
     columns: Sequence[Column],
-    rows: Sequence[Sequence[str]],
+    rows: Sequence[tuple[str, ...]],
     display: Display,
     guides: Sequence[str] = (),
 ) -> list[str]:
@@ -33,49 +34,47 @@ def table(
     below, after that row's entry in `guides`.
     """
     paint = painter(display)
-    full = [row for row in rows if len(row) > 1]
-    used = [i for i in range(len(columns)) if i == 0 or any(row[i] for row in full)]
-    kept = [columns[i] for i in used]
-    texts = [[paint(columns[i].title, "bold"), *(row[i] for row in full)] for i in used]
-    sizes = [list(map(cells, column)) for column in texts]
-    widths = [max(column) for column in sizes]
-    same = [i for i in used if columns[i].optional and len({row[i] for row in full}) == 1]
-    if same and len(full) > 2 and _span(widths) > display.width:
-        others = [i for i in used if i not in same]
-        rows = [[row[i] for i in others] if len(row) > 1 else row for row in rows]
-        footnote = "All rows: " + ", ".join(f"{columns[i].title} {full[0][i]}" for i in same)
-        return [*table([columns[i] for i in others], rows, display, guides), paint(footnote, "dim")]
-    if _span(widths) <= display.width:
-        padded = [
-            _pad_column(*parts, display) for parts in zip(kept, texts, sizes, widths, strict=True)
-        ]
-        drawn: Iterator[list[str]] = (
-            [(" " * _GAP).join(row).rstrip()] for row in zip(*padded, strict=True)
-        )
-    else:
-        narrow = _Narrow(kept, sizes, display)
-        below = ["", *(guides[i] if guides else "" for i, row in enumerate(rows) if len(row) > 1)]
-        drawn = map(narrow.draw, zip(*texts, strict=True), zip(*sizes, strict=True), below)
-    heading = next(drawn)
-    lines = heading if any(column.title for column in kept) else []
-    for row in rows:
-        lines += next(drawn) if len(row) > 1 else row
-    return lines
+    # Long tables repeat themselves after the name, so each distinct rest is laid out once.
+    rests = {row[1:] for row in rows} - {()}
+    values = [{rest[i] for rest in rests} for i in range(len(columns) - 1)]
+    used = [i for i, found in enumerate(values, start=1) if any(found)]
+    heading = tuple(paint(column.title, "bold") for column in columns)
+    name_sizes = [cells(row[0]) if len(row) > 1 else 0 for row in (heading, *rows)]
+    widths = {i: max(map(cells, (heading[i], *values[i - 1]))) for i in used}
+    name_width = max(name_sizes)
+
+    if _span([name_width, *widths.values()]) > display.width:
+        same = [i for i in used if columns[i].optional and len(values[i - 1]) == 1 < len(rows) - 1]
+        kept = [0, *(i for i in used if i not in same)]
+        if len(kept) < len(columns):
+            rows = [tuple(row[i] for i in kept) if len(row) > 1 else row for row in rows]
+            facts = ", ".join(f"{columns[i].title} {min(values[i - 1])}" for i in same)
+            footnote = [paint(line, "dim") for line in wrap(f"All rows: {facts}", display.width)]
+            return table([columns[i] for i in kept], rows, display, guides) + footnote * bool(same)
+        return _Narrow(columns, [heading, *rows], display).lines(["", *guides])
+
+    def lay_out(rest: tuple[str, ...], styled: bool = True) -> str:
+        line = ""
+        for i, width in widths.items():
+            column, text = columns[i], rest[i - 1]
+            room = " " * (width - cells(text))
+            text = paint(text, column.style) if column.style and styled else text
+            line += " " * _GAP + (room + text if column.right else text + room)
+        return line.rstrip()
+
+    drawn = {rest: lay_out(rest) for rest in rests} | {
+        heading[1:]: lay_out(heading[1:], False),
+        (): "",
+    }
+    lines = [
+        row[0] + " " * (name_width - size) + rest if (rest := drawn[row[1:]]) else row[0]
+        for row, size in zip((heading, *rows), name_sizes, strict=True)
+    ]
+    return lines if lines[0] else lines[1:]
 
 
 def _span(widths: Sequence[int]) -> int:
     return sum(widths) + _GAP * (len(widths) - 1)
-
-
-def _pad_column(
-    column: Column, texts: list[str], sizes: list[int], width: int, display: Display
-) -> list[str]:
-    if column.style and display.color:
-        paint = painter(display)
-        texts = [texts[0], *(paint(text, column.style) for text in texts[1:])]
-    if column.right:
-        return [" " * (width - size) + text for text, size in zip(texts, sizes, strict=True)]
-    return [text + " " * (width - size) for text, size in zip(texts, sizes, strict=True)]
 
 
 class _Narrow:
@@ -84,8 +83,13 @@ class _Narrow:
     The second column is set flush right, so that a long name can use the room that it leaves.
     """
 
-    def __init__(self, columns: list[Column], sizes: list[list[int]], display: Display) -> None:
-        self.columns, self.paint = columns, painter(display)
+    def __init__(
+        self, columns: Sequence[Column], rows: list[tuple[str, ...]], display: Display
+    ) -> None:
+        self.columns, self.rows, self.paint = columns, rows, painter(display)
+        self.cells = cache(cells)
+        full = (row for row in rows if len(row) == len(columns))
+        sizes = [list(map(self.cells, column)) for column in zip(*full, strict=True)]
         self.widths = widths = [max(column) for column in sizes]
         self.right = [c.right or (i == 1 and not c.wraps) for i, c in enumerate(columns)]
         if len(columns) > 1 and self.right[1]:
@@ -99,7 +103,13 @@ class _Narrow:
         widths[0] = max(_LEAST_INDENT - _GAP, widths[0] - excess)
         self.starts = [0, *accumulate(width + _GAP for width in widths)]
 
-    def draw(self, texts: Sequence[str], sizes: Sequence[int], guide: str) -> list[str]:
+    def lines(self, guides: Sequence[str]) -> list[str]:
+        rows = enumerate(zip_longest(self.rows, guides[: len(self.rows)]))
+        lines = [line for i, (row, guide) in rows for line in self._draw(row, guide or "", i > 0)]
+        return lines if lines[0] else lines[1:]
+
+    def _draw(self, texts: Sequence[str], guide: str, styled: bool) -> list[str]:
+        sizes = list(map(self.cells, texts))
         lines, ends = [texts[0]], [sizes[0]]
         top = 0
         for i in range(1, len(texts)):
@@ -115,7 +125,7 @@ class _Narrow:
                 if top + down == len(lines):
                     lines.append(self.paint(guide[: start - 1], "dim"))
                     ends.append(len(guide[: start - 1]))
-                painted = self.paint(part, column.style) if column.style else part
+                painted = self.paint(part, column.style) if column.style and styled else part
                 lines[top + down] += " " * (start - ends[top + down]) + painted
                 ends[top + down] = start + size
         return lines

@@ -1,6 +1,7 @@
 """The tables of tensors and of share groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import repeat
 
 from msgspec.structs import astuple
 
@@ -9,7 +10,7 @@ from modinspect.render.escape import printable
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.page import Block, hidden
-from modinspect.render.style import painter
+from modinspect.render.style import Paint, painter
 from modinspect.render.table import Column, table
 from modinspect.render.tensor_rows import Listed, listed, remarks
 from modinspect.report.model import ModelReport
@@ -25,20 +26,8 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
         return ["No tensors."]
     paint = painter(display)
 
-    def row(name: str, item: Listed) -> tuple[str, ...]:
-        tensor = item.tensor
-        starved = tensor.trainable and tensor.has_grad is False
-        return (
-            name,
-            numbers.shape(tensor.shape),
-            printable(tensor.dtype or "?"),
-            numbers.count(tensor.numel),
-            numbers.size(tensor.bytes),
-            "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
-            paint("no", "red") if starved else _YES_NO[tensor.has_grad],
-            _placement(tensor),
-        )
-
+    # A large model has many tensors but few kinds of them.
+    described: dict[Hashable, tuple[str, ...]] = {}
     rows: list[tuple[str, ...]] = []
     for level, entry in _folded(shown, display):
         indent = "  " * level
@@ -47,7 +36,9 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
             rows.append((indent + first + paint(run_label(first, last, entry.times), "magenta"),))
             continue
         item = shown[entry]
-        rows.append(row(indent + printable(item.name), item))
+        if (kind := astuple(item.tensor)[1:]) not in described:
+            described[kind] = _describe(item.tensor, paint)
+        rows.append((indent + printable(item.name), *described[kind]))
         if about := remarks(item):
             rows.append((paint(f"{indent}  {printable(', '.join(about))}", "dim"),))
     columns = [
@@ -122,12 +113,25 @@ def name_list(
     return lines
 
 
-def _folded(shown: list[Listed], display: Display) -> list[FoldedRow]:
+def _folded(shown: list[Listed], display: Display) -> Iterable[FoldedRow]:
     if display.all or display.sort in ("size", "bytes") or not display.dedupe:
-        return [(0, i) for i in range(len(shown))]
+        return zip(repeat(0), range(len(shown)))
     # All but the name: a tensor with aliases is then unlike any other, and stays in sight.
     keys = [astuple(item.tensor)[1:] for item in shown]
-    return list(fold_rows([item.name for item in shown], keys))
+    return fold_rows([item.name for item in shown], keys)
+
+
+def _describe(tensor: TensorRow, paint: Paint) -> tuple[str, ...]:
+    starved = tensor.trainable and tensor.has_grad is False
+    return (
+        numbers.shape(tensor.shape),
+        printable(tensor.dtype or "?"),
+        numbers.count(tensor.numel),
+        numbers.size(tensor.bytes),
+        "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
+        paint("no", "red") if starved else _YES_NO[tensor.has_grad],
+        _placement(tensor),
+    )
 
 
 def _placement(tensor: TensorRow) -> str:

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from modinspect.report.changes import Change, DiffReport
+from modinspect.report.changes import Change, DiffReport, Movement
 from modinspect.report.cost import Flops, Operator
 from modinspect.report.findings import Finding, Skipped
 from modinspect.report.model import LintReport, ModelReport, ParamsReport, TraceReport
@@ -214,12 +214,14 @@ def test_names_are_text(visit):
 
 
 def test_a_diff(visit):
-    changes = (Change(kind="untied", names=(EVIL, "head.weight"), message="no longer one tensor"),)
-    page = visit(DiffReport(before="a.pt", after="b.pt", changes=changes))
+    untied = Change(kind="untied", names=(EVIL, "head.weight"), message="no longer one tensor")
+    movement = Movement(changed=3, elements=4, max_abs=0.5, relative=0.123456)
+    moved = Change(kind="values", names=("w",), message="", movement=movement)
+    page = visit(DiffReport(before="a.pt", after="b.pt", changes=(untied, moved), unchanged=("b",)))
     assert page.locator("td").all_inner_texts() == [
-        "untied",
-        f"{EVIL}\nhead.weight",
-        changes[0].message,
+        *("untied", f"{EVIL}\nhead.weight", "no longer one tensor"),
+        *("w", "3", "0.5", "0.1235"),
+        "b",
     ]
 
 

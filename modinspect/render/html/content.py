@@ -49,7 +49,7 @@ def change_sheet(report: DiffReport) -> Sheet:
         facts=[],
         figures=figures + [Figure(kind, f"{count:,}") for kind, count in kinds.items()],
         notes=report.notes,
-        data={"changes": to_builtins(report.changes)},
+        data=to_builtins(report),
     )
 
 

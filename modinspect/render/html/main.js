@@ -4,7 +4,7 @@ const articles = [...document.querySelectorAll("article")];
 
 for (const article of articles) {
   const data = JSON.parse(article.querySelector("script").textContent);
-  if (data.changes) drawTables(article.querySelector(".tables"), changeTables(data.changes));
+  if (data.changes) drawTables(article.querySelector(".tables"), changeTables(data));
   else if (article.querySelector(".explorer")) new Explorer(article, data);
 }
 

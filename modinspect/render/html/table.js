@@ -60,21 +60,29 @@ class Table {
   }
 }
 
-function changeTables(changes) {
-  const names = (_, change) => firstFew(change.names, (name) => el("div.mono", name));
+const figure = (value) => String(Number(value.toPrecision(4)));
+
+function changeTables({ changes, unchanged }) {
+  const names = (_, change) => firstFew(change.names, (name) => el("div.mono", name || "(root)"));
   const columns = [
     ["Kind", (change) => change.kind, (kind) => el("span.tag", kind)],
     ["Names", (change) => change.names[0], names],
-    ["Change", (change) => change.message],
+    ["Change", (change) => (change.movement ? null : change.message)],
+    ["Elements moved", (change) => change.movement?.changed, count],
+    ["Largest step", (change) => change.movement?.max_abs, figure],
+    ["Relative", (change) => change.movement?.relative, figure],
   ];
-  return [["Changes", changes, columns]];
+  return [
+    ["Changes", changes.filter((change) => !change.movement), columns],
+    ["Values that moved", changes.filter((change) => change.movement), columns.slice(1)],
+    ["Values that did not move", unchanged ?? [], [["Tensor", (name) => name]]],
+  ];
 }
 
 function modelTables(explorer) {
   const { model } = explorer;
   const linkTo = (name) => explorer.linkTo(name);
   const yesNo = (answer) => (answer ? "yes" : "no");
-  const figure = (value) => String(Number(value.toPrecision(4)));
   const stats = (draw) => (key) => [key, (tensor) => tensor.stats?.[key], draw];
   const names = (name) => [name];
   const { cost, ranks } = model;
