@@ -1,11 +1,19 @@
 """From a target to the report on it. Imports torch only when something has to run."""
 
+from __future__ import annotations
+
 import logging
+import os
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from modinspect.errors import InspectError, describe
 from modinspect.options import Options
 from modinspect.report.model import ModelReport
+from modinspect.targets import parse_target
+
+if TYPE_CHECKING:
+    from modinspect.runtime.inputs import Inputs
 
 log = logging.getLogger("modinspect")
 
@@ -23,3 +31,19 @@ def report_each(
             hint = "" if isinstance(error, InspectError) else "\nAdd --verbose for the traceback."
             reports.append(ModelReport(target=target, error=describe(error) + hint))
     return tuple(reports)
+
+
+def target_name(target: Any) -> str:
+    """What a report calls a target: its text, or a live model's class."""
+    return os.fspath(target) if isinstance(target, str | os.PathLike) else type(target).__name__
+
+
+def trace_model(
+    target: Any, options: Options, inputs: Inputs | None = None, *, subtrees: bool = False
+) -> ModelReport:
+    """An error inside the model is part of the report."""
+    if isinstance(target, str):
+        parse_target(target)  # a typing mistake is reported before the wait for torch
+    from modinspect.runtime.tracing import trace_target
+
+    return trace_target(target_name(target), target, options, inputs, subtrees=subtrees)

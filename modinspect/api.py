@@ -1,0 +1,66 @@
+"""The public functions. Options are keyword-only, and named as on the command line."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from modinspect.errors import InspectError
+from modinspect.inspection import trace_model
+from modinspect.options import Options
+from modinspect.report.model import ParamsReport, TraceReport
+
+if TYPE_CHECKING:
+    from modinspect.runtime.inputs import Inputs
+
+
+def trace(
+    model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> TraceReport:
+    """Run a model, or a target as the command line takes it, forward and backward.
+
+    `args` is a tuple of arguments or one tensor; with no inputs they are guessed. If the model
+    raises, the report holds the calls so far and the `error`.
+    """
+    report = trace_model(_target(model), _options(options), _inputs(args, kwargs))
+    return TraceReport(models=(report,))
+
+
+def params(target: Any, *, load: bool = False, stats: bool = False, **options: Any) -> ParamsReport:
+    """Every tensor of a model or a target. A file is read without torch, and nothing in it runs."""
+    from modinspect.listing import list_model
+
+    report = list_model(_target(target), _options(options), load=load, stats=stats)
+    return ParamsReport(models=(report,))
+
+
+def _target(target: Any) -> Any:
+    return os.fspath(target) if isinstance(target, os.PathLike) else target
+
+
+def _inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    from modinspect.runtime.inputs import Inputs
+
+    return Inputs(args=args if type(args) is tuple else (args,), kwargs=dict(kwargs or {}))
+
+
+def _options(given: dict[str, Any]) -> Options:
+    fields = dict(given)
+    if "no_backward" in fields:
+        fields["backward"] = not fields.pop("no_backward")
+    for name, value in fields.items():
+        if name not in Options.__struct_fields__:
+            close = difflib.get_close_matches(name, Options.__struct_fields__, n=1)
+            raise TypeError(
+                f"unknown option {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+            )
+        if name in ("input", "imports"):
+            several = isinstance(value, list | tuple) and not any(type(v) is int for v in value)
+            fields[name] = tuple(map(str, value if several else [value]))
+        elif name in ("device", "input_file") and value is not None:
+            fields[name] = str(value)
+    if fields.get("mode") not in (None, "train", "eval"):
+        raise InspectError(f"mode is 'train' or 'eval', not {fields['mode']!r}.")
+    return Options(**fields)

@@ -1,0 +1,1 @@
+"""One driver for each kind of module. A driver turns its module's calls into recorder events."""

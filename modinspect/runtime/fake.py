@@ -1,0 +1,102 @@
+"""Running on shapes alone: tensors that have a size, a dtype and a device, and no data."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, jit, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+
+from modinspect.errors import InspectError, describe
+from modinspect.runtime import private
+from modinspect.runtime.drivers import script
+from modinspect.runtime.nested import all_tensors, map_tensors
+from modinspect.runtime.tree import Tree
+
+Built = TypeVar("Built")
+
+
+def build_without_weights(build: Callable[[], Built]) -> Built:
+    try:
+        with torch.device("meta"):
+            return build()
+    except (RuntimeError, TypeError) as error:
+        if "meta" not in str(error).lower():
+            raise
+    # The constructor reads values, as in `linspace(...).tolist()`: let all but parameters be real.
+    with register_module_parameter_registration_hook(_meta_parameters()):
+        return build()
+
+
+def _meta_parameters() -> Callable[[nn.Module, str, nn.Parameter], None]:
+    def empty(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+        if parameter is not None and not parameter.is_meta and not is_lazy(parameter):
+            # Swapped in place, so that a tie to this object holds.
+            hollow = nn.Parameter(parameter.to("meta").detach(), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, hollow)
+
+    return empty
+
+
+def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
+    """Give the model fake tensors, ties kept, and return their mode. The state guard undoes it."""
+    if any(hasattr(module, "cpp_module") for module in tree.modules):
+        raise InspectError("--fake cannot replace the tensors of a C++ module. Run without it.")
+    existing = (t.fake_mode for _, _, t in tree.tensors() if isinstance(t, private.FakeTensor))
+    mode = next(existing, None) or private.FakeTensorMode(allow_non_fake_inputs=True)
+    fakes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def swap(tensor: Tensor) -> Tensor:
+        if id(tensor) not in fakes:
+            fakes[id(tensor)] = tensor, as_fake(mode, tensor, device)
+        return fakes[id(tensor)][1]
+
+    for module in tree.modules:
+        if isinstance(module, jit.ScriptModule):
+            held = {k: v for k, v in script.attributes(module).items() if all_tensors(v)}
+            script.set_attributes(module, map_tensors(swap, held))
+            continue
+        for table in (private.own_parameters(module), private.own_buffers(module), vars(module)):
+            for name, value in list(table.items()):
+                if isinstance(value, Tensor) or (type(value) in (list, tuple) and value):
+                    table[name] = map_tensors(swap, value)
+    return mode
+
+
+def as_fake(mode: Any, tensor: Tensor, device: torch.device) -> Tensor:
+    if is_lazy(tensor):
+        raise InspectError("--fake cannot initialise a lazy module. Run without it.")
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return tensor
+    hollow: Tensor
+    with private.outside_dispatch_modes():
+        if tensor.is_meta:
+            hollow = private.FakeTensor(mode, tensor.detach(), device)
+        else:
+            hollow = mode.from_tensor(tensor.detach())
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(hollow, tensor.requires_grad)
+    return hollow.requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def running(mode: Any) -> Iterator[None]:
+    # torch logs a traceback for each operator that fails on fake tensors, and then raises it too.
+    log = logging.getLogger(private.FakeTensor.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with mode:
+            yield
+    finally:
+        log.disabled = was_disabled
+
+
+def explain(error: Exception) -> str:
+    cause = describe(error)
+    if any(name in cause for name in private.DATA_DEPENDENT_ERRORS):
+        operator = cause.rpartition(" ")[2]
+        return f"it depends on a tensor's values ({operator}), which --fake does not have."
+    return cause

@@ -1,0 +1,106 @@
+"""A bounded search for inputs that run, always going on from the try that got furthest."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from modinspect.runtime.inputs.layers import BATCH, Layers
+from modinspect.runtime.inputs.repair import Reshaper, other_dtypes
+from modinspect.runtime.inputs.specs import Spec
+
+MOST_TRIES = 60
+
+Specs = tuple[Spec, ...]
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    specs: Specs
+    error: str | None
+    calls: int  # how far it got
+    failing_module: Any = None
+    failing_shapes: tuple[tuple[int | None, ...], ...] = ()
+    output_shape: tuple[int | None, ...] | None = None
+
+
+class Search:
+    """`given` holds the user's specs by name: their shapes stay, and so does a stated dtype."""
+
+    def __init__(
+        self, run: Callable[[Specs], Attempt], layers: Layers, given: dict[str, Spec]
+    ) -> None:
+        self.tried: list[Attempt] = []
+        self._run = run
+        self._layers = layers
+        self._given = given
+        self._reshaper = Reshaper()
+
+    def best(self, starts: Sequence[Specs]) -> Attempt:
+        # Later starts wait until the repairs of the first have stopped getting further.
+        queue = [(-1 if index == 0 else 0, 0, index, specs) for index, specs in enumerate(starts)]
+        queued = {_key(specs) for specs in starts}
+        progress = dict.fromkeys(starts, -1)
+        while queue and len(self.tried) < MOST_TRIES:
+            _, stalls, _, specs = heapq.heappop(queue)
+            attempt = self._run(specs)
+            self.tried.append(attempt)
+            error = attempt.error or _scrambled_batch(attempt, self._given)
+            if error is None:
+                return attempt
+            stalls = 0 if attempt.calls > progress[specs] else stalls + 1
+            rank = 1 if stalls > _PATIENCE else -attempt.calls
+            for repaired in self._repairs(attempt, error):
+                if _key(repaired) not in queued:
+                    queued.add(_key(repaired))
+                    progress[repaired] = attempt.calls
+                    heapq.heappush(queue, (rank, stalls, len(queued), repaired))
+        return max(self.tried, key=lambda attempt: (attempt.error is None, attempt.calls))
+
+    def _repairs(self, attempt: Attempt, error: str) -> Iterator[Specs]:
+        specs = attempt.specs
+        free = [index for index, spec in enumerate(specs) if spec.name not in self._given]
+        asked = attempt.failing_module is not None and self._layers.input_of(attempt.failing_module)
+        direct = [index for index in free if specs[index].shape in attempt.failing_shapes]
+        if asked:
+            for index in reversed(direct):
+                yield _with(specs, index, replace(asked, name=specs[index].name))
+        for index, spec in enumerate(specs):
+            if index in free or self._given[str(spec.name)].dtype is None:
+                yield from (_with(specs, index, other) for other in other_dtypes(spec, error))
+        for index in direct + [index for index in free if index not in direct]:
+            for other in self._reshaper.other_shapes(specs[index], error):
+                twins = [i for i in free if specs[i].shape == specs[index].shape]
+                yield _with(specs, index, other)
+                if len(twins) > 1:
+                    yield tuple(
+                        replace(spec, shape=other.shape, stretch=other.stretch)
+                        if i in twins
+                        else spec
+                        for i, spec in enumerate(specs)
+                    )
+        if asked and len(specs) == 1 and free:
+            yield (replace(asked, name=specs[0].name),)
+        if "batch size" in error and len(free) == len(specs):
+            yield tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs)
+
+
+_PATIENCE = 6
+
+
+def _scrambled_batch(attempt: Attempt, given: dict[str, Spec]) -> str | None:
+    """`x.view(-1, 400)` runs on an image of the wrong size too, and then mixes up the samples."""
+    first, shape = attempt.specs[0], attempt.output_shape
+    image = len(first.stretch) > 1 and first.name not in given
+    if image and shape is not None and len(shape) == 2 and shape[0] != BATCH:
+        return f"a batch of {BATCH} became {shape[0]}"
+    return None
+
+
+def _with(specs: Specs, index: int, spec: Spec) -> Specs:
+    return (*specs[:index], spec, *specs[index + 1 :])
+
+
+def _key(specs: Specs) -> tuple[str, ...]:
+    return tuple(map(str, specs))

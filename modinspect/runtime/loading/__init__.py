@@ -1,0 +1,58 @@
+"""From a target to a live model."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from modinspect.errors import InspectError
+from modinspect.options import Options
+from modinspect.progress import progress
+from modinspect.runtime.loading.code import load_code
+from modinspect.runtime.loading.files import load_file
+from modinspect.runtime.loading.loaded import Loaded, WeightsOnly, parse_device
+from modinspect.runtime.randomness import seeded
+from modinspect.targets import Code, Hub, parse_target
+
+__all__ = ["Loaded", "WeightsOnly", "load"]
+
+
+def load(target: Any, options: Options) -> Loaded:
+    """`target` is what the command line takes, a path, a module or an exported program."""
+    device = parse_device(options.device, available=not options.fake) if options.device else None
+    if isinstance(target, nn.Module):
+        return _live(Loaded(module=target, format="module"), device, options)
+    if type(target).__name__ == "ExportedProgram":
+        from modinspect.runtime.loading.exported import from_program
+
+        return _live(from_program(target), device, options)
+    if not isinstance(target, str | Path):
+        raise InspectError(f"Expected a torch.nn.Module or a target, got {type(target).__name__}.")
+
+    parsed = parse_target(str(target))
+    if options.model and not isinstance(parsed, Path):
+        raise InspectError(f"--model is for a file of weights, and {target} is not one.")
+    with seeded(options.seed), torch.inference_mode(False), progress(f"Loading {target}"):
+        if isinstance(parsed, Code):
+            loaded = load_code(parsed, options)
+        elif isinstance(parsed, Hub):
+            from modinspect.runtime.loading.hub import load_from_hub
+
+            loaded = load_from_hub(parsed.repo, options)
+        else:
+            loaded = load_file(parsed, options)
+    if device is not None and not options.fake:
+        loaded.module.to(device)
+    return loaded
+
+
+def _live(loaded: Loaded, device: torch.device | None, options: Options) -> Loaded:
+    if options.model:
+        raise InspectError("model= is for a file of weights, not for a live model.")
+    home = loaded.device()
+    if device is not None and not options.fake and home.type != device.type:
+        raise InspectError(
+            f"The model is on {home}, and inspection never moves it. Call .to({str(device)!r}) first."
+        )
+    return loaded

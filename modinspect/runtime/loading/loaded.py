@@ -1,0 +1,93 @@
+"""A live model, with what was learnt while loading it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, jit, nn
+
+from modinspect.errors import InspectError
+from modinspect.options import Options
+from modinspect.report.inventory import Inventory, Mismatch
+from modinspect.runtime import private
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.inventory import entries_of, entry_of, modules_of
+from modinspect.runtime.tree import Tree, type_name, unwrap
+
+
+class WeightsOnly(InspectError):
+    """The file holds tensors and nothing that can run."""
+
+    def __init__(self, message: str, inventory: Inventory) -> None:
+        super().__init__(message)
+        self.inventory = inventory
+
+
+class Loaded(Struct, frozen=True, kw_only=True):
+    module: nn.Module
+    format: str
+    stored: Inventory | None = None  # of the file that the weights came from
+    inputs: Inputs | None = None  # those that came with the model
+    mismatch: Mismatch | None = None
+    constants: dict[str, Tensor] = {}  # a graph's tensors that are no parameters or buffers
+    fixed_mode: bool = False  # a graph that train() and eval() cannot change
+    through_wrappers: bool = False  # call DDP itself, with its collectives, not the model in it
+    notes: tuple[str, ...] = ()
+
+    def inventory(self, tree: Tree | None = None, *, gradients: bool = False) -> Inventory:
+        tree = tree or Tree(self.module)
+        constants = [entry_of(name, "constant", t) for name, t in self.constants.items()]
+        stored = self.stored
+        return Inventory(
+            format=self.format,
+            entries=(*entries_of(tree, gradients=gradients), *constants),
+            modules=modules_of(tree),
+            section=stored and stored.section,
+            sections=stored.sections if stored else (),
+            file_bytes=stored and stored.file_bytes,
+            declared_ties=stored.declared_ties if stored else (),
+            notes=self.notes,
+        )
+
+    def method(self, name: str) -> Callable[..., Any]:
+        """What to call for `--method`."""
+        root = unwrap(self.module)
+        if isinstance(root, jit.ScriptModule):
+            known = list(private.script_methods(root))
+            if name not in known:
+                choice = f"Choose with --method: {', '.join(known)}." if known else "It has none."
+                raise InspectError(f"{type_name(root)} has no method {name}. {choice}")
+        elif not callable(getattr(root, name, None)):
+            raise InspectError(f"{type_name(root)} has no method {name}.")
+        if name == "forward":
+            return self.module if self.through_wrappers else root
+        return getattr(root, name)  # type: ignore[no-any-return]
+
+    def device(self, tree: Tree | None = None, options: Options | None = None) -> torch.device:
+        """Where the inputs go."""
+        if options is not None and options.device:
+            return parse_device(options.device, available=False)
+        devices = (tensor.device for _, _, tensor in (tree or Tree(self.module)).tensors())
+        return next((device for device in devices if device.type != "meta"), torch.device("cpu"))
+
+    def weightless(self, tree: Tree) -> bool:
+        """Whether the model was built on the meta device or from fake tensors."""
+        first = next((tensor for _, kind, tensor in tree.tensors() if kind == "parameter"), None)
+        return first is not None and (first.is_meta or isinstance(first, private.FakeTensor))
+
+
+def parse_device(text: str, *, available: bool) -> torch.device:
+    spelled = text.strip().lower().replace("gpu", "cuda")
+    try:
+        device = torch.device(f"cuda:{spelled}" if spelled.isdigit() else spelled)
+    except RuntimeError as error:
+        raise InspectError(f"--device {text} is no device. Try cpu, cuda:0 or mps.") from error
+    if device.type == "meta":
+        raise InspectError("To run without weights, use --fake and not --device meta.")
+    if available and device.type != "cpu":
+        try:
+            torch.empty(0, device=device)
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise InspectError(f"--device {text} is not available to this torch.") from error
+    return device

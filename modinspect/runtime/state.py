@@ -1,0 +1,32 @@
+"""A state dict with each tensor once."""
+
+from collections import OrderedDict
+from typing import Any
+
+from torch import Tensor, nn
+
+from modinspect.runtime import private
+from modinspect.runtime.tree import Tree, join
+
+
+def unique_state_dict(module: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
+    """The state dict with each tensor once, under its first name."""
+    unique: dict[str, Any] = OrderedDict()
+    seen = set()
+    # Detaching makes a new object each time, so identity is compared before it.
+    for name, value in _state_with_variables(module).items():
+        if not isinstance(value, Tensor):
+            unique[name] = value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            unique[name] = value if keep_vars or nn.parameter.is_lazy(value) else value.detach()
+    return unique
+
+
+def _state_with_variables(module: nn.Module) -> dict[str, Any]:
+    tree = Tree(module)
+    if not tree.cycles and not any(hasattr(inner, "cpp_module") for inner in tree.modules):
+        return module.state_dict(keep_vars=True)
+    # torch's own state_dict fails on both.
+    unsaved = {join(fqn, n) for fqn, inner in tree.named for n in private.unsaved_buffers(inner)}
+    return {name: tensor for name, _, tensor in tree.tensors() if name not in unsaved}

@@ -1,0 +1,211 @@
+"""One recorded forward and backward pass, which leaves the model as it was."""
+
+import logging
+from contextlib import ExitStack
+from typing import Any, Self
+
+import torch
+from torch import Tensor, jit, nn
+
+from modinspect.errors import InspectError, describe
+from modinspect.options import Options
+from modinspect.report.inventory import Inventory
+from modinspect.runtime import fake, private
+from modinspect.runtime.backward import BackwardPass, backward_roots
+from modinspect.runtime.drivers import cpp, eager, fx, script
+from modinspect.runtime.guard import Guard
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.naming import Names
+from modinspect.runtime.nested import map_tensors
+from modinspect.runtime.randomness import seeded
+from modinspect.runtime.recorder import Frame, Recorder
+from modinspect.runtime.tree import Tree, is_container, type_name
+
+log = logging.getLogger("modinspect")
+
+
+class Step:
+    """Inside the block the model is seeded, in its mode and recorded, with no old gradients.
+
+        with Step(loaded, options) as step:
+            output = step.forward(inputs)
+            step.backward(output)
+
+    An error in the model does not raise: it ends up in `error`, and on the failing call.
+    """
+
+    def __init__(self, loaded: Loaded, options: Options) -> None:
+        self.loaded = loaded
+        self.options = options
+        self.tree = Tree(loaded.module)
+        self.recorder = Recorder()
+        self.names = Names()
+        self.fake_mode: Any = None
+        self.exception: Exception | None = None
+        self.error: str | None = None
+        self.failed_frame: Frame | None = None
+        self.backward_order: tuple[int, ...] = ()
+        self.ran_backward = False
+        self.notes: list[str] = []
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self.device = self.loaded.device(self.tree, self.options)
+        faked = self.options.fake or self.loaded.weightless(self.tree)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            self._guard = Guard(self.tree, values=not faked)
+            stack.callback(self._restore)
+            # Not the inputs' seed: equal draws would make the cotangent a copy of the input.
+            stack.enter_context(seeded(self.options.seed + 1, None if faked else self.device))
+            self._set_mode(stack)
+            if faked:
+                self.fake_mode = fake.swap_in_fakes(self.tree, self.device)
+            self._run_unfused(stack)
+            self.names.add(self.tree, type_name(self.tree.modules[0]))
+            stack.enter_context(script.watch(self.recorder, self.names, self.tree, self.notes))
+            stack.enter_context(fx.watch(self.recorder, self.tree))
+            stack.enter_context(cpp.watch(self.recorder, self.tree, self.notes))
+            stack.enter_context(eager.watch(self.recorder, self.names, new_roots=False))
+            if self.fake_mode is not None:
+                stack.enter_context(fake.running(self.fake_mode))
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def prepare(self, inputs: Inputs) -> Inputs:
+        """Private copies of the inputs, on the model's device: forward may write to them."""
+
+        def copy(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, nn.Parameter):
+                return tensor
+            fresh = tensor.detach() if not tensor.is_meta else tensor
+            if self.fake_mode is not None:
+                fresh = fake.as_fake(self.fake_mode, fresh, self.device)
+            fresh = fresh.to(self.device if inputs.movable else fresh.device, copy=True)
+            return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
+
+        args, kwargs = map_tensors(copy, (inputs.args, inputs.kwargs))
+        return Inputs(args=args, kwargs=kwargs)
+
+    def forward(self, inputs: Inputs) -> Any:
+        return self.call(self.prepare(inputs))
+
+    def call(self, prepared: Inputs) -> Any:
+        """Run the model on these very tensors."""
+        method = self.loaded.method(self.options.method)
+        root = self.tree.modules[0]
+        try:
+            with torch.set_grad_enabled(self.options.backward or self._fuses_without_grad()):
+                if self.options.method == "forward":
+                    return method(*prepared.args, **prepared.kwargs)
+                self.recorder.enter("", type_name(root), prepared.args, prepared.kwargs, id(root))
+                output = method(*prepared.args, **prepared.kwargs)
+                self.recorder.exit(output)
+                return output
+        except Exception as error:
+            self.recorder.exit_until(None, error)
+            self._fail(error, self._innermost_ended_by(error), "failed")
+            return None
+
+    def backward(self, output: Any) -> None:
+        if self.error is not None or not self.options.backward:
+            return
+        roots, cotangents = backward_roots(output)
+        if not roots:
+            self.notes.append("No output depends on a trainable tensor, so backward did not run.")
+            return
+        backward = BackwardPass(self.recorder, self._guard.clear_gradient)
+        try:
+            backward.run(roots, cotangents)
+        except Exception as error:
+            self.recorder.exit_until(None, error)
+            frame = self._innermost_ended_by(error)
+            node = backward.find_failing_node(roots, cotangents)
+            if node is not None:
+                self.backward_order = backward.order(last_node=node)
+            self._fail(error, frame or (node and self.recorder.owner(node)), "failed in backward")
+        else:
+            self.ran_backward = True
+            self.backward_order = backward.order()
+
+    def inventory(self) -> Inventory:
+        """Call inside the block, while the gradients of this step are still there."""
+        return self.loaded.inventory(self.tree, gradients=self.ran_backward)
+
+    def uncalled(self) -> tuple[str, ...]:
+        """Modules that never ran, nor did anything inside them."""
+        ran = {frame.fqn for frame in self.recorder.frames}
+        for name, module in reversed(self.tree.named):
+            if name in ran or self.tree.fqn(module) in ran:
+                ran.update((name, name.rpartition(".")[0]))
+        idle = (m for m in self.tree.modules if ran.isdisjoint(self.tree.names[id(m)]))
+        return tuple(self.tree.fqn(module) for module in idle if not is_container(module))
+
+    def label(self, frame: Frame | None) -> str:
+        root = type_name(self.tree.modules[0])
+        return f"{root}.{frame.fqn}" if frame and frame.fqn else root
+
+    def _fail(self, error: Exception, frame: Frame | None, how: str) -> None:
+        log.debug("", exc_info=error)
+        if isinstance(error, InspectError):
+            raise error
+        cause = fake.explain(error) if self.fake_mode is not None else describe(error)
+        self.exception, self.failed_frame = error, frame
+        self.error = f"{self.label(frame)} {how}: {cause}"
+        if frame is not None:
+            frame.error = cause
+
+    def _innermost_ended_by(self, error: BaseException) -> Frame | None:
+        chain: set[int] = set()
+        cause: BaseException | None = error
+        while cause is not None and id(cause) not in chain:
+            chain.add(id(cause))
+            cause = cause.__cause__ or cause.__context__
+        return next((f for f in reversed(self.recorder.frames) if f.raised in chain), None)
+
+    def _set_mode(self, stack: ExitStack) -> None:
+        if self.options.mode is None:
+            return
+        root, training = self.tree.modules[0], self.options.mode == "train"
+        if self.loaded.fixed_mode:
+            self.notes.append("--mode has no effect: this graph keeps the mode it was saved in.")
+            return
+        was_training = root.training
+        try:
+            root.train(training)
+        except (RecursionError, NotImplementedError):
+            # A cycle of modules, or an exported graph among the children.
+            for module in self.tree.modules:
+                if isinstance(module, nn.Module):
+                    module.training = training
+        else:
+            # A model's own train() may do more than set flags, such as merging an adapter.
+            stack.callback(root.train, was_training)
+
+    def _run_unfused(self, stack: ExitStack) -> None:
+        """Compiled code and attention's fast path would skip the calls that we came to see."""
+        stack.callback(
+            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+        )
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.enable_grad())
+        if private.compiler_is_loaded():
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def _fuses_without_grad(self) -> bool:
+        """TorchScript ignores the switch for the fast path, and avoids it only under autograd."""
+        return any(
+            isinstance(module, jit.ScriptModule) and type_name(module) == "TransformerEncoderLayer"
+            for module in self.tree.modules
+        )
+
+    def _restore(self) -> None:
+        if changed := self._guard.restore():
+            self.notes.append(f"The model wrote to {', '.join(changed)}, which stays changed.")
+        if self._guard.lazy:
+            names = ", ".join(name or self.label(None) for name in self._guard.lazy)
+            self.notes.append(f"Lazy modules are initialised by their first run: {names}.")

@@ -1,0 +1,60 @@
+"""From a target to the report of `trace`."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from modinspect import fitting
+from modinspect.options import Options
+from modinspect.report.model import ModelReport, Run
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.inputs.resolve import resolve_inputs
+from modinspect.runtime.loading import Loaded, WeightsOnly, load
+from modinspect.runtime.step import Step
+from modinspect.summary import summarize
+
+
+def trace_target(
+    name: str, target: Any, options: Options, given: Inputs | None, *, subtrees: bool
+) -> ModelReport:
+    try:
+        loaded = load(target, options)
+    except WeightsOnly as error:
+        return replace(summarize(name, error.inventory, subtrees=True), error=str(error))
+    if problem := misfit(loaded):
+        return ModelReport(target=name, format=loaded.format, error=problem)
+    inputs = resolve_inputs(loaded, options, given)
+    return trace_loaded(name, loaded, inputs, options, subtrees=subtrees)
+
+
+def misfit(loaded: Loaded) -> str | None:
+    """Why the weights cannot stand for the model. Spare keys alone do no harm."""
+    mismatch = loaded.mismatch
+    if mismatch is None or not (mismatch.missing or mismatch.misshapen):
+        return None
+    lines = ["The weights do not fit the model.", *fitting.explain(mismatch)]
+    return "\n".join([*lines, "Check --model, --init and --key."])
+
+
+def trace_loaded(
+    name: str, loaded: Loaded, inputs: Inputs, options: Options, *, subtrees: bool = False
+) -> ModelReport:
+    with Step(loaded, options) as step:
+        training = getattr(step.tree.modules[0], "training", None)
+        step.backward(step.forward(inputs))
+        report = summarize(name, step.inventory(), subtrees=subtrees)
+    fit = fitting.explain(loaded.mismatch) if loaded.mismatch else ()
+    return replace(
+        report,
+        error=step.error and "\n".join(filter(None, (step.error, inputs.advice))),
+        calls=step.recorder.calls(),
+        backward=step.backward_order,
+        uncalled=() if step.error else step.uncalled(),
+        notes=tuple(dict.fromkeys((*report.notes, *fit, *inputs.notes, *step.notes))),
+        run=Run(
+            mode=None if loaded.fixed_mode or training is None else "train" if training else "eval",
+            backward=step.ran_backward,
+            fake=step.fake_mode is not None,
+            guess=inputs.guess,
+        ),
+    )

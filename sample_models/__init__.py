@@ -1,0 +1,1 @@
+"""Small, readable models: for trying modinspect, and for its tests."""
