@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from modinspect.errors import InspectError
+from modinspect.formats import identify, looks_like_model, weights_file
 from modinspect.options import Options
 
 # A damaged file with one of these endings is reported, not passed over.
@@ -27,16 +28,16 @@ def resolve_targets(targets: list[str], options: Options) -> list[tuple[str, Opt
 
 
 def _models_here() -> list[str]:
-    if _format_of(Path()) in ("huggingface", "sharded", "dcp"):
+    if _folder_is_one_model():
         return ["."]
     files = sorted(p for p in Path().iterdir() if p.is_file() and not p.name.startswith("."))
-    return [p.name for p in files if p.suffix.lower() in _MODEL_SUFFIXES or _format_of(p)]
+    return [p.name for p in files if p.suffix.lower() in _MODEL_SUFFIXES or looks_like_model(p)]
 
 
-def _format_of(path: Path) -> str | None:
-    from modinspect.formats import identify
-
+def _folder_is_one_model() -> bool:
+    """A Hugging Face folder, shards or a distributed checkpoint."""
     try:
-        return identify(path)
-    except (InspectError, OSError):
-        return None
+        weights_file(Path())
+        return identify(Path()) in ("huggingface", "sharded", "dcp")
+    except InspectError:
+        return False

@@ -48,7 +48,7 @@ def value_changes(
     with progress("Comparing values", sum(sizes)) as advance:
         for ((old_name, name), names), size in zip(pairs.items(), sizes, strict=True):
             old, new = before.entries[old_name], after.entries[name]
-            if size and not (old.read and new.read):
+            if size and not (_in_order(old) and _in_order(new)):
                 unreadable += names
             elif (movement := _movement(old, new)).changed:
                 message = _describe(movement)
@@ -59,6 +59,11 @@ def value_changes(
                 unchanged += names
             advance(size)
     return changes, unchanged, unreadable
+
+
+def _in_order(entry: Entry) -> bool:
+    """A sparse tensor's values are read without their places."""
+    return entry.read is not None and "sparse" not in (entry.layout or "")
 
 
 def _side_by_side(one: Entry, other: Entry) -> Iterator[tuple[Array, Array]]:

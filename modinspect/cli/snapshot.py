@@ -1,0 +1,61 @@
+"""`modinspect snapshot`."""
+
+from typing import Annotated
+
+from msgspec.structs import replace
+from typer import Argument, Option
+
+from modinspect.cli.command import CLEAN, command
+from modinspect.cli.flags import LOADING, RUNNING
+from modinspect.cli.output import Output, complain
+from modinspect.errors import InspectError
+from modinspect.options import Options
+from modinspect.wording import some
+
+
+@command(*LOADING, *RUNNING)
+def snapshot(
+    options: Options,
+    output: Output,
+    target: Annotated[
+        str | None, Argument(help="Default: each configured model, into its baseline.")
+    ] = None,
+    static: Annotated[
+        bool, Option("--static", help="Only read the file, and so leave out the call order.")
+    ] = False,
+) -> int:
+    """Write a baseline to commit: tensors, ties, what is trainable, and call order."""
+    from modinspect.baselines import snapshot_text
+    from modinspect.discovery import resolve_targets
+    from modinspect.snapshotting import take_snapshot
+
+    targets = resolve_targets([target] if target else [], options)
+    outputs = [output] if target or output.path else _to_baselines(targets, output)
+    jobs = [(each, to) for each, to in zip(targets, outputs, strict=False) if to]
+    if len(outputs) < len(targets) or not jobs:
+        names = some([name for name, _ in targets])
+        raise InspectError(f"A snapshot is of one model. Name one of {names}.")
+    for _, to in jobs:
+        to.refuse_to_overwrite(targets)
+    snapshots = [take_snapshot(name, how, static=static) for (name, how), _ in jobs]
+    for (_, to), taken in zip(jobs, snapshots, strict=True):
+        to.write(snapshot_text(taken))
+        if to.path and str(to.path) != "-":
+            order = f"{len(taken.calls):,} calls" if taken.calls else "no call order"
+            complain(f"{to.path} ({len(taken.tensors):,} tensors, {order})", label="wrote")
+    return CLEAN
+
+
+def _to_baselines(targets: list[tuple[str, Options]], output: Output) -> list[Output | None]:
+    """Where each model's snapshot goes. Of several, one without a baseline is passed over."""
+    from modinspect.config import load_config
+
+    config = load_config()
+    paths = [config.for_target(*target).baseline for target in targets]
+    if len(paths) == 1:
+        return [replace(output, path=paths[0])]
+    if shared := next((path for path in paths if path and paths.count(path) > 1), None):
+        raise InspectError(
+            f"Several models have the baseline {shared}. Name one, or give each its own."
+        )
+    return [path and replace(output, path=path) for path in paths]

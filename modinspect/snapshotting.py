@@ -1,0 +1,33 @@
+"""From a target to its snapshot. Imports torch only for a target that can run."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from modinspect import formats, inspection
+from modinspect.baselines import Snapshot, snapshot_of
+from modinspect.errors import InspectError
+from modinspect.options import Options
+from modinspect.summary import summarize
+from modinspect.targets import parse_target
+
+
+def take_snapshot(target: str, options: Options, *, static: bool = False) -> Snapshot:
+    parsed = parse_target(target)
+    if not isinstance(parsed, Path) or options.model:
+        if static:
+            raise InspectError(f"--static runs nothing, and {options.model or target} is code.")
+        return run_for_snapshot(target, options)
+    inventory = formats.read_inventory(parsed, options.key)
+    if not static and (inventory.modules or inventory.format == "huggingface"):
+        return run_for_snapshot(target, options)
+    if not inventory.entries and not inventory.modules:
+        raise InspectError(f"{target} holds no tensors.")
+    return snapshot_of(summarize(target, inventory))
+
+
+def run_for_snapshot(target: str, options: Options) -> Snapshot:
+    report = inspection.trace_model(target, replace(options, backward=False))
+    if report.error:
+        raise InspectError(report.error if target in report.error else f"{target}: {report.error}")
+    return snapshot_of(report)
