@@ -1,0 +1,1 @@
+"""Below the modules: the operators that ran, and what they cost."""

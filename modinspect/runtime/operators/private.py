@@ -1,0 +1,38 @@
+"""The private torch names that watching operators needs."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from modinspect.runtime.private import need
+
+HigherOrderOperator: Any = need("torch._ops:HigherOrderOperator")
+PLAIN_DISPATCH: Any = need("torch._C:_disabled_torch_dispatch_impl")
+_COMPOSITE: Any = need("torch._C:DispatchKey.CompositeImplicitAutograd")
+_is_dispatched: Callable[[str], bool] = need("torch._C:_dispatch_has_kernel")
+_has_kernel: Callable[[str, Any], bool] = need("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+
+def schema(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether autograd, had it been on, would have replaced this operator by others."""
+    name = operator.name()
+    return _is_dispatched(name) and _has_kernel(name, _COMPOSITE) and not _has_kernel(name, "CPU")
+
+
+def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """By its C++ kernel, as in eager. The public `decompose` prefers the compiler's Python one."""
+    return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def planning_shards() -> bool:
+    """Whether DTensor is trying an operator on fake tensors, only to learn the result's shape."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_name.startswith("_propagate_tensor_meta"):
+        frame = frame.f_back
+    return frame is not None
