@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from modinspect.render import Display, numbers
 from modinspect.render.call_rows import CallRow, CallRows
+from modinspect.render.call_tree import with_ancestors
 from modinspect.render.escape import printable, printable_lines
 from modinspect.render.folding import run_label
 from modinspect.render.outline import outline
@@ -34,8 +35,7 @@ Item = CallRow | OperatorRow | Collective
 def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
     calls = CallRows(model, phase, display)
     paint = calls.paint
-    # An error is on every call that it passed through, and is told once, where it began.
-    passed_on = {call.parent for call in model.calls if call.error}
+    stopped = with_ancestors(model.calls, (call.id for call in model.calls if call.error))
     rows: list[tuple[str, ...]] = []
     guides: list[str] = []
     roots: Sequence[Item] = calls.under(None)
@@ -43,9 +43,9 @@ def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
         remarks = []
         if isinstance(item, CallRow):
             call = item.run[0]
-            flow = _flow(call, display) if phase == "forward" else ""
+            flow = _flow(call, call.id in stopped, display) if phase == "forward" else ""
             name, kind = calls.name(item), printable(call.type)
-            if call.error and call.id not in passed_on and phase == "forward":
+            if call.error and phase == "forward":
                 given = _values(call.inputs, every=True, dtypes=True)
                 remarks = [f"✗ failed on {given}", *printable_lines(call.error)]
         elif isinstance(item, OperatorRow):
@@ -96,8 +96,12 @@ def _inside(calls: CallRows, item: Item) -> list[Item]:
     return items + [OperatorRow(op) for op in waiting]
 
 
-def _flow(call: Call, display: Display) -> str:
-    outputs = "✗" if call.error else _values(call.outputs, every=display.all)
+def _flow(call: Call, stopped: bool, display: Display) -> str:
+    outputs = _values(call.outputs, every=display.all)
+    if stopped and not call.outputs:
+        outputs = "✗"
+    elif call.recompute and not call.outputs:
+        outputs = "…"  # checkpointing stops a recomputation once it has what backward needs
     return f"{_values(call.inputs, every=display.all)} → {outputs}"
 
 

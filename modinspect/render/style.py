@@ -20,7 +20,7 @@ _CODES: dict[Style, int] = {
     "cyan": 36,
 }
 _PAINT = re.compile("\x1b\\[\\d+m")
-_MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u259f]")
+_MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u259f✗]")
 
 
 def painter(display: Display) -> Paint:

@@ -102,12 +102,13 @@ def name_list(
     entries = (
         ((0, i) for i in range(len(names))) if display.all else fold_rows(names, [0] * len(names))
     )
-    heading = None
+    heading, listed_names = None, set(names)
     for level, entry in entries:
         if isinstance(entry, Fold):
             heading, last = printable(spell(entry.first)), printable(spell(entry.last))
             label = paint(run_label(heading, last, entry.times), "magenta")
-            lines.append("  " * level + heading + label)
+            whole = entry.first in listed_names
+            lines.append("  " * level + (heading + label if whole else f"in {heading}{label}:"))
         elif (name := printable(spell(names[entry]))) != heading:
             lines.append("  " * level + name)
     return lines
@@ -129,7 +130,7 @@ def _describe(tensor: TensorRow, paint: Paint) -> tuple[str, ...]:
         numbers.count(tensor.numel),
         numbers.size(tensor.bytes),
         "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
-        paint("no", "red") if starved else _YES_NO[tensor.has_grad],
+        paint("no", "red") if starved else _YES_NO[tensor.has_grad or None],
         _placement(tensor),
     )
 

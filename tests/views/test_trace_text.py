@@ -89,13 +89,19 @@ def test_a_loop_over_time_folds():
     ]
 
 
-def test_a_failure_is_told_once_and_never_hidden():
+def test_a_failure_is_never_hidden():
     error = "RuntimeError: no good"
     inner = call("a.b", error=error, inputs=(Value((2, 5), "int64", "ids"),), outputs=())
-    model = traced(call("a", inner, error=error), root={"error": error}, backward=())
+    model = traced(call("a", inner, outputs=()), backward=())
     text = trace_text(model, depth=0)
     assert names(text, "Forward") == ["Mod", "Mod.a", "Mod.a.b", "✗ failed on ids=2×5:int64", error]
+    assert cells(text, "Forward")[1][-1] == "2×4 → ✗"
     assert "Backward" not in text
+
+
+def test_a_block_that_ran_is_not_said_to_have_never_run():
+    text = trace_text(traced(uncalled=tuple(f"h.{i}.drop" for i in range(3))))
+    assert names(text, "Never ran") == ["in Mod.h.0 … h.2 ×3:", "Mod.h.0.drop"]
 
 
 def test_marks_guess_notes_and_modules_that_never_ran():
