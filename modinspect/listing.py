@@ -1,17 +1,17 @@
 """From a target to the report of `params`. Imports torch only when a model has to be built."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from modinspect import formats
+from modinspect import fitting, formats
+from modinspect.inspection import target_name
 from modinspect.options import Options
 from modinspect.progress import progress
 from modinspect.report.inventory import Inventory
 from modinspect.report.model import ModelReport
+from modinspect.sharing import Census
 from modinspect.summary import summarize
 from modinspect.targets import parse_target
 from modinspect.wording import some
@@ -26,22 +26,54 @@ def list_model(
     subtrees: bool = False,
 ) -> ModelReport:
     """`target` is a TARGET or a live module."""
-    named = isinstance(target, str)
-    parsed = parse_target(target) if named else None
-    file = parsed if isinstance(parsed, Path) else None
-    name = target if named else type(target).__name__
-    if file and not (load or options.model or options.fake):
-        inventory = formats.read_inventory(file, options.key)
-        report = summarize(name, inventory, subtrees=subtrees)
+    path = parse_target(target) if isinstance(target, str) else None
+    # Only a folder's config is built for --fake alone: loading a file might run a part of it.
+    if isinstance(path, Path) and not (load or options.model or (options.fake and path.is_dir())):
+        inventory = formats.read_inventory(path, options.key)
+        report = summarize(target, inventory, subtrees=subtrees)
     else:
-        from modinspect.runtime import loading
-
-        loaded = loading.load(target, options)
-        inventory = loaded.inventory()
-        report = summarize(name, inventory, subtrees=subtrees)
-        if loaded.mismatch is not None:
-            report = replace(report, unused=loaded.mismatch.unexpected + loaded.mismatch.ignored)
+        report, inventory = _built(target, options, subtrees)
     return _with_stats(report, inventory) if stats else report
+
+
+def _built(target: Any, options: Options, subtrees: bool) -> tuple[ModelReport, Inventory]:
+    from modinspect.runtime import loading
+    from modinspect.runtime.tracing import misfit
+
+    name = target_name(target)
+    try:
+        loaded = loading.load(target, options)
+    except loading.WeightsOnly as error:
+        report = summarize(name, error.inventory, subtrees=subtrees)
+        return replace(report, error=str(error)), error.inventory
+    inventory = loaded.inventory()
+    report = summarize(name, inventory, subtrees=subtrees)
+    if loaded.mismatch is None or loaded.stored is None:
+        return report, inventory
+    unused = loaded.mismatch.unexpected + loaded.mismatch.ignored
+    notes = report.notes + _reconcile(loaded.stored, inventory, unused)
+    return replace(report, unused=unused, notes=notes, error=misfit(loaded)), inventory
+
+
+def _reconcile(stored: Inventory, built: Inventory, unused: tuple[str, ...]) -> tuple[str, ...]:
+    """Why the file's count is not the model's, if it is not."""
+    in_file, totals = Census(stored.entries).stored()[0], Census(built.entries).totals()
+    if not unused and in_file in (totals.unique, totals.unique + totals.buffers):
+        return ()
+    names, _ = fitting.without_wrappers(
+        [entry.name for entry in stored.entries], {entry.name for entry in built.entries}
+    )
+    spare = set(unused)
+    used = [e for e in stored.entries if e.name not in spare and names[e.name] not in spare]
+    in_use = Census(used).stored()[0]
+    note = f"The file stores {in_file:,} elements"
+    if in_use < in_file:
+        note += f", of which the model does not use {in_file - in_use:,}"
+    note += f". The model has {totals.unique:,} parameters"
+    note += f" and {totals.buffers:,} elements in buffers." if totals.buffers else "."
+    if totals.unique + totals.buffers < in_use <= totals.named + totals.buffers:
+        note += " It ties tensors that the file stores apart."
+    return (note,)
 
 
 def _with_stats(report: ModelReport, inventory: Inventory) -> ModelReport:

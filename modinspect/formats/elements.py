@@ -59,7 +59,7 @@ def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) 
                 for axis, start, size in zip(box, origin, dense.shape, strict=True)
             ]
             if all(common):
-                where = [
+                where: list[Any] = [
                     slice(part.start - axis.start, part.stop - axis.start)
                     for part, axis in zip(common, box, strict=True)
                 ]

@@ -69,7 +69,7 @@ class Rebuilder:
         rebuild, cls, args, state = node.args
         inner = Object(rebuild.name, args, state)
         entry = self.entry(name, inner)
-        if cls.name != "torch.Tensor":
+        if cls.name != "torch.Tensor" and entry.layout != "nested":
             entry = replace(entry, layout=cls.name.rpartition(".")[2])
         if inner.attributes.get("_is_param") is True:
             return replace(entry, kind="parameter", trainable=requires_grad(node), identity=node)

@@ -160,10 +160,10 @@ class Unpickler:
                 return StateDict()
             self._charge(len(args[0]), len(args[0]))
             return StateDict((_key(key), value) for key, value in args[0])  # from Python 2
-        if args and type(args[0]) is Persistent:
-            self._tensors += len(args) > 3
-        elif name in _RECONSTRUCTORS and type(args[0]) is not tuple:
+        if name in _RECONSTRUCTORS:
             return _reconstruct(self._call(args[0], ()), args[1:])
+        if len(args) > 3 and type(args[0]) is Persistent:
+            self._tensors += 1
         elif name.startswith("torch.jit._pickle.") and isinstance(args[0], list | dict):
             return args[0]  # a container, with a note of its type
         call = Object(name, args)

@@ -14,7 +14,8 @@ from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Kind, ModuleInfo
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
-_GRAPH_MODULES = ("torch.fx.graph_module.reduce_graph_module",)
+_GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
 _CONTAINERS = (dict, StateDict, list, tuple, Object)
 
 Child = tuple[Any, Any]
@@ -31,7 +32,9 @@ def pickled_module(node: Object) -> Members | None:
     """An nn.Module's registered members. Plain attributes are no part of its state."""
     if ".quantized." in node.maker and type(node.state) is tuple and len(node.state) > 2:
         return packed_convolution(node)
-    traced = node.maker in _GRAPH_MODULES and node.args and type(node.args[0]) is dict
+    if node.maker == _COMPILED and node.args:
+        return Members(node.class_name, [("_orig_mod", node.args[0], None)])
+    traced = node.maker == _GRAPH_MODULE and node.args and type(node.args[0]) is dict
     fields = node.args[0] if traced else node.attributes
     if "_modules" not in fields or "_parameters" not in fields:
         return None

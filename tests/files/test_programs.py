@@ -1,0 +1,69 @@
+"""TorchScript archives and .pt2 files."""
+
+import pytest
+import torch
+from torch import nn
+
+from modinspect import formats
+from tests.files.models import Tied
+from tests.files.oracle import assert_same, entries_of, groups_of, report_on
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+IDS = torch.tensor([1, 2])
+TIE = frozenset(["emb.weight", "head.weight"])
+
+
+@pytest.mark.parametrize("compile", [torch.jit.script, lambda model: torch.jit.trace(model, IDS)])
+def test_torchscript_equals_the_loaded_module(tmp_path, compile):
+    path = tmp_path / "model.pt"
+    compile(Tied().eval()).save(path)
+    loaded, report = torch.jit.load(path), report_on(path)
+    state = {name: entry for name, entry in entries_of(path).items() if entry.kind != "constant"}
+    assert formats.identify(path) == "torchscript"
+    assert_same(state, loaded.state_dict())
+    assert (report.totals.named, report.totals.unique, report.totals.buffers) == (240, 208, 12)
+    assert groups_of(report) == {(TIE, "object")}
+    assert (state["emb.weight"].trainable, state["head.bias"].trainable) == (True, False)
+    assert [(module.fqn, module.type) for module in report.modules] == [
+        (fqn, module.original_name) for fqn, module in loaded.named_modules()
+    ]
+    assert not [
+        name
+        for name in formats.pickle_globals(path)
+        if not name.startswith(("torch.", "collections."))
+    ]
+
+
+def test_a_frozen_module_has_only_constants(tmp_path):
+    torch.jit.freeze(torch.jit.script(nn.Linear(3, 2).eval())).save(tmp_path / "frozen.pt")
+    report = report_on(tmp_path / "frozen.pt")
+    assert [(row.kind, row.numel) for row in report.tensors] == [("constant", 6), ("constant", 2)]
+    assert (report.totals.unique, report.totals.bytes) == (0, 32)
+    assert "frozen" in report.notes[0]
+
+
+def test_an_archive_without_methods_as_cpp_saves_it(tmp_path):
+    holder = nn.Module()
+    holder.fc = nn.Module()
+    holder.fc.weight, holder.fc.count = nn.Parameter(torch.ones(2, 3)), nn.Buffer(torch.ones(4))
+    torch.jit.script(holder).save(tmp_path / "net.pt")
+    rows = report_on(tmp_path / "net.pt").tensors
+    assert [(row.name, row.kind) for row in rows] == [
+        ("fc.weight", "parameter"),
+        ("fc.count", "buffer"),
+    ]
+
+
+def test_pt2_equals_the_loaded_program(tmp_path):
+    model, path = Tied().eval(), tmp_path / "model.pt2"
+    model.register_buffer("steps", torch.arange(6)[3:], persistent=False)
+    torch.export.save(torch.export.export(model, (IDS,)), path)
+    program, report, entries = torch.export.load(path), report_on(path), entries_of(path)
+    assert formats.identify(path) == "pt2"
+    assert_same(entries, program.state_dict | program.constants)
+    assert (report.totals.named, report.totals.unique, report.totals.buffers) == (240, 208, 12)
+    assert (TIE, "view") in groups_of(report)
+    assert (entries["plain"].kind, entries["head.bias"].trainable) == ("constant", False)
+    types = {module.fqn: module.type for module in report.modules}
+    assert (types[""], types["blocks.0"], types["head"]) == ("Tied", "BatchNorm1d", "Linear")
+    assert "torch.LongStorage" in formats.pickle_globals(path)  # from its sample inputs
