@@ -20,7 +20,11 @@ def take_snapshot(target: str, options: Options, *, static: bool = False) -> Sna
         return run_for_snapshot(target, options)
     inventory = formats.read_inventory(parsed, options.key)
     if not static and (inventory.modules or inventory.format == "huggingface"):
-        return run_for_snapshot(target, options)
+        try:
+            return run_for_snapshot(target, options)
+        except InspectError as error:
+            hint = "For a snapshot without the call order, which runs nothing, add --static."
+            raise InspectError(f"{error}\n{hint}") from error
     if not inventory.entries and not inventory.modules:
         raise InspectError(f"{target} holds no tensors.")
     return snapshot_of(summarize(target, inventory))

@@ -71,15 +71,10 @@ def blind_spots(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
             "that both make was compared."
         )
     if any(one.ties and not other.knows_every_tie for one, other in _both_ways(before, after)):
-        notes.append("One side's format cannot show that a tie was cut, only that values differ.")
+        notes.append("One side does not record every tie, so a cut shows only in different values.")
     if _knows_trainability(before) != _knows_trainability(after):
         notes.append("What is trainable was not compared: one side does not record it.")
-    unseen = sum(
-        name not in other.tensors and _cannot_hold(other, name, tensor)
-        for one, other in _both_ways(before, after)
-        for name, tensor in one.tensors.items()
-        if one.source != other.source
-    )
+    unseen = sum(len(_format_extras(one, other)) for one, other in _both_ways(before, after))
     if unseen:
         notes.append(
             f"Buffers and constants that only one side's format may hold were left out: {unseen:,}."
@@ -95,12 +90,23 @@ def _knows_trainability(snapshot: Snapshot) -> bool:
     return any(t.trainable is not None and t.kind == "parameter" for t in snapshot.tensors.values())
 
 
-def _cannot_hold(other: Snapshot, name: str, tensor: Tensor) -> bool:
-    """Whether a source of another kind may lack this tensor though its model is the same."""
-    attribute = name.rpartition(".")[2]
-    if tensor.kind == "buffer":  # it may be non-persistent
-        return other.source == "weights" and attribute not in _ALWAYS_SAVED_BUFFERS
-    return tensor.kind == "constant" or attribute == "_extra_state"
+def _format_extras(one: Snapshot, other: Snapshot) -> set[str]:
+    """The names that `other` may lack though its model is the same."""
+    alike = one.source == other.source
+    has_constants = alike and any(t.kind == "constant" for t in other.tensors.values())
+
+    def is_extra(attribute: str, tensor: Tensor) -> bool:
+        if tensor.kind == "constant":  # tracing and export make them from plain attributes
+            return not has_constants
+        if tensor.kind == "buffer" and other.source == "weights":  # it may be non-persistent
+            return not alike and attribute not in _ALWAYS_SAVED_BUFFERS
+        return not alike and attribute == "_extra_state"
+
+    return {
+        name
+        for name, tensor in one.tensors.items()
+        if name not in other.tensors and is_extra(name.rpartition(".")[2], tensor)
+    }
 
 
 def _missing(one: Snapshot, other: Snapshot, name_there: dict[str, str]) -> list[str]:
@@ -111,13 +117,8 @@ def _missing(one: Snapshot, other: Snapshot, name_there: dict[str, str]) -> list
         if any(name in name_there for name in tie.names)
         for name in tie.names
     }
-    return [
-        name
-        for name, tensor in one.tensors.items()
-        if name not in name_there
-        and name not in dropped_aliases
-        and not (one.source != other.source and _cannot_hold(other, name, tensor))
-    ]
+    excused = dropped_aliases | _format_extras(one, other)
+    return [name for name in one.tensors if name not in name_there and name not in excused]
 
 
 def _whole_subtrees(missing: list[str], kept: Iterable[str]) -> set[str]:

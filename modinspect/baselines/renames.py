@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 
-from modinspect.baselines.names import common_start
+from modinspect.baselines.names import common_start, pattern
 from modinspect.baselines.snapshot import Tensor
 from modinspect.report.changes import Change
 
@@ -21,14 +22,14 @@ class Renames:
 
     def __init__(self, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
         self.new_name: dict[str, str] = {}
-        self._pairs: dict[Rewrite, list[tuple[str, str]]] = defaultdict(list)
+        self._pairs: dict[tuple[str, ...], list[tuple[str, str]]] = defaultdict(list)
         self._replacements: dict[Parts, dict[Parts, None]] = defaultdict(dict)
         gone = {name: tensor for name, tensor in before.items() if name not in after}
         came = {name: tensor for name, tensor in after.items() if name not in before}
 
         def accept(old: str, new: str, rewrite: Rewrite) -> None:
             self.new_name[old] = new
-            self._pairs[rewrite].append((old, new))
+            self._pairs[tuple(pattern(".".join(run)) for run in rewrite)].append((old, new))
             del gone[old], came[new]
 
         for old, new in _moved_tensors(_by_module(gone), _by_module(came)):
@@ -91,23 +92,36 @@ def _by_contents(held: _Held) -> dict[Hashable, list[Parts]]:
 
 def _pair(olds: list[Parts], news: list[Parts]) -> Iterator[tuple[Parts, Parts]]:
     """Two groups pair up, in order, only if they have the same size: else it is a guess."""
-    if not news:
-        return
-    deepest = min(max(map(len, olds)), max(map(len, news)))
-    for length in range(deepest, -1, -1):
-        for numbered in (True, False):
+    for likeness in _likenesses(olds, news):
+        if not olds or not news:
+            return
+        partners, paired = _grouped(news, likeness), {}
+        for common, group in _grouped(olds, likeness).items():
+            if len(group) == len(others := partners.get(common, [])):
+                paired.update(_in_order(group, others))
+        yield from paired.items()
+        taken = set(paired.values())
+        olds, news = [m for m in olds if m not in paired], [m for m in news if m not in taken]
 
-            def key(module: Parts, length: int = length, numbered: bool = numbered) -> Hashable:
-                numbers = tuple(filter(str.isdecimal, module)) if numbered else ()
-                return module[len(module) - length :] if len(module) >= length else module, numbers
 
-            partners, paired = _grouped(news, key), {}
-            for common, group in _grouped(olds, key).items():
-                if len(group) == len(others := partners.get(common, [])):
-                    paired.update(zip(_in_order(group), _in_order(others), strict=True))
-            yield from paired.items()
-            taken = set(paired.values())
-            olds, news = [m for m in olds if m not in paired], [m for m in news if m not in taken]
+def _likenesses(olds: list[Parts], news: list[Parts]) -> Iterator[Callable[[Parts], Hashable]]:
+    """Ways in which two modules' names may be alike, the most telling first."""
+    for length in range(min(max(map(len, side), default=0) for side in (olds, news)), 0, -1):
+        yield partial(_ending, length, True)
+        yield partial(_ending, length, False)
+    known = set().union(*olds) & set().union(*news)
+    yield lambda module: tuple(dict.fromkeys(filter(known.__contains__, module)))
+    yield _numbers
+    yield lambda module: None
+
+
+def _ending(length: int, numbered: bool, module: Parts) -> Hashable:
+    return module[-length:], numbered and _numbers(module)
+
+
+def _numbers(module: Parts) -> tuple[tuple[int, str], ...]:
+    """The layer numbers, in a form that sorts `2` before `10`."""
+    return tuple((len(part), part) for part in module if part.isdecimal())
 
 
 def _grouped(
@@ -119,9 +133,13 @@ def _grouped(
     return groups
 
 
-def _in_order(modules: list[Parts]) -> list[Parts]:
-    """By layer number, since some formats put `10` before `2`; else as the model has them."""
-    return sorted(modules, key=lambda module: [(len(p), p) for p in module if p.isdecimal()])
+def _in_order(olds: list[Parts], news: list[Parts]) -> Iterable[tuple[Parts, Parts]]:
+    """By layer number, then as the models have them, unless a format has sorted the names."""
+    if len(olds) > 1:
+        if olds == sorted(olds) or news == sorted(news):
+            olds, news = sorted(olds), sorted(news)
+        olds, news = sorted(olds, key=_numbers), sorted(news, key=_numbers)
+    return zip(olds, news, strict=True)
 
 
 def _rewrite(old: Parts, new: Parts) -> Rewrite:

@@ -7,6 +7,7 @@ from typer import Argument, Option
 from modinspect.cli.command import CLEAN, FINDINGS, command
 from modinspect.cli.flags import RUNNING
 from modinspect.cli.output import Output
+from modinspect.garbage import seldom_collected
 from modinspect.options import Options
 
 
@@ -24,6 +25,7 @@ def diff(
     from modinspect.diffing import diff_targets
 
     output.refuse_to_overwrite([(before, options), (after, options)])
-    report = diff_targets(before, after, options, values=values)
-    output.show(report)
+    with seldom_collected():
+        report = diff_targets(before, after, options, values=values)
+        output.show(report)
     return FINDINGS if report.changes else CLEAN

@@ -1,7 +1,10 @@
 """`diff` in a terminal."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
+from modinspect.baselines.names import all_ancestors, ancestors
 from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.numbers import plural
@@ -9,6 +12,8 @@ from modinspect.render.page import Block, sentence
 from modinspect.render.style import Style, painter
 from modinspect.render.table import Column, table
 from modinspect.report.changes import Change, DiffReport
+
+_Row = TypeVar("_Row")
 
 _SHOWN_NAMES = 4
 _SHOWN_ROWS = 40
@@ -24,14 +29,14 @@ def render(report: DiffReport, display: Display) -> str:
         [line for change in _first(structure, display) for line in _change(change, display)]
         + _left_out(structure, "change", display),
         _moved(moved, display),
-        _unmoved(report.unchanged or (), display) if moved else [],
+        _unmoved(report, display) if moved else [],
         [line for note in report.notes for line in sentence(f"note: {note}", display, "yellow")],
         sentence(_verdict(report, structure, moved), display, "bold"),
     ]
     return "\n".join("\n".join(block) + "\n" for block in blocks if block)
 
 
-def _first(rows: Sequence[Change], display: Display) -> Sequence[Change]:
+def _first(rows: Sequence[_Row], display: Display) -> Sequence[_Row]:
     return rows if display.all else rows[:_SHOWN_ROWS]
 
 
@@ -80,12 +85,22 @@ def _relative(change: Change) -> float:
     return (change.movement and change.movement.relative) or float("inf")
 
 
-def _unmoved(names: Sequence[str], display: Display) -> Block:
-    if not names:
+def _unmoved(report: DiffReport, display: Display) -> Block:
+    rows = list(report.unchanged or ())
+    if not rows:
         return []
-    shown = map(printable, names if display.all else names[:_SHOWN_ROWS])
+    if not display.all and len(rows) > _SHOWN_ROWS:
+        touched = all_ancestors(
+            name for change in report.changes if change.kind != "renamed" for name in change.names
+        )
+        still = Counter(
+            next((f"{a}.*" for a in ancestors(name) if a not in touched), name) for name in rows
+        )
+        rows = [
+            f"{name} ({count:,} tensors)" if count > 1 else name for name, count in still.items()
+        ]
     title = painter(display)("Did not move at all", "bold")
-    return [title, *shown, *_left_out(names, "tensor", display)]
+    return [title, *map(printable, _first(rows, display)), *_left_out(rows, "row", display)]
 
 
 def _verdict(report: DiffReport, structure: list[Change], moved: list[Change]) -> str:

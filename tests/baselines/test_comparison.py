@@ -98,6 +98,16 @@ def test_a_renamed_tie_and_its_calls_are_still_the_same():
     assert kinds(before, model("module.", calls)) == ["renamed", "call-order"]
 
 
+@pytest.mark.parametrize("renamed", ["peft.enc.{}.{}.base_layer", "blocks.{}.{}_proj"])
+def test_layers_of_one_shape_keep_their_partners_in_a_sorted_file(renamed):
+    before, after = layers("enc.{}.{}"), layers(renamed)
+    changes = compare(snapshot(before), snapshot(sorted(after.items())))
+    halves = [(c.names[: len(c.names) // 2], c.names[len(c.names) // 2 :]) for c in changes]
+    pairs = {pair for old, new in halves for pair in zip(old, new, strict=True)}
+    assert pairs == set(zip(before, after, strict=True))
+    assert len(changes) == 3
+
+
 def test_renamed_attributes():
     before = {f"norm.{n}.{name}": (4,) for n in range(3) for name in ("gamma", "beta")}
     after = {f"norm.{n}.{name}": (4,) for n in range(3) for name in ("weight", "bias")}
@@ -153,6 +163,15 @@ def test_only_a_buffer_that_may_be_non_persistent_is_excused():
     module = snapshot(dict.fromkeys(buffers, (4,)), kinds=buffers)
     assert named(module, snapshot(source="weights")) == [("removed", ("bn.running_mean",))]
     assert kinds(module, snapshot()) == ["removed", "removed"]
+
+
+def test_constants_count_only_between_two_graphs_that_have_them():
+    def graph(*names):
+        kinds = dict.fromkeys(names, "constant")
+        return snapshot({n: (len(n),) for n in names}, source="torchscript", kinds=kinds)
+
+    assert kinds(graph("c0"), graph()) == []
+    assert named(graph("c0"), graph("c0", "c1")) == [("added", ("c1",))]
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,15 @@ def test_text(cli):
     )
 
 
+def test_many_still_tensors_are_shown_by_subtree(cli):
+    state = {f"{part}.{n}.weight": torch.ones(2) for part in ("body", "top") for n in range(30)}
+    torch.save(state, "old.pt")
+    torch.save(state | {"top.0.weight": torch.zeros(2)}, "new.pt")
+    assert (
+        "at all\nbody.* (30 tensors)\ntop.1.*\n" in cli("diff", "old.pt", "new.pt", "--values").out
+    )
+
+
 def test_files_need_no_torch(process, tmp_path):
     net = Net()
     for name in ("scripted.pt", "declared.safetensors"):
