@@ -29,7 +29,7 @@ class Memory(Struct, frozen=True):
     """Bytes of outputs, and bytes saved for backward (each storage once, parameters apart)."""
 
     output: int
-    saved: int
+    saved: int | None  # null where no backward pass was asked for
 
 
 class Span(Struct, frozen=True):
@@ -52,5 +52,5 @@ class StepCost(Struct, frozen=True, kw_only=True):
     weights: int
     gradients: int
     adam_state: int
-    activations: int
+    activations: int | None
     uncounted: tuple[str, ...]

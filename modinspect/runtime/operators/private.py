@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
+
 from modinspect.runtime.private import need
 
 HigherOrderOperator: Any = need("torch._ops:HigherOrderOperator")
@@ -19,6 +21,11 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+def kernel(operator: Any) -> Callable[..., Any]:
+    """Runs the operator, with one Python frame less."""
+    return operator._op  # type: ignore[no-any-return]
+
+
 def is_composite(operator: Any) -> bool:
     """Whether autograd, had it been on, would have replaced this operator by others."""
     name = operator.name()
@@ -28,6 +35,16 @@ def is_composite(operator: Any) -> bool:
 def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
     """By its C++ kernel, as in eager. The public `decompose` prefers the compiler's Python one."""
     return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def registered_formula(operator: Any) -> Callable[..., int] | None:
+    """What torch, or a library through `register_flop_formula`, counts for an operator."""
+    registry = need("torch.utils.flop_counter:flop_registry")
+    return registry.get(getattr(operator, "overloadpacket", operator))  # type: ignore[no-any-return]
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
 
 
 def planning_shards() -> bool:

@@ -1,7 +1,8 @@
 """The one dispatch mode. It tells listeners of each operator, and whose work it is."""
 
+import re
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
+from functools import cache, partial
 from typing import Any
 
 from modinspect.report.cost import Phase
@@ -15,25 +16,12 @@ Before = Callable[[Any, Args, Kwargs, Frame | None, Phase], None]
 After = Callable[[Any, Args, Kwargs, Any, Frame | None, Phase], None]
 
 # Questions that reach a mode only for fake, nested and other special tensors.
-_QUERIES = frozenset(
-    [
-        "dim",
-        "is_contiguous",
-        "is_non_overlapping_and_dense",
-        "is_strides_like_format",
-        "numel",
-        "size",
-        "storage_offset",
-        "stride",
-        "sym_is_contiguous",
-        "sym_numel",
-        "sym_size",
-        "sym_storage_offset",
-        "sym_stride",
-    ]
+_QUERY = re.compile(
+    r"(prim|profiler)\..*|aten\.(sym_)?(dim|numel|size|stride|storage_offset|is_contiguous"
+    r"|is_non_overlapping_and_dense|is_strides_like_format)"
 )
 # Higher-order operators that just call the functions they are given.
-_CONTROL_FLOW = frozenset({"cond", "while_loop", "map_impl", "scan", "invoke_subgraph"})
+_CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "while_loop", "map_impl", "scan")}
 
 
 class OperatorWatch(DispatchMode):
@@ -46,6 +34,8 @@ class OperatorWatch(DispatchMode):
 
     With `desugar`, a tensor subclass such as DTensor goes first and listeners see the plain
     operators that it turns into. Without, they see the subclass and nothing inside it.
+
+    `only` is asked once for each operator. Those that it turns down cost little.
     """
 
     supports_higher_order_operators = True
@@ -57,6 +47,7 @@ class OperatorWatch(DispatchMode):
         before: Sequence[Before] = (),
         after: Sequence[After] = (),
         desugar: bool = True,
+        only: Callable[[Any], object] = lambda operator: True,
     ) -> None:
         super().__init__()
         self._recorder = recorder
@@ -64,28 +55,25 @@ class OperatorWatch(DispatchMode):
         self._after = after
         self._desugar = desugar
         self._saw_subclass = False
-        self._plain: set[int] = set()  # by id: hashing an operator runs Python
+        self._only = only
+        # By id, as hashing an operator runs Python.
+        self._reported: set[int] = set()
+        self._unreported: dict[int, Callable[..., Any]] = {}
 
     def __torch_dispatch__(
         self, operator: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if types and self._desugar and any(map(_has_own_dispatch, types)):
             self._saw_subclass = True
             return NotImplemented
+        if run := self._unreported.get(id(operator)):
+            return run(*args, **kwargs) if kwargs else run(*args)
+        kwargs = kwargs or {}
+        if id(operator) not in self._reported:
+            self._sort(operator)
+            return self.__torch_dispatch__(operator, types, args, kwargs)
         if self._saw_subclass and private.planning_shards():
             return operator(*args, **kwargs)
-        if id(operator) not in self._plain:
-            if isinstance(operator, private.HigherOrderOperator):
-                if operator.name() in _CONTROL_FLOW:
-                    return operator(*map(self._watching, args), **kwargs)
-            elif _is_query(operator):
-                return operator(*args, **kwargs)
-            elif private.is_composite(operator):
-                with self:
-                    return private.decompose(operator, *args, **kwargs)
-            else:
-                self._plain.add(id(operator))
 
         frame, phase = whose_work(self._recorder)
         for warn in self._before:
@@ -95,11 +83,24 @@ class OperatorWatch(DispatchMode):
             tell(operator, args, kwargs, result, frame, phase)
         return result
 
+    def _sort(self, operator: Any) -> None:
+        key, name = id(operator), operator_name(operator)
+        plain = not isinstance(operator, private.HigherOrderOperator)
+        if name in _CONTROL_FLOW:
+            self._unreported[key] = lambda *args: operator(*map(self._watching, args))
+        elif _QUERY.fullmatch(name):
+            self._unreported[key] = operator
+        elif plain and private.is_composite(operator):
+            self._unreported[key] = self._watching(partial(private.decompose, operator))
+        elif self._only(operator):
+            self._reported.add(key)
+        else:
+            self._unreported[key] = private.kernel(operator) if plain else operator
+
     def _watching(self, argument: Any) -> Any:
         if not callable(argument):
             return argument
 
-        @wraps(argument, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return argument(*args, **kwargs)
@@ -118,11 +119,6 @@ def whose_work(recorder: Recorder) -> tuple[Frame | None, Phase]:
 def operator_name(operator: Any) -> str:
     """Such as `aten.addmm`, without the overload."""
     return f"{operator.namespace}.{operator.__name__.partition('.')[0]}"
-
-
-def _is_query(operator: Any) -> bool:
-    namespace, _, name = operator_name(operator).partition(".")
-    return namespace in ("prim", "profiler") or (namespace == "aten" and name in _QUERIES)
 
 
 @cache

@@ -1,0 +1,114 @@
+"""How long each call takes, in a step of its own with no dispatch mode."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import partial
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from modinspect.options import Options
+from modinspect.report.cost import Span, Timing
+from modinspect.report.model import ModelReport
+from modinspect.runtime import private
+from modinspect.runtime.autograd_graph import nodes_between
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.recorder import Frame
+from modinspect.runtime.step import Step
+
+
+def with_time(loaded: Loaded, inputs: Inputs, options: Options, report: ModelReport) -> ModelReport:
+    if report.run and report.run.fake:
+        return _untimed(report, "fake tensors compute nothing")
+    for _ in ("warm-up", "measured"):
+        with Step(loaded, options) as step:
+            timings = _Stopwatch(step).run(inputs)
+    if step.error or [f.fqn for f in step.recorder.frames] != [c.fqn for c in report.calls]:
+        return _untimed(report, "the model made other calls when it ran again")
+    pairs = zip(report.calls, timings, strict=True)
+    return replace(report, calls=tuple(replace(call, time=time) for call, time in pairs))
+
+
+def _untimed(report: ModelReport, why: str) -> ModelReport:
+    return replace(report, notes=(*report.notes, f"No time was measured: {why}."))
+
+
+class _Stopwatch:
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._cleanup = ExitStack()
+        self._zero = 0
+        self._started: dict[Frame, int] = {}
+        self._ended: dict[Frame, int] = {}
+        self._recomputing: list[int] = []
+        self._turns: list[tuple[int, Frame | None]] = []  # backward goes on in this call
+
+    def run(self, inputs: Inputs) -> list[Timing]:
+        step = self._step
+        prepared = step.prepare(inputs)
+        step.recorder.listeners.append(self)
+        with self._cleanup:
+            if gc.isenabled():
+                gc.disable()  # a collection would look like a slow layer
+                self._cleanup.callback(gc.enable)
+            self._zero = self._now()
+            output = step.call(prepared)
+            self._hook_nodes(output, 0)
+            step.backward(output)
+            self._turn_to(None)
+        if step.error:
+            return []
+        backward = defaultdict(list)
+        for frame, start, end in self._backward_spans():
+            backward[frame].append(_span(start, end))
+        return [
+            Timing(_span(self._started[frame], self._ended[frame]), tuple(backward[frame]))
+            for frame in step.recorder.frames
+        ]
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if frame.recompute:
+            if not self._recomputing:
+                self._turn_to(frame.parent)
+            self._recomputing.append(private.next_sequence_number())
+        self._started[frame] = self._now()
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        self._ended[frame] = self._now()
+        if frame.recompute:
+            first = self._recomputing.pop()
+            if not self._recomputing:
+                self._hook_nodes(output, first)  # a reentrant checkpoint will run these
+                self._turn_to(self._step.recorder.owner(private.running_node()))
+
+    def _hook_nodes(self, output: Any, first: int) -> None:
+        for node in nodes_between(all_tensors(output), first):
+            turn = partial(self._turn_to, self._step.recorder.owner(node))
+            self._cleanup.enter_context(node.register_prehook(turn))
+
+    def _turn_to(self, frame: Frame | None, _: Any = None) -> None:
+        self._turns.append((self._now(), frame))
+
+    def _now(self) -> int:
+        if self._step.device.type != "cpu":
+            torch.accelerator.synchronize(self._step.device)
+        return perf_counter_ns() - self._zero
+
+    def _backward_spans(self) -> Iterator[tuple[Frame, int, int]]:
+        """A call's span lasts while autograd stays in it, or in calls inside it."""
+        opened: dict[Frame, int] = {}
+        for now, frame in self._turns:
+            inside = dict.fromkeys(frame.lineage() if frame else (), now)
+            for left in [each for each in opened if each not in inside]:
+                yield left, opened.pop(left), now
+            opened = inside | opened
+
+
+def _span(start: int, end: int) -> Span:
+    return Span(start / 1e9, (end - start) / 1e9)
