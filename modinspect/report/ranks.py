@@ -27,3 +27,22 @@ class Ranks(Struct, frozen=True, kw_only=True):
     world_size: int
     rank_bytes: tuple[int, ...]
     traffic: dict[str, int]
+
+
+class Issued(Struct, frozen=True):
+    """A collective that a rank asked for, and the call that it was in, if any."""
+
+    name: str
+    bytes: int
+    fqn: str | None
+
+
+class Trail(Struct, frozen=True, kw_only=True):
+    """What one rank did in one step, or between two, as far as it got."""
+
+    parameters: dict[str, str] = {}  # name -> its shape, dtype and whether it is frozen
+    calls: tuple[str, ...] = ()
+    trained: tuple[str, ...] | None = None  # what the output depends on; None until forward ends
+    collectives: tuple[Issued, ...] = ()
+    blocked: bool = False  # in the last of its collectives
+    error: str | None = None

@@ -1,0 +1,67 @@
+"""Noticing torchrun and `--world-size`. Without them, nothing here imports anything."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
+
+from modinspect.errors import InspectError
+
+if TYPE_CHECKING:
+    from modinspect.report.model import ModelReport
+    from modinspect.runtime.distributed.job import Job
+
+Arguments = ParamSpec("Arguments")
+
+VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_job: Job | None = None
+
+
+def under_torchrun() -> bool:
+    return all(os.environ.get(name) for name in VARIABLES)
+
+
+def is_silent() -> bool:
+    """Whether this is a rank that leaves the printing to rank 0."""
+    return _job is not None and _job.rank != 0
+
+
+def run_on_every_rank(command: Callable[[], int], device: str | None, timeout: float) -> NoReturn:
+    """Join the other ranks, run the command, and end the process with rank 0's exit code."""
+    global _job
+    from modinspect.runtime.distributed.job import Job
+
+    _job = Job(device, timeout)
+    _job.run(command)
+
+
+def across_ranks(inspect: Callable[Arguments, ModelReport]) -> Callable[Arguments, ModelReport]:
+    """For a function of a target and its options: one report, on the model of all ranks."""
+
+    @wraps(inspect)
+    def inspect_ranks(*args: Any, **kwargs: Any) -> ModelReport:
+        target, options = args[:2]
+        work = partial(inspect, *args, **kwargs)
+        if options.world_size is not None:
+            _check_plan(options.world_size, fake=options.fake)
+            from modinspect.runtime.distributed.planning import plan
+
+            return plan(options.world_size, work)
+        return work() if _job is None else _job.inspect(str(target), work)
+
+    return inspect_ranks
+
+
+def _check_plan(world_size: int, *, fake: bool) -> None:
+    if _job is not None:
+        raise InspectError("--world-size plans from one process. Run it without torchrun.")
+    if not fake:
+        raise InspectError(
+            "--world-size plans without weights, so it needs --fake. To run real ranks: "
+            f"torchrun --nproc-per-node {world_size} -m modinspect ..."
+        )
+    if type(world_size) is not int or world_size < 1:
+        raise InspectError(f"--world-size takes a whole number from 1 up, but got {world_size!r}.")
