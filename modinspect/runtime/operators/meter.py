@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import Any
 
 from msgspec.structs import replace
-from torch import UntypedStorage
 
 from modinspect.report.calls import Call
 from modinspect.report.cost import Flops, Memory, Phase, StepCost
@@ -64,7 +63,7 @@ class Meter:
             if self._count_saved:
                 stack.enter_context(saved.hooks())
             output = step.call(prepared)
-        state = _state(step)
+        state = {each for _, _, tensor in step.tree.tensors() for each in storages_of(tensor)}
         self._outputs = outputs.sizes(state)
         self._saved = saved.sizes(state) if self._count_saved else None
         return output
@@ -109,11 +108,6 @@ class Meter:
             uncounted=tuple(sorted(self._uncounted)),
         )
         return replace(report, calls=tuple(measured), cost=cost)
-
-
-def _state(step: Step) -> set[UntypedStorage]:
-    tensors = [*(tensor for _, _, tensor in step.tree.tensors()), *step.loaded.constants.values()]
-    return {storage for tensor in tensors for storage in storages_of(tensor)}
 
 
 def _records(
