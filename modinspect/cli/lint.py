@@ -1,0 +1,51 @@
+"""`modinspect lint`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from modinspect.cli.command import CLEAN, FAILED, FINDINGS, command
+from modinspect.cli.flags import LOADING, RANKS, RUNNING
+from modinspect.cli.output import Output
+from modinspect.options import Options
+
+
+@command(*LOADING, *RUNNING, *RANKS, "all")
+def lint(
+    options: Options,
+    output: Output,
+    targets: Annotated[
+        list[str] | None,
+        Argument(metavar="[TARGET]...", help="Default: the configured models, or the files here."),
+    ] = None,
+    static: Annotated[
+        bool, Option("--static", help="Only read files: run nothing, and never import torch.")
+    ] = False,
+    select: Annotated[
+        list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option("--ignore", metavar="RULE,...", help="Do not run these rules.")
+    ] = None,
+    fail_on: Annotated[
+        str | None,
+        Option(metavar="error|warning|note", help="The least level for exit 1. Default: error."),
+    ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="FILE", help="A snapshot to compare the model with.")
+    ] = None,
+) -> int:
+    """Find faults: dead layers, cut ties, NaNs, unsafe pickles, drift from a baseline."""
+    from modinspect.discovery import resolve_targets
+    from modinspect.linting import Linter
+
+    linter = Linter(
+        static=static, select=select or (), ignore=ignore or (), fail_on=fail_on, baseline=baseline
+    )
+    resolved = resolve_targets(targets or [], options)
+    output.refuse_to_overwrite(resolved)
+    report = linter.lint_all(resolved)
+    output.show(report)
+    if any(model.error for model in report.models):
+        return FAILED
+    return FINDINGS if linter.failing(report) else CLEAN

@@ -1,0 +1,110 @@
+"""From a target to the facts that lint judges. Imports torch only for a target that can run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+from msgspec.structs import replace
+
+from modinspect import formats
+from modinspect.baselines import read_snapshot
+from modinspect.config import Config
+from modinspect.errors import InspectError, describe
+from modinspect.inspection import target_name
+from modinspect.options import Options
+from modinspect.report.inventory import Inventory
+from modinspect.report.observations import Observations, Question
+from modinspect.rules.facts import Facts
+from modinspect.rules.pickle_names import dangerous
+from modinspect.summary import summarize
+from modinspect.targets import parse_target
+
+if TYPE_CHECKING:
+    from modinspect.runtime.inputs import Inputs
+
+STATIC = "--static runs nothing"
+_WEIGHTS_ONLY = "the file holds weights and no code; name the code with --model"
+
+log = logging.getLogger("modinspect")
+
+
+def gather(
+    target: Any,
+    options: Options,
+    inputs: Inputs | None,
+    config: Config,
+    questions: Collection[Question],
+    *,
+    static: bool,
+) -> Facts | None:
+    """None where there is nothing to read without running it."""
+    name = target_name(target)
+    path = parse_target(target) if isinstance(target, str) else None
+    baseline = read_snapshot(config.baseline) if config.baseline else None
+    stored = _read(path, options, static) if isinstance(path, Path) else None
+
+    def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
+        return Facts(
+            inventory=stored,
+            report=replace(summarize(name, stored), error=error),
+            stored=stored,
+            config=config,
+            baseline=baseline,
+            against=options.model,
+            not_built=reason,
+            seen=Observations(unanswered=dict.fromkeys(get_args(Question), reason)),
+        )
+
+    if stored is not None and (reason := _why_not_build(stored, options, static)):
+        empty = not (stored.entries or stored.modules or dangerous(stored.pickle_globals))
+        return unbuilt(stored, reason, f"{name} holds no tensors." if empty else None)
+    if static:
+        return None
+
+    from modinspect.runtime.loading import WeightsOnly, load
+    from modinspect.runtime.probes import examine
+
+    try:
+        loaded = load(target, options)
+    except WeightsOnly as error:
+        return unbuilt(stored or error.inventory, _WEIGHTS_ONLY)
+    except InspectError as error:
+        if stored is None:
+            raise
+        log.debug("", exc_info=True)
+        # Like weights without their code, unless the user has tried to supply it.
+        if "--trust" in str(error) and not options.imports:
+            how = "--trust" if stored.format == "pt2" else "--import FILE.py or --trust"
+            return unbuilt(stored, f"loading the file would run its own Python; add {how}")
+        return unbuilt(stored, "the model could not be loaded", describe(error))
+
+    seen, inventory, report = examine(name, loaded, options, inputs, questions, baseline)
+    return Facts(
+        inventory=inventory,
+        report=report,
+        stored=stored or loaded.stored,
+        config=config,
+        baseline=baseline,
+        against=options.model,
+        mismatch=loaded.mismatch,
+        seen=seen,
+    )
+
+
+def _read(path: Path, options: Options, static: bool) -> Inventory | None:
+    if options.fake and not static and (path / "config.json").is_file():
+        return None  # the folder need not have any weights
+    return formats.read_inventory(path, options.key)
+
+
+def _why_not_build(stored: Inventory, options: Options, static: bool) -> str | None:
+    if static:
+        return STATIC
+    if dangerous(stored.pickle_globals) and not (options.trust and stored.modules):
+        return "the file is not safe to load"
+    graph = any(name.startswith("torch.fx.") for name in stored.pickle_globals)
+    runnable = options.model or stored.modules or graph or stored.format == "huggingface"
+    return None if runnable else _WEIGHTS_ONLY

@@ -1,0 +1,90 @@
+"""What building and running a model showed, for the rules to judge."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# Each is the field of Observations that holds the answer.
+Question = Literal["cycles", "held", "read", "gradients", "non_finite", "draws", "mixing"]
+Cause = Literal["discarded", "detach", "no_grad", "checkpoint", "number", "not-in-loss", "other"]
+
+
+class Stray(Struct, frozen=True, kw_only=True):
+    """A module or tensor that the model has or uses, and does not register.
+
+    `owner` is the fqn that holds it or, if it is held `nowhere`, the call that used it. A
+    `computed` parameter is the result of an operation on a Parameter; a `plain` one requires grad
+    and is no Parameter.
+    """
+
+    name: str
+    owner: str
+    kind: Literal["module", "parameter", "tensor"]
+    how: Literal["held", "computed", "plain", "nowhere", "late"] = "held"
+
+
+class Cut(Struct, frozen=True, kw_only=True):
+    """Why parameters that forward reads get no gradient, and the call in which it is lost."""
+
+    cause: Cause
+    fqn: str
+    operator: str
+    names: tuple[str, ...]
+
+
+class Gradients(Struct, frozen=True, kw_only=True):
+    """What became of the trainable parameters in training steps, each under its first name."""
+
+    steps: int = 0
+    unread: tuple[str, ...] = ()
+    cuts: tuple[Cut, ...] = ()
+    sometimes: tuple[str, ...] = ()  # a gradient in some steps only
+    twice: tuple[str, ...] = ()  # several gradients in one backward pass
+    deciding: frozenset[str] = frozenset()  # calls whose own control flow depends on values
+
+
+class NonFinite(Struct, frozen=True, kw_only=True):
+    """Where a NaN or an infinity began: in an operator of a call, or else in a `tensor`."""
+
+    value: Literal["NaN", "infinity"]
+    gradient: str | None  # the parameter whose gradient it reached; None for the output
+    mode: str | None
+    fqn: str = ""
+    operator: str | None = None
+    backward: bool = False
+    tensor: str | None = None  # None, with no operator either, for an input
+
+
+class Draw(Struct, frozen=True, kw_only=True):
+    """Randomness that reaches the output in eval mode. Python's own has no operator."""
+
+    fqn: str
+    operator: str | None
+
+
+class Mixing(Struct, frozen=True, kw_only=True):
+    """The first call in which one sample changed another.
+
+    With `maybe_sequence_first`, the model is sound if its batch is the second axis.
+    """
+
+    fqn: str
+    maybe_sequence_first: bool
+
+
+class Observations(Struct, frozen=True, kw_only=True):
+    unanswered: dict[Question, str] = {}  # with the reason
+    cycles: tuple[tuple[str, str], ...] = ()  # a name, and the ancestor that it leads back to
+    held: tuple[Stray, ...] = ()  # found in attributes
+    read: tuple[Stray, ...] = ()  # found by running
+    gradients: Gradients = Gradients()
+    non_finite: NonFinite | None = None
+    draws: tuple[Draw, ...] = ()
+    mixing: Mixing | None = None
+
+    own_code: frozenset[str] = frozenset()  # the fqns whose classes are not a library's
+    guessed: bool = False
+    synthetic: bool = False  # the values of the inputs are random
+    left_out: tuple[str, ...] = ()  # optional tensor arguments that a guess did not fill
+    fixed_mode: bool = False
+    scripted: bool = False

@@ -1,0 +1,91 @@
+from collections.abc import Iterator, Sequence
+
+from modinspect.fitting import without_wrappers
+from modinspect.report.inventory import Entry, Inventory
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import parent
+from modinspect.rules.rule import Fault, Unchecked, rule
+from modinspect.rules.tensors import digest
+from modinspect.sharing import Census
+from modinspect.wording import some
+
+_CONFIG, _BASELINE = "the config", "the baseline"
+
+
+@rule("error", yields_to=("storage-only-tie",))
+def broken_tie(facts: Facts) -> Iterator[Fault | Unchecked]:
+    """Names that are declared tied, and are not.
+
+    In a model they are separate tensors, which drift apart in training. In a file they hold
+    different values, and loading it into a tied model silently keeps only one. Ties get cut by
+    replacing a layer, by `to_empty()`, and by `load_state_dict(assign=True)`.
+
+    Tie them again after the last such step: `head.weight = embedding.weight`.
+
+    A tie is declared by `ties` in the config, by a `config.json` beside the file, or by the
+    baseline. An alias that a safetensors file leaves out is fine.
+    """
+    declared = [(tie, _CONFIG) for tie in facts.config.ties]
+    declared += [(tie, "its metadata") for tie in facts.inventory.declared_ties]
+    if facts.baseline is not None:
+        declared += [
+            (t.names, _BASELINE) for t in facts.baseline.ties or () if t.relation != "overlap"
+        ]
+    if not declared:
+        return
+    wanted = {name for tie, _ in declared for name in tie}
+    model = _entries(facts.inventory, wanted) if facts.inventory.modules else {}
+    stored = _entries(facts.stored, wanted) if facts.stored else {}
+    reported: set[str] = set()
+    for tie, source in declared:
+        in_model, in_file = _among(model, tie), _among(stored, tie)
+        absent = [name for name in tie if not _among(model or stored, [name])]
+        if source == _CONFIG and absent and (model or not in_file):
+            yield Unchecked(f"`ties` names {some(absent)}, which the model does not have")
+        if _separate(in_model, as_objects=source != _BASELINE):
+            entries, state = in_model, "are separate tensors"
+        elif _differ(in_file):
+            entries, state = in_file, "hold different values in the file"
+        else:
+            continue
+        names = tuple(entry.name for entry in entries)
+        if not reported.issuperset(names):
+            reported.update(names)
+            yield Fault(
+                subjects=names,
+                message=f"These are tied according to {source}, but {state}.",
+                fix=f"Tie them after the model is built and loaded: {names[1]} = {names[0]}. "
+                f"If they are meant to differ, correct {source}.",
+                owner=parent(parent(names[1])),
+                joint=True,
+            )
+
+
+def _entries(inventory: Inventory, wanted: set[str]) -> dict[str, Entry]:
+    names, _ = without_wrappers([entry.name for entry in inventory.entries], wanted)
+    return {names[entry.name]: entry for entry in inventory.entries}
+
+
+def _among(entries: dict[str, Entry], tie: Sequence[str]) -> list[Entry]:
+    """A layer's name stands for its weight."""
+    found = (entries.get(name) or entries.get(f"{name}.weight") for name in tie)
+    return [entry for entry in found if entry is not None]
+
+
+def _one_memory(entries: list[Entry]) -> bool:
+    return any(len(group.names) == len(entries) for group in Census(entries).groups())
+
+
+def _separate(entries: list[Entry], *, as_objects: bool) -> bool:
+    if len(entries) < 2:
+        return False
+    trained = {entry.identity for entry in entries if entry.trainable}
+    return not _one_memory(entries) or (as_objects and len(trained) > 1)
+
+
+def _differ(entries: list[Entry]) -> bool:
+    entries = [entry for entry in entries if entry.alias_of is None]
+    if len(entries) < 2 or _one_memory(entries):
+        return False
+    shapes = {entry.shape for entry in entries}
+    return len(shapes) > 1 or len({digest(entry) for entry in entries if entry.read}) > 1

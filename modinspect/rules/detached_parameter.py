@@ -1,0 +1,68 @@
+from collections.abc import Iterator
+
+from modinspect.report.observations import Cause
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import grouped, parent, pattern
+from modinspect.rules.rule import Fault, rule
+
+_FREEZE = "If it is not meant to train, freeze it with requires_grad_(False)."
+_WORDS: dict[Cause, tuple[str, str]] = {
+    "discarded": (
+        "the output of {call} is discarded: no tensor that the model returns is computed from it",
+        "Use that result, or remove the call.",
+    ),
+    "detach": (
+        "{call} cuts the graph with .detach(), .data or a copy such as torch.tensor(x)",
+        "Remove the detach; requires_grad_() after it does not mend the graph.",
+    ),
+    "no_grad": (
+        "{call} runs under torch.no_grad()",
+        "Move the call out of the no_grad block.",
+    ),
+    "checkpoint": (
+        "{call} is inside a reentrant checkpoint, none of whose inputs requires grad",
+        "Pass use_reentrant=False to checkpoint.",
+    ),
+    "number": (
+        "{call} passes the result through {operator}, which is not differentiable",
+        "Keep the value a floating-point tensor, or use a differentiable stand-in.",
+    ),
+    "not-in-loss": (
+        "its result is returned, and the `loss` in the output does not depend on it",
+        "Add it to the loss.",
+    ),
+    "other": (
+        "none flows back to {call}, though the output depends on it",
+        "Look for detach_(), or for an autograd.Function whose backward returns None.",
+    ),
+}
+
+
+@rule("error", needs="gradients")
+def detached_parameter(facts: Facts) -> Iterator[Fault]:
+    """A trainable parameter that forward reads, and that gets no gradient.
+
+    The layer runs and the loss falls, so nothing looks wrong, but this part keeps its first values.
+    The finding names the cause: its output is discarded; `.detach()` cuts the graph, also where
+    `requires_grad_()` follows; it runs under `no_grad`; it is in a reentrant checkpoint whose
+    inputs need no gradient; or its result passes through something like `argmax` or `.item()`.
+
+    Remove the cut, or freeze what is not meant to train with `requires_grad_(False)`.
+
+    A gradient of exactly zero is still a gradient, as LoRA's A has on the first step. A frozen
+    teacher is fine, and so is a probe on detached features whose backbone is frozen or gets its
+    gradient elsewhere.
+    """
+    for cuts in grouped(facts.seen.gradients.cuts, lambda cut: (cut.cause, pattern(cut.fqn))):
+        cut = cuts[0]
+        cause, fix = _WORDS[cut.cause]
+        cause = cause.format(call=facts.call_name(cut.fqn), operator=cut.operator)
+        # With its optional arguments, forward may well have used the result.
+        unsure = cut.cause == "discarded" and facts.seen.left_out
+        yield Fault(
+            subjects=tuple(name for cut in cuts for name in cut.names),
+            message=f"Read in forward, but given no gradient: {cause}.",
+            fix=f"{fix} {_FREEZE}",
+            owner=cut.fqn if cut.cause in ("detach", "number", "other") else parent(cut.fqn),
+            severity="note" if unsure else None,
+        )

@@ -1,0 +1,35 @@
+import re
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import parent
+from modinspect.rules.rule import Fault, rule
+from modinspect.rules.tensors import is_parameter
+
+_MARKER = re.compile(r"(dummy|device|marker)[^.]*$")
+
+
+@rule("error")
+def empty_weight(facts: Facts) -> Iterator[Fault]:
+    """A weight with no elements.
+
+    DeepSpeed ZeRO-3 and FSDP leave zero-length placeholders on each rank. A file that is saved
+    without gathering the weights first has every key, and no values.
+
+    Gather the full state dict before saving, or use `torch.distributed.checkpoint`.
+
+    An empty buffer is fine, and so is an empty parameter whose name says that it only marks the
+    device.
+    """
+    names = tuple(
+        entry.name
+        for entry in facts.distinct()
+        if 0 in (entry.shape or ()) and is_parameter(entry) and not _MARKER.search(entry.name)
+    )
+    if names:
+        yield Fault(
+            subjects=names,
+            message="These weights have no elements, as when a sharded model is saved ungathered.",
+            fix="Gather the full state dict before saving, or use torch.distributed.checkpoint.",
+            owner=parent(names[0]),
+        )

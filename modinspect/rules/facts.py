@@ -1,0 +1,45 @@
+"""All that the rules know of one target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from modinspect.report.inventory import Entry, Inventory, Mismatch
+from modinspect.report.model import ModelReport
+from modinspect.report.observations import Observations
+
+if TYPE_CHECKING:
+    from modinspect.baselines import Snapshot
+    from modinspect.config import Config
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    inventory: Inventory  # of the model if it was built, else of the file
+    report: ModelReport  # that inventory counted, with the calls of a run
+    stored: Inventory | None  # of the file, if there is one
+    config: Config
+    baseline: Snapshot | None = None
+    against: str | None = None  # the --model that the weights are meant for
+    mismatch: Mismatch | None = None
+    not_built: str | None = None  # the reason
+    seen: Observations = Observations()
+
+    def call_name(self, fqn: str) -> str:
+        """As the terminal shows it, with the root's class in front."""
+        root = self.inventory.modules[0].type if self.inventory.modules else ""
+        return ".".join(filter(None, (root, fqn)))
+
+    def distinct(self) -> list[Entry]:
+        """Each tensor once, from the file if the built model does not hold its values."""
+        inventory, report = self.inventory, self.report
+        misfit = self.mismatch is not None and (self.mismatch.missing or self.mismatch.misshapen)
+        if self.stored is not None and (misfit or not any(e.read for e in inventory.entries)):
+            from modinspect.sharing import Census
+
+            inventory, rows = self.stored, Census(self.stored.entries).rows()
+        else:
+            rows = report.tensors
+        entries = {entry.name: entry for entry in reversed(inventory.entries)}
+        return [entries[row.name] for row in rows]

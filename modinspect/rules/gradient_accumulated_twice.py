@@ -1,0 +1,26 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import by_subtree, parent
+from modinspect.rules.rule import Fault, rule
+
+
+@rule("warning", needs="gradients", yields_to=("repeated-layer",))
+def gradient_accumulated_twice(facts: Facts) -> Iterator[Fault]:
+    """A parameter that gets two gradients in one backward pass.
+
+    Each reentrant checkpoint runs a backward pass of its own. A layer that is in two of them, or
+    in one and outside it too, gets its gradient in parts, and DistributedDataParallel stops with
+    "Expected to mark a variable ready only once".
+
+    Pass `use_reentrant=False` to `checkpoint`, which is fine here.
+    """
+    if names := facts.seen.gradients.twice:
+        top, _ = by_subtree(facts, names)[0]
+        yield Fault(
+            subjects=names,
+            message=f"{top} is used in a reentrant checkpoint and elsewhere too, so its gradient "
+            "is accumulated more than once in a backward pass. DistributedDataParallel rejects that.",
+            fix="Pass use_reentrant=False to checkpoint.",
+            owner=parent(top),
+        )

@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+
+from modinspect.footprints import covered, pattern_of
+from modinspect.report.inventory import Entry
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import grouped
+from modinspect.rules.rule import Fault, rule
+
+_TOLERATED_BYTES = 1_000_000
+
+
+@rule("warning")
+def oversized_storage(facts: Facts) -> Iterator[Fault]:
+    """Over 1 MB in a file that none of its tensors covers.
+
+    `torch.save(big[0])` writes all of `big`, since a slice keeps its whole storage. The file is
+    larger than it need be, and holds data that you may not have meant to publish.
+
+    Save `tensor.clone()`.
+
+    A flat buffer that its views cover is fine.
+    """
+    if facts.stored is None:
+        return
+    sizes = facts.stored.storage_bytes
+    viewed = [entry for entry in facts.stored.entries if entry.view and entry.view.storage in sizes]
+    spare = []
+    for entries in grouped(viewed, lambda entry: entry.view and entry.view.storage):
+        assert entries[0].view is not None
+        if (unseen := sizes[entries[0].view.storage] - _covered(entries)) > 0:
+            spare.append((unseen, entries))
+    total = sum(unseen for unseen, _ in spare)
+    if total > _TOLERATED_BYTES:
+        spare.sort(key=lambda pair: -pair[0])
+        yield Fault(
+            subjects=tuple(entry.name for _, entries in spare for entry in entries),
+            message=f"The file stores {total:,} bytes that no tensor covers: a slice was saved "
+            "with the whole of its storage.",
+            fix="Save tensor.clone().",
+        )
+
+
+def _covered(entries: list[Entry]) -> int:
+    return covered(
+        [
+            (entry.view.offset, pattern_of(entry.shape, entry.view.strides, entry.view.itemsize))
+            for entry in entries
+            if entry.view and entry.shape is not None and 0 not in entry.shape
+        ]
+    )

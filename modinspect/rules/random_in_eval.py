@@ -1,0 +1,33 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import grouped, pattern
+from modinspect.rules.rule import Fault, rule
+
+_DROPOUT = ("dropout", "bernoulli", "attention")
+
+
+@rule("warning", needs="draws", yields_to=("unregistered-module", "unregistered-parameter"))
+def random_in_eval(facts: Facts) -> Iterator[Fault]:
+    """An output that is random in eval mode.
+
+    `F.dropout(x)` drops in eval mode too, since its `training` defaults to True; so does the
+    `dropout_p` of `scaled_dot_product_attention`, and an `nn.Dropout` that is made in forward.
+    Predictions then change from call to call, and are worse than they could be.
+
+    Pass `training=self.training`, or use a registered `nn.Dropout`.
+
+    Random numbers that do not change the output are fine. For a model that samples on purpose,
+    list the call under `ignore-names`.
+    """
+    for draws in grouped(facts.seen.draws, lambda draw: pattern(draw.fqn)):
+        fqn, operator = draws[0].fqn, draws[0].operator or "Python's or numpy's generator"
+        yield Fault(
+            subjects=tuple(dict.fromkeys(draw.fqn for draw in draws)),
+            message=f"{facts.call_name(fqn)} draws random numbers in eval mode ({operator}), so the "
+            "same input gives different outputs.",
+            fix="Pass training=self.training to dropout, or use a registered nn.Dropout."
+            if any(word in operator for word in _DROPOUT)
+            else "Draw only if self.training.",
+            owner=fqn,
+        )

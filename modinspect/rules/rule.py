@@ -1,0 +1,80 @@
+"""What a rule is: a pure function from facts to faults, beside its explanation."""
+
+from collections.abc import Callable, Iterable
+from inspect import cleandoc
+
+from msgspec import Struct
+
+from modinspect.report.findings import Severity
+from modinspect.report.observations import Question
+from modinspect.rules.facts import Facts
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    """A finding, before it has its rule's name and a place in the source."""
+
+    subjects: tuple[str, ...]
+    message: str
+    fix: str
+    owner: str = ""  # the fqn whose class is to be edited
+    severity: Severity | None = None  # where the evidence is weaker than the rule's level
+    joint: bool = False  # the subjects are at fault together, so excusing one excuses all
+    traces_to: tuple[str, ...] | None = None  # for `yields_to`, if not the subjects
+
+
+class Unchecked(Struct, frozen=True):
+    """A part of a rule's work that could not be done."""
+
+    reason: str
+
+
+class CannotCheck(Exception):
+    """The target cannot supply the rule's facts. The message is the reason."""
+
+
+class NotAsked(CannotCheck):
+    """There is nothing to compare with. Listed only for a rule that was selected by name."""
+
+
+Check = Callable[[Facts], Iterable[Fault | Unchecked]]
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    """`needs` is what a run must tell; `wants`, what it may add.
+
+    A fault that one of the rules in `yields_to` has already named is an echo, and is dropped.
+    """
+
+    name: str
+    severity: Severity
+    summary: str
+    explanation: str
+    check: Check
+    needs: Question | None
+    wants: Question | None
+    yields_to: tuple[str, ...]
+
+
+def rule(
+    severity: Severity,
+    *,
+    needs: Question | None = None,
+    wants: Question | None = None,
+    yields_to: tuple[str, ...] = (),
+) -> Callable[[Check], Rule]:
+    """The function gives the rule its name; its docstring, a summary and the explanation."""
+
+    def make(check: Check) -> Rule:
+        summary, *paragraphs = cleandoc(check.__doc__ or "").split("\n\n")
+        return Rule(
+            name=check.__name__.replace("_", "-"),
+            severity=severity,
+            summary=summary,
+            explanation="\n\n".join(paragraph.replace("\n", " ") for paragraph in paragraphs),
+            check=check,
+            needs=needs,
+            wants=wants,
+            yields_to=yields_to,
+        )
+
+    return make

@@ -1,0 +1,37 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.rule import Fault, rule
+from modinspect.rules.strays import strays
+
+_MISS = "parameters(), state_dict(), .to() and eval() all miss it"
+
+
+@rule("error", needs="held", wants="read")
+def unregistered_module(facts: Facts) -> Iterator[Fault]:
+    """A layer with weights that the model does not register.
+
+    A layer in a plain list or dict runs, but `parameters()`, `state_dict()`, `.to()` and `eval()`
+    all miss it: it never trains, is not saved, and stays on the CPU. A layer that is built inside
+    forward is new on every call.
+
+    Hold layers in `nn.ModuleList` or `nn.ModuleDict`, and build them in `__init__`.
+
+    A list of layers that are registered elsewhere is fine, and so are modules with no parameters
+    or buffers.
+    """
+    for first, names in strays(facts, "module"):
+        if first.how == "held":
+            message = f"{first.name} is held where torch does not look, so {_MISS}."
+            fix = "Hold it in an nn.ModuleList or nn.ModuleDict, or as an attribute of a module."
+        else:
+            state = (
+                "builds this layer"
+                if first.how == "late"
+                else "calls a layer that is no part of the model"
+            )
+            message = (
+                f"The forward of {facts.call_name(first.owner)} {state}, so an optimizer misses it."
+            )
+            fix = "Build it in __init__, and keep it as an attribute."
+        yield Fault(subjects=names, message=message, fix=fix, owner=first.owner)

@@ -1,0 +1,26 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.rule import Fault, rule
+from modinspect.rules.strays import strays
+
+
+@rule("warning", needs="read")
+def unregistered_tensor(facts: Facts) -> Iterator[Fault]:
+    """A plain tensor attribute that forward reads.
+
+    `.to()`, `.cuda()` and `.half()` leave it behind, so the model fails on its first GPU, and
+    `state_dict()` does not save it.
+
+    Use `self.register_buffer(name, tensor)`, with `persistent=False` if it need not be saved.
+
+    Scalars are fine, as are tensors made in forward, and one that forward itself moves with
+    `.to(x.device)`.
+    """
+    for first, names in strays(facts, "tensor"):
+        yield Fault(
+            subjects=names,
+            message=f"Forward reads {first.name}, a plain tensor that .to() will leave behind.",
+            fix="Use register_buffer, with persistent=False if it need not be saved.",
+            owner=first.owner,
+        )

@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.grouping import by_subtree, parent
+from modinspect.rules.rule import Fault, rule
+from modinspect.rules.sometimes_unused import passed_over
+from modinspect.wording import some
+
+
+@rule("error", needs="gradients")
+def unused_parameter(facts: Facts) -> Iterator[Fault]:
+    """A trainable parameter that forward never reads.
+
+    The parameter never trains, yet it is saved and counted, and DistributedDataParallel stops on
+    the second step because no gradient came for it. Usually a layer was built and its call was
+    forgotten, or another layer is called twice in its place.
+
+    Call the layer, delete it, or freeze it with `requires_grad_(False)`.
+
+    A weight counts as read however it gets into an operator: through `F.linear`, a direct
+    `.forward()`, or attention's `out_proj`, which is never called. The model runs in train mode,
+    so a head that only training uses is fine. If the inputs were guessed and forward has optional
+    tensor arguments that the guess left out, the finding is a note.
+    """
+    seen, routed = facts.seen, passed_over(facts)
+    unread = [name for name in seen.gradients.unread if name not in routed]
+    for top, names in by_subtree(facts, unread):
+        where = "this saved graph" if seen.fixed_mode else "a training step"
+        message = f"Nothing in {where} reads {top}, so it gets no gradient and never trains."
+        if seen.left_out:
+            message += f" It may need an argument that the guess left out: {some(seen.left_out)}."
+        yield Fault(
+            subjects=tuple(names),
+            message=message,
+            fix="Give real inputs to be sure."
+            if seen.left_out
+            else "Use it in forward, delete it, or freeze it with requires_grad_(False).",
+            owner=parent(top),
+            severity="note" if seen.left_out else None,
+        )
