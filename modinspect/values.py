@@ -2,37 +2,36 @@
 
 from collections.abc import Callable
 from math import inf, sqrt
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Stats
 
+_NOT_NUMBERS = ("bits", "float4")  # several to an element
+
 
 def stats(entry: Entry, advance: Callable[[int], None] = lambda elements: None) -> Stats | None:
     """None without values. A complex number counts as its magnitude; `std` divides by n - 1."""
-    if entry.read is None:
+    if entry.read is None or str(entry.dtype).startswith(_NOT_NUMBERS):
         return None
-    moments = _Moments()
-    zeros = nans = infs = 0
+    moments = _Moments(entry.omitted_zeros)
+    zeros, nans, infs = entry.omitted_zeros, 0, 0
     for chunk in entry.read():
         advance(chunk.size)
-        # A sparse tensor's zeros come as one element, repeated.
-        repeats = chunk.size if chunk.strides == (0,) else 1
-        values = chunk[:1] if repeats > 1 else chunk
         with np.errstate(all="ignore"):
-            if values.dtype.kind == "c":
-                values = np.where(np.isnan(values), np.nan, np.abs(values.astype(np.complex128)))
-            values = values.astype(np.float64)
+            values = _real(chunk)
             finite = np.isfinite(values)
             if not finite.all():
                 missing = int(np.isnan(values).sum())
-                nans += missing * repeats
-                infs += (values.size - int(finite.sum()) - missing) * repeats
+                nans += missing
+                infs += values.size - int(finite.sum()) - missing
                 values = values[finite]
-            zeros += int(np.count_nonzero(values == 0)) * repeats
+            zeros += int(np.count_nonzero(values == 0))
             if values.size:
-                moments.add(values, repeats)
+                moments.add(values)
     if not moments.count:
         return Stats(min=None, max=None, mean=None, std=None, zeros=0, nan=nans, inf=infs)
     return Stats(
@@ -46,23 +45,28 @@ def stats(entry: Entry, advance: Callable[[int], None] = lambda elements: None) 
     )
 
 
+def _real(chunk: NDArray[Any]) -> NDArray[np.float64]:
+    """Always a copy."""
+    if chunk.dtype.kind == "c":
+        return np.where(np.isnan(chunk), np.nan, np.abs(chunk.astype(np.complex128)))
+    return chunk.astype(np.float64)
+
+
 class _Moments:
     """Merges each chunk's mean and squared deviations, which loses no precision to a large mean."""
 
-    def __init__(self) -> None:
-        self.count, self.mean, self.squares = 0, 0.0, 0.0
-        self.least, self.most = inf, -inf
+    def __init__(self, zeros: int) -> None:
+        self.count, self.mean, self.squares = zeros, 0.0, 0.0
+        self.least, self.most = (0.0, 0.0) if zeros else (inf, -inf)
 
-    def add(
-        self, values: "np.ndarray[tuple[int, ...], np.dtype[np.float64]]", repeats: int
-    ) -> None:
+    def add(self, values: NDArray[np.float64]) -> None:
         """Overwrites `values`."""
         self.least = min(self.least, float(values.min()))
         self.most = max(self.most, float(values.max()))
-        count, mean = values.size * repeats, float(values.mean())
+        mean = float(values.mean())
         values -= mean
-        shift, share = mean - self.mean, count / (self.count + count)
-        self.squares += float(np.square(values, out=values).sum()) * repeats
+        shift, share = mean - self.mean, values.size / (self.count + values.size)
+        self.squares += float(np.square(values, out=values).sum())
         self.squares += shift * (shift * self.count * share)
         self.mean += shift * share
-        self.count += count
+        self.count += values.size

@@ -1,5 +1,6 @@
 """`modinspect params`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -7,6 +8,7 @@ from typer import Argument, Option
 from modinspect.cli.command import CLEAN, FAILED, choose, command
 from modinspect.cli.flags import LOADING, RANKS, SHOWING
 from modinspect.cli.output import Output
+from modinspect.garbage import seldom_collected
 from modinspect.options import Options
 
 
@@ -42,8 +44,8 @@ def params(
     resolved = resolve_targets(targets or [], options)
     output.refuse_to_overwrite(resolved)
     subtrees = tree or output.display.depth is not None or output.format == "html"
-    models = report_each(
-        resolved, lambda name, how: list_model(name, how, load=load, stats=stats, subtrees=subtrees)
-    )
-    output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
+    report = partial(list_model, load=load, stats=stats, subtrees=subtrees)
+    with seldom_collected():
+        models = report_each(resolved, report)
+        output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
     return FAILED if any(model.error for model in models) else CLEAN

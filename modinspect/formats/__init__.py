@@ -1,6 +1,5 @@
 """Reads model files without torch, and runs nothing from them."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.readers import reader_of
 from modinspect.formats.source import Source
+from modinspect.garbage import seldom_collected
 from modinspect.report.inventory import Inventory
 
 
@@ -95,15 +95,10 @@ def _is_hugging_face(path: Path) -> bool:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    # A large pickle makes millions of objects and no garbage; collecting would double the time.
-    collecting = gc.isenabled()
-    gc.disable()
     try:
-        yield
+        with seldom_collected():
+            yield
     except BadFile as error:
         raise InspectError(f"{path} {error}") from error
     except OSError as error:
         raise InspectError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    finally:
-        if collecting:
-            gc.enable()

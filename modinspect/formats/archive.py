@@ -10,6 +10,7 @@ import struct
 from modinspect.formats.limits import (
     MAX_HEADER_BYTES,
     MAX_INFLATED_BYTES,
+    MAX_TENSORS,
     BadFile,
     damaged,
     too_large,
@@ -39,6 +40,8 @@ class Archive:
         start, size, count = _locate_directory(span)
         if size > MAX_HEADER_BYTES:
             raise too_large("bytes of zip directory", MAX_HEADER_BYTES)
+        if count > MAX_TENSORS:
+            raise too_large("zip records", MAX_TENSORS)
         try:
             self._read_directory(span.part(start, size).read(), count, start)
         except struct.error as error:

@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from modinspect.formats.limits import damaged
 from modinspect.formats.storages import Dense
-from modinspect.report.inventory import CHUNK_ELEMENTS
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,23 +50,6 @@ class Dequantized(Struct, frozen=True):
             channel = np.arange(done, done + chunk.size) // inner % channels if channels > 1 else 0
             yield (chunk.astype(np.float32) - zero[channel]) * scale[channel]
             done += chunk.size
-
-
-class Sparse(Struct, frozen=True):
-    """The stored values, then as many zeros as are left out."""
-
-    values: Dense
-    numel: int
-
-    def __call__(self) -> Iterator[NDArray[Any]]:
-        import numpy as np
-
-        left, zero = self.numel, np.zeros(())
-        for chunk in self.values():
-            left, zero = left - chunk.size, np.zeros((), chunk.dtype)
-            yield chunk
-        for start in range(0, left, CHUNK_ELEMENTS):
-            yield np.broadcast_to(zero, min(CHUNK_ELEMENTS, left - start))
 
 
 def _floats(given: Any, count: int) -> NDArray[Any]:

@@ -85,6 +85,8 @@ def _widen(raw: Array, dtype: str) -> Array:
         return (raw.astype(np.uint16) << 8).view(np.float16)
     if dtype == "complex32":
         return raw.view(np.float16).astype(np.float32).view(np.complex64)
+    if dtype == "bcomplex32":
+        return _widen(raw.view(np.uint16), "bfloat16").view(np.complex64)
     if dtype in _SMALL_FLOATS or dtype == "float8_e8m0fnu":
         return _table(dtype).take(raw)
     return raw

@@ -1,7 +1,6 @@
 """The tie between embedding and head that a `config.json` beside the weights declares."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,14 @@ _HEADS = {
     "transformer.word_embeddings": "lm_head",
     "shared": "lm_head",
     "model.shared": "lm_head",
-    "model.decoder.embed_tokens": "lm_head",
     "backbone.embeddings": "lm_head",
     "bert.embeddings.word_embeddings": "cls.predictions.decoder",
     "roberta.embeddings.word_embeddings": "lm_head.decoder",
     "distilbert.embeddings.word_embeddings": "vocab_projector",
 }
-_HEAD_OF_TYPE = {"whisper": "proj_out", "moonshine": "proj_out", "trocr": "output_projection"}
-_HAS_HEAD = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|ForMaskedLM)$")
+# The head that goes with `model.decoder.embed_tokens` depends on the model's type.
+_DECODER_HEADS = {"opt": "lm_head", "whisper": "proj_out", "moonshine": "proj_out"}
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def with_declared_tie(inventory: Inventory, folder: Path) -> Inventory:
@@ -41,11 +40,14 @@ def with_declared_tie(inventory: Inventory, folder: Path) -> Inventory:
         return replace(inventory, notes=(*inventory.notes, note))
 
     entries = {entry.name: entry for entry in inventory.entries}
-    module = next((name for name in _HEADS if f"{name}.weight" in entries), None)
+    heads = _HEADS
+    if head := _DECODER_HEADS.get(str(config.get("model_type"))):
+        heads = {"model.decoder.embed_tokens": head}
+    module = next((name for name in heads if f"{name}.weight" in entries), None)
     if module is None:
         return inventory
     embedding = entries[f"{module}.weight"]
-    head = _HEAD_OF_TYPE.get(str(config.get("model_type")), _HEADS[module]) + ".weight"
+    head = f"{heads[module]}.weight"
     tied = config.get("tie_word_embeddings")
     if tied is None and isinstance(text := config.get("text_config"), dict):
         tied = text.get("tie_word_embeddings")
@@ -84,6 +86,7 @@ def _has_head(config: dict[str, Any], embedding: Entry, entries: dict[str, Entry
     """A base model or a classifier has the same config and the same embedding, and no head."""
     match config.get("architectures"):
         case [str(architecture), *_]:
-            return bool(_HAS_HEAD.search(architecture))
+            masked = architecture.endswith("ForMaskedLM") and "bert." in embedding.name
+            return masked or architecture.endswith(_GENERATORS)
     base = embedding.name.partition(".")[0] + "."
     return all(name.startswith(base) for name in entries)

@@ -14,8 +14,8 @@ MAX_ELEMENTS = 1 << 48
 MAX_REPEATS = 250_000  # names that exist only because a container is reached a second time
 
 # A pickle may take this many steps and make this many objects, and more for each tensor in it.
-PICKLE_STEPS, STEPS_PER_TENSOR = 6_000_000, 200
-PICKLE_OBJECTS, OBJECTS_PER_TENSOR = 1_500_000, 40
+PICKLE_STEPS, STEPS_PER_TENSOR = 5_000_000, 200
+PICKLE_OBJECTS, OBJECTS_PER_TENSOR = 2_000_000, 60
 
 
 class BadFile(InspectError):

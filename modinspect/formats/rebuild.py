@@ -10,7 +10,7 @@ from modinspect.formats import derived
 from modinspect.formats.inert import Global, Object
 from modinspect.formats.limits import damaged
 from modinspect.formats.references import Find
-from modinspect.formats.storages import Dense, Storage, checked_shape, place
+from modinspect.formats.storages import Storage, checked_shape, place
 from modinspect.report.inventory import Entry, View
 
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
@@ -104,9 +104,9 @@ class Rebuilder:
         parts = [self.entry(name, part) for part in data[:3] if is_tensor(part)]
         shape = checked_shape(name, size_of(data[len(parts)]))
         entry = _made_of(name, shape, parts[-1].dtype, parts)
-        values = parts[-1].read
-        read = derived.Sparse(values, prod(shape)) if type(values) is Dense else None
-        return replace(entry, layout=layout.removeprefix("torch."), read=read)
+        omitted = max(0, prod(shape) - prod(parts[-1].shape or ()))
+        layout = layout.removeprefix("torch.")
+        return replace(entry, layout=layout, read=parts[-1].read, omitted_zeros=omitted)
 
     def _meta(self, name: str, node: Object) -> Entry:
         dtype, shape = _dtype(node.args[0]), checked_shape(name, size_of(node.args[1]))

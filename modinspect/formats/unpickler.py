@@ -9,7 +9,7 @@ import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from typing import Any
 
-from modinspect.formats import limits
+from modinspect.formats import limits, shortcut
 from modinspect.formats.inert import Blob, Global, Key, Object, Persistent, StateDict
 from modinspect.formats.limits import BadFile, damaged, too_large, truncated
 from modinspect.formats.spans import Bytes, Span
@@ -19,6 +19,7 @@ _FLOAT8 = struct.Struct(">d").unpack_from
 _BATCH = range(20_000)  # steps between two looks at the budget
 _LONG_STRING = 1 << 16
 _UNFRAMED = (1 << 62) - 1
+_ESCAPED = "backslashreplace"  # no output could hold a lone surrogate
 _MAX_LINE = 50 * limits.MB
 
 # opcode -> (bytes that give the length, what follows)
@@ -61,7 +62,7 @@ class Unpickler:
         frame_end = _UNFRAMED
         self._protocol = 0
         while True:
-            made = 0
+            made = -len(memo)  # so that what the memo gains is counted
             for step in _BATCH:
                 if at >= frame_end:
                     frame_end = _leave_frame(at, frame_end)
@@ -77,10 +78,17 @@ class Unpickler:
                     push(data[at])
                     at += 1
                 elif op == 0x28:  # MARK
-                    marks.append(len(stack))
+                    if frame_end == _UNFRAMED and (match := shortcut.TENSOR.match(data, at)):
+                        stack[-1], storage = shortcut.run(match, stack[-1], memo, self._call)
+                        self.storages.append(storage)
+                        at = match.end()
+                        made += 4
+                    else:
+                        marks.append(len(stack))
                 elif op == 0x58 and (size := _UINT4(data, at)[0]) < _LONG_STRING:  # BINUNICODE
                     at += 4 + size
-                    push(data[at - size : at].decode("utf-8", "surrogatepass"))
+                    push(data[at - size : at].decode("utf-8", _ESCAPED))
+                    made += 1
                 elif op == 0x74:  # TUPLE
                     mark = marks.pop()
                     stack[mark:] = [tuple(stack[mark:])]
@@ -97,7 +105,6 @@ class Unpickler:
                     push(_CONSTANTS[op])
                 elif op == 0x94:  # MEMOIZE
                     memo[len(memo)] = stack[-1]
-                    made += step & 1
                 elif op == 0x85:  # TUPLE1
                     stack[-1] = (stack[-1],)
                     made += 1
@@ -123,7 +130,7 @@ class Unpickler:
                 elif op == 0x2E:  # STOP
                     if frame_end != _UNFRAMED:
                         _leave_frame(at, frame_end)
-                    self._charge(step, made)
+                    self._charge(step, made + len(memo))
                     return stack[-1], at
                 elif op == 0x95 and frame_end == _UNFRAMED:  # FRAME
                     at += 8
@@ -136,7 +143,7 @@ class Unpickler:
                         at = _push_counted(op, data, at, stack)
                     elif not self._assemble(op, stack, marks):
                         at = self._parse(op, data, at, stack, marks, memo)
-            self._charge(len(_BATCH), made)
+            self._charge(len(_BATCH), made + len(memo))
 
     def _charge(self, steps: int, objects: int) -> None:
         self._steps += steps
@@ -155,6 +162,9 @@ class Unpickler:
         name = maker.name if type(maker) is Global else "object"
         if type(args) is not tuple:
             args = (args,)
+        if name.startswith("torch._utils._rebuild"):
+            self._tensors += 1
+            return Object(name, args)
         if name == "collections.OrderedDict":
             if not args:
                 return StateDict()
@@ -162,9 +172,7 @@ class Unpickler:
             return StateDict((_key(key), value) for key, value in args[0])  # from Python 2
         if name in _RECONSTRUCTORS:
             return _reconstruct(self._call(args[0], ()), args[1:])
-        if len(args) > 3 and type(args[0]) is Persistent:
-            self._tensors += 1
-        elif name.startswith("torch.jit._pickle.") and isinstance(args[0], list | dict):
+        if name.startswith("torch.jit._pickle.") and isinstance(args[0], list | dict):
             return args[0]  # a container, with a note of its type
         call = Object(name, args)
         if name == "torch.storage._load_from_bytes":
@@ -260,7 +268,7 @@ class Unpickler:
             case "S":
                 stack.append(_old_text(codecs.escape_decode(line[1:-1])[0]))
             case "V":
-                stack.append(line.decode("raw-unicode-escape"))
+                stack.append(line.decode("raw-unicode-escape").encode("utf-8", _ESCAPED).decode())
             case "g":
                 stack.append(memo[int(line)])
             case "p" if 0 <= int(line) < 1 << 32:
@@ -313,7 +321,7 @@ def _push_counted(op: int, data: Bytes, at: int, stack: list[Any]) -> int:
     if end - start >= _LONG_STRING:
         stack.append(Blob(data, start, end, kind == "text"))
     elif kind == "text":
-        stack.append(data[start:end].decode("utf-8", "surrogatepass"))
+        stack.append(data[start:end].decode("utf-8", _ESCAPED))
     elif kind == "int":
         stack.append(int.from_bytes(data[start:end], "little", signed=True))
     else:

@@ -1,5 +1,6 @@
 """Names every tensor and module under a value of an unpickled file."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -136,7 +137,7 @@ class Walker:
             ModuleInfo(fqn=names[0], type=kind, aliases=tuple(names[1:]))
             for kind, names in self._modules.values()
         )
-        return Contents(self._entries, modules)
+        return Contents(_with_distinct_names(self._entries), modules)
 
     def _visit(self, prefix: str, node: Any) -> None:
         key = id(node)
@@ -199,6 +200,18 @@ class Walker:
         self._repeats += repeats
         if self._repeats > limits.MAX_REPEATS:
             raise too_large("repeated names", limits.MAX_REPEATS)
+
+
+def _with_distinct_names(entries: list[Entry]) -> list[Entry]:
+    """The keys 1 and "1" give one name, as do `a.b` and `b` inside `a`. The second gets `#2`."""
+    if len({entry.name for entry in entries}) == len(entries):
+        return entries
+    seen: Counter[str] = Counter()
+    for index, entry in enumerate(entries):
+        seen[entry.name] += 1
+        if seen[entry.name] > 1:
+            entries[index] = replace(entry, name=f"{entry.name}#{seen[entry.name]}")
+    return entries
 
 
 def is_buffer_name(name: str) -> bool:

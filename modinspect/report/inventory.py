@@ -42,9 +42,9 @@ class Entry(Struct, frozen=True, kw_only=True):
     layout: str | None = None  # "sparse_coo", "quantized", "meta", "lazy", a subclass's name
     shared_memory: bool = False
     placement: Placement | None = None
+    omitted_zeros: int = 0  # of a sparse tensor, whose `read` gives only the values that it stores
     # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
-    # lacks is widened, a quantized tensor is dequantized, and a sparse one gives its zeros last.
-    # None where there are no values.
+    # lacks is widened, and a quantized tensor is dequantized. None where there are no values.
     read: Callable[[], Iterator[NDArray[Any]]] | None = None
 
 

@@ -98,8 +98,8 @@ BAD = {
     "levels of nesting": lambda: b"\x80\x02" + b"]" * 5000 + b"a" * 4999 + b".",
     "repeated names": lambda: saved(nested(torch.ones(1), 60, 2)),
     "characters in a name": lambda: saved({"k" * 5000: torch.ones(1)}),
-    "pickled objects": lambda: b"\x80\x02" + b"}" * 2_000_000 + b".",
-    "pickle steps": lambda: b"\x80\x02N" + b"q\x00" * 6_100_000 + b".",
+    "pickled objects": lambda: b"\x80\x02" + b"}" * 2_100_000 + b".",
+    "pickle steps": lambda: b"\x80\x02N" + b"q\x00" * 5_100_000 + b".",
     "inflated metadata": lambda: zipped([("m/data.pkl", bytes(100_000_001))], zipfile.ZIP_DEFLATED),
 }
 

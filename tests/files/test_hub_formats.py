@@ -14,7 +14,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def test_safetensors_equals_the_library(tmp_path):
-    names = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 uint16 bool float8_e4m3fn float8_e5m2"
+    names = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 complex64"
+    names += " int64 int32 int16 int8 uint8 uint16 bool"
     tensors = {name: torch.arange(6).view(2, 3).to(getattr(torch, name)) for name in names.split()}
     tensors |= {"scalar": torch.tensor(2.0), "empty": torch.ones(0, 3)}
     save_file(tensors, path := tmp_path / "weights.bin")

@@ -13,6 +13,7 @@ from torch import nn
 
 from modinspect import formats
 from modinspect.dtypes import ITEMSIZE
+from modinspect.formats import shortcut
 from tests.files.models import Tagged, Tied
 from tests.files.oracle import assert_same, entries_of, groups_of, report_on, values_of
 
@@ -185,7 +186,7 @@ def test_sparse_tensors(save, layout):
         expected,
         ("b",),
     )
-    assert sorted(values_of(entries_of(path)["a"])) == [0] * 12 + [1] * 4
+    assert sorted(values_of(entries_of(path)["a"])) == [0] * (4 if layout == "bsr" else 0) + [1] * 4
 
 
 def test_quantized_tensors(save):
@@ -296,3 +297,23 @@ def test_storage_sizes_leave_out_what_other_sections_use(save):
     big, shared = torch.zeros(100, 10), torch.zeros(50)
     path = save({"model": {"row": big[0], "half": shared[:25]}, "ema": {"half": shared[25:]}})
     assert list(formats.read_inventory(path).storage_bytes.values()) == [4000]
+
+
+def test_the_shortcut_leaves_the_memo_as_the_opcodes_would(save, monkeypatch):
+    """Past the memo's first 256 places, later values point back at what a shortcut stored."""
+    shapes = [(2,), (300, 2), (1, 2, 3), (70_000,), (1, 2, 1, 2, 1)] * 20
+    tensors = {f"t{n}": torch.full(shape, n, dtype=torch.uint8) for n, shape in enumerate(shapes)}
+    tensors |= {"same": tensors["t98"], "slice": tensors["t98"][66_000:], "last": torch.ones(1)}
+    run, runs = shortcut.run, []
+    monkeypatch.setattr(shortcut, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    path = save(tensors)
+    assert_same(entries_of(path), tensors)
+    assert len(runs) > 50
+    assert groups_of(report_on(path)) == {(frozenset(["t98", "same", "slice"]), "overlap")}
+
+
+def test_odd_keys_give_distinct_printable_names(save, cli):
+    path = save({1: torch.ones(1), "1": torch.zeros(1), "\ud800": torch.ones(1)})
+    rows = cli("params", path, "--stats", "--format", "json").model["tensors"]
+    assert [(row["name"], row["stats"]["max"]) for row in rows[:2]] == [("1", 1), ("1#2", 0)]
+    assert rows[2]["name"].isascii()

@@ -37,6 +37,12 @@ def test_stats_worked_out_on_paper(save, tensor, expected):
     assert (s.min, s.max, s.mean, s.std, s.zeros, s.nan, s.inf) == expected
 
 
+def test_the_zeros_of_a_huge_sparse_tensor_are_not_read(save):
+    sparse = torch.sparse_coo_tensor([[0], [0]], [5.0], (10**6, 10**6), check_invariants=True)
+    stats = stats_of(save, sparse)
+    assert (stats.zeros, stats.max, stats.mean) == (10**12 - 1, 5, pytest.approx(5e-12))
+
+
 def test_a_meta_tensor_has_no_stats(save):
     assert stats_of(save, torch.ones(2, device="meta")) is None
 

@@ -1,5 +1,6 @@
 """Run as one of two ranks: saves a checkpoint whose tensors are cut by rows and by columns."""
 
+import os
 import sys
 
 import torch
@@ -25,4 +26,5 @@ if __name__ == "__main__":
         {"app": {"model": model, "optim": optimizer}, "step": 7}, checkpoint_id=f"{folder}/dcp"
     )
     torch.save(model, f"{folder}/rank{rank}.pt")
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo sometimes aborts while Python shuts down
