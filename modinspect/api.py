@@ -17,14 +17,14 @@ if TYPE_CHECKING:
 
 
 def trace(
-    model: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+    target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> TraceReport:
     """Run a model, or a target as the command line takes it, forward and backward.
 
     `args` is a tuple of arguments or one tensor; with no inputs they are guessed. If the model
     raises, the report holds the calls so far and the `error`.
     """
-    report = trace_model(_target(model), _options(options), _inputs(args, kwargs))
+    report = trace_model(_target(target, options), _options(options), _inputs(args, kwargs))
     return TraceReport(models=(report,))
 
 
@@ -32,11 +32,14 @@ def params(target: Any, *, load: bool = False, stats: bool = False, **options: A
     """Every tensor of a model or a target. A file is read without torch, and nothing in it runs."""
     from modinspect.listing import list_model
 
-    report = list_model(_target(target), _options(options), load=load, stats=stats)
+    report = list_model(_target(target, options), _options(options), load=load, stats=stats)
     return ParamsReport(models=(report,))
 
 
-def _target(target: Any) -> Any:
+def _target(target: Any, options: dict[str, Any]) -> Any:
+    """`model=` is the model itself where there is no other, and `--model` beside a file."""
+    if target is None:
+        target = options.pop("model", None)
     return os.fspath(target) if isinstance(target, os.PathLike) else target
 
 

@@ -14,7 +14,7 @@ from modinspect.errors import InspectError, describe
 from modinspect.runtime import private
 from modinspect.runtime.drivers import script
 from modinspect.runtime.nested import all_tensors, map_tensors
-from modinspect.runtime.tree import Tree
+from modinspect.runtime.tree import Tree, is_cpp
 
 Built = TypeVar("Built")
 
@@ -43,7 +43,7 @@ def _meta_parameters() -> Callable[[nn.Module, str, nn.Parameter], None]:
 
 def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
     """Give the model fake tensors, ties kept, and return their mode. The state guard undoes it."""
-    if any(hasattr(module, "cpp_module") for module in tree.modules):
+    if any(map(is_cpp, tree.modules)):
         raise InspectError("--fake cannot replace the tensors of a C++ module. Run without it.")
     existing = (t.fake_mode for _, _, t in tree.tensors() if isinstance(t, private.FakeTensor))
     mode = next(existing, None) or private.FakeTensorMode(allow_non_fake_inputs=True)
@@ -88,15 +88,38 @@ def running(mode: Any) -> Iterator[None]:
     log = logging.getLogger(private.FakeTensor.__module__)
     was_disabled, log.disabled = log.disabled, True
     try:
-        with mode:
+        with mode, _Stopgaps():
             yield
     finally:
         log.disabled = was_disabled
 
 
-def explain(error: Exception) -> str:
+class _Stopgaps(private.DispatchMode):
+    """What runs on real tensors, and would not on torch's fake ones."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind is not private.FakeTensor and kind is not Tensor for kind in types):
+            return NotImplemented  # a subclass, such as DTensor, goes first
+        kwargs = kwargs or {}
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if tensors and all(type(tensor) is Tensor and tensor.dim() == 0 for tensor in tensors):
+            # A traced graph does its arithmetic on sizes with tensors, which must keep their values.
+            with private.outside_dispatch_modes():
+                return operator(*args, **kwargs)
+        if operator is private.GROUPED_MATMUL and args[0].dtype != torch.bfloat16:
+            # Its shape function accepts only what the GPU kernel does.
+            first, second, *rest = args
+            return operator(first.bfloat16(), second.bfloat16(), *rest, **kwargs).to(first.dtype)
+        return operator(*args, **kwargs)
+
+
+def explain(error: BaseException) -> str:
     cause = describe(error)
     if any(name in cause for name in private.DATA_DEPENDENT_ERRORS):
         operator = cause.rpartition(" ")[2]
         return f"it depends on a tensor's values ({operator}), which --fake does not have."
+    if cause == "RuntimeError:":  # TorchScript drops the message of an error raised in Python
+        return "an operator cannot run on shapes alone. It probably depends on a tensor's values."
     return cause

@@ -10,7 +10,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 
 from modinspect.runtime import private
 from modinspect.runtime.drivers import script
-from modinspect.runtime.tree import Tree
+from modinspect.runtime.tree import Tree, is_cpp
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, set, list, deque})
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -82,7 +82,7 @@ class Guard:
         return changed
 
     def _note_module(self, module: Any, lazy: object) -> None:
-        if not isinstance(module, nn.Module) or "cpp_module" in vars(module):
+        if not isinstance(module, nn.Module) or is_cpp(module):
             self._modes.append((module, module.training))  # kept on the C++ side
             return
         if lazy:

@@ -164,6 +164,7 @@ KEY_ABOVE_MODES = "PythonTLSSnapshot"
 FakeTensor: Any = need("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode: Any = need("torch._subclasses.fake_tensor:FakeTensorMode")
 outside_dispatch_modes: Any = need("torch.utils._python_dispatch:_disable_current_modes")
+GROUPED_MATMUL: Any = need("torch:ops.aten._grouped_mm.default")
 DATA_DEPENDENT_ERRORS = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 

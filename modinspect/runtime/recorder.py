@@ -24,7 +24,6 @@ class Frame:
         "inputs",
         "outputs",
         "parent",
-        "raised",
         "recompute",
         "source",
         "type",
@@ -41,7 +40,6 @@ class Frame:
         self.recompute = recompute
         self.inputs: tuple[Value, ...] = ()
         self.outputs: tuple[Value, ...] = ()
-        self.raised: int | None = None  # id() of the exception that ended it
         self.error: str | None = None
         self.inferred = False
 
@@ -83,7 +81,10 @@ class Recorder:
     than the recorder's own tag their nodes instead.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_failures: bool = False) -> None:
+        """An exception that is kept keeps its modules alive, through its traceback."""
+        self._keeps_failures = keep_failures
+        self.failures: list[tuple[BaseException, Frame]] = []  # innermost call first
         self.frames: list[Frame] = []
         self.listeners: list[Listener] = []
         self._thread = get_ident()
@@ -127,8 +128,8 @@ class Recorder:
         frame = stack[-1]
         if raised is None:
             frame.outputs = _values(output)
-        else:
-            frame.raised = id(raised)
+        elif self._keeps_failures:
+            self.failures.append((raised, frame))
         for listener in self.listeners:
             listener.exited(frame, output)
         stack.pop()
@@ -142,6 +143,10 @@ class Recorder:
         """Close the calls inside `frame` whose source could not: an error cut them short."""
         while self.open_frame() not in (frame, None):
             self.exit(raised=raised)
+
+    def backdate(self, number: int) -> None:
+        """Move the last event to when autograd's next number was `number`."""
+        self._numbers[-1] = max(number, self._numbers[-2])
 
     def open_frame(self, thread: int | None = None) -> Frame | None:
         stack = self._stacks[thread or get_ident()]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modinspect.runtime import private
-from modinspect.runtime.tree import Tree, join
+from modinspect.runtime.tree import Tree, is_cpp, join
 
 
 def unique_state_dict(module: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def unique_state_dict(module: nn.Module, keep_vars: bool = False) -> dict[str, A
 
 def _state_with_variables(module: nn.Module) -> dict[str, Any]:
     tree = Tree(module)
-    if not tree.cycles and not any(hasattr(inner, "cpp_module") for inner in tree.modules):
+    if not tree.cycles and not any(map(is_cpp, tree.modules)):
         return module.state_dict(keep_vars=True)
     # torch's own state_dict fails on both.
     unsaved = {join(fqn, n) for fqn, inner in tree.named for n in private.unsaved_buffers(inner)}

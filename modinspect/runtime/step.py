@@ -1,6 +1,7 @@
 """One recorded forward and backward pass, which leaves the model as it was."""
 
 import logging
+import warnings
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -39,10 +40,10 @@ class Step:
         self.loaded = loaded
         self.options = options
         self.tree = Tree(loaded.module)
-        self.recorder = Recorder()
+        self.recorder = Recorder(keep_failures=True)
         self.names = Names()
         self.fake_mode: Any = None
-        self.exception: Exception | None = None
+        self.exception: BaseException | None = None
         self.error: str | None = None
         self.failed_frame: Frame | None = None
         self.backward_order: tuple[int, ...] = ()
@@ -66,7 +67,7 @@ class Step:
             self.names.add(self.tree, type_name(self.tree.modules[0]))
             stack.enter_context(script.watch(self.recorder, self.names, self.tree, self.notes))
             stack.enter_context(fx.watch(self.recorder, self.tree))
-            stack.enter_context(cpp.watch(self.recorder, self.tree, self.notes))
+            stack.enter_context(cpp.watch(self.recorder, self.tree, self.options.method))
             stack.enter_context(eager.watch(self.recorder, self.names, new_roots=False))
             if self.fake_mode is not None:
                 stack.enter_context(fake.running(self.fake_mode))
@@ -106,7 +107,7 @@ class Step:
                 output = method(*prepared.args, **prepared.kwargs)
                 self.recorder.exit(output)
                 return output
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
             self._fail(error, self._innermost_ended_by(error), "failed")
             return None
@@ -149,7 +150,7 @@ class Step:
         root = type_name(self.tree.modules[0])
         return f"{root}.{frame.fqn}" if frame and frame.fqn else root
 
-    def _fail(self, error: Exception, frame: Frame | None, how: str) -> None:
+    def _fail(self, error: BaseException, frame: Frame | None, how: str) -> None:
         log.debug("", exc_info=error)
         if isinstance(error, InspectError):
             raise error
@@ -165,7 +166,9 @@ class Step:
         while cause is not None and id(cause) not in chain:
             chain.add(id(cause))
             cause = cause.__cause__ or cause.__context__
-        return next((f for f in reversed(self.recorder.frames) if f.raised in chain), None)
+        return next(
+            (frame for raised, frame in self.recorder.failures if id(raised) in chain), None
+        )
 
     def _set_mode(self, stack: ExitStack) -> None:
         if self.options.mode is None:
@@ -195,6 +198,8 @@ class Step:
         stack.enter_context(torch.enable_grad())
         if private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", ".*when there are global hooks")
 
     def _fuses_without_grad(self) -> bool:
         """TorchScript ignores the switch for the fast path, and avoids it only under autograd."""

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor, jit, nn
+from torch.nn.cpp import ModuleWrapper
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from modinspect.report.tensors import Kind
@@ -89,7 +90,14 @@ def type_name(module: Any) -> str:
         return str(module.original_name)
     if isinstance(module, LazyModuleMixin):
         return (module.cls_to_become or type(module)).__name__
-    return type(getattr(module, "cpp_module", module)).__name__
+    if is_cpp(module):
+        return type(module.cpp_module).__name__.removesuffix("_")
+    # A C++ child has no Python class, and prints as torch::nn::Linear(...).
+    return str(module).partition("(")[0].rpartition("::")[2].removesuffix("Impl")
+
+
+def is_cpp(module: Any) -> bool:
+    return isinstance(module, ModuleWrapper)
 
 
 def is_container(module: Any) -> bool:
@@ -103,8 +111,8 @@ def is_container(module: Any) -> bool:
 
 @cache
 def _plain_type_name(cls: type) -> str | None:
-    special = issubclass(cls, jit.ScriptModule | LazyModuleMixin) or cls.__name__ == "ModuleWrapper"
-    return None if special else cls.__name__
+    special = issubclass(cls, jit.ScriptModule | LazyModuleMixin | ModuleWrapper)
+    return cls.__name__ if issubclass(cls, nn.Module) and not special else None
 
 
 @cache

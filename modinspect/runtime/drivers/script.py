@@ -60,10 +60,14 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
             continue
         inside = Tree(outer)
         covered.update(inside.names)
+        where = tree.fqn(outer) or type_name(outer)
+        if not hasattr(outer, "training"):
+            notes.append(
+                f"{where} is frozen: its layers are inlined and its weights are constants."
+            )
         try:
             twin = outer if outer in _marked else _marked_copy(outer)
         except RuntimeError as error:
-            where = tree.fqn(outer) or type_name(outer)
             notes.append(f"Calls inside {where} are not shown: {describe(error).splitlines()[0]}")
             continue
         for (_, module), (_, copy) in zip(inside.named, Tree(twin).named, strict=True):

@@ -1,10 +1,12 @@
 """Filling in what the user left open: shapes, dtypes and plain values."""
 
 import re
+import warnings
 from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
@@ -42,7 +44,7 @@ class Guesser:
         self._root = unwrap(loaded.module)
         self._tree = Tree(self._root)
         self._layers = Layers(self._tree)
-        self._ids = configs.token_ids(self._root) or range(self._layers.fewest_rows() or 2)
+        self._ids = safe_ids(self._root)
         self._unset = [
             argument
             for argument in signature.arguments
@@ -140,7 +142,7 @@ class Guesser:
 
     def _attempt(self, specs: Specs) -> Attempt:
         inputs = self._make(specs)
-        with Step(self._loaded, self._options) as step:
+        with warnings.catch_warnings(action="ignore"), Step(self._loaded, self._options) as step:
             outputs = all_tensors(step.forward(inputs))
         self._notes += tuple(note for note in step.notes if note not in self._notes)
         frame = step.failed_frame
@@ -171,6 +173,11 @@ class Guesser:
             lines.append(f"  and {len(tried) - _TRIES_SHOWN} more")
         lines.append(f"Edit this to fit: {self._as_options(best.specs)}")
         return "\n".join(lines)
+
+
+def safe_ids(root: nn.Module) -> range:
+    """Token ids that are in range for the model."""
+    return configs.token_ids(root) or range(Layers(Tree(root)).fewest_rows() or 2)
 
 
 def _by_name(name: str, template: Spec, leading: bool) -> Spec:

@@ -25,10 +25,11 @@ _TOO_SMALL = (
     r"too small|too short|Kernel size can't be greater|more than 1 (value|spatial)|Padding size"
 )
 _UNEVEN = r"Sizes of tensors must match|divisible"
+_PAST_A_TABLE = r"index out of range|out of bounds"
 _WANTS_IDS = r"Long|\bInt\b|int64|indices|integer|index tensor"
 _WANTS_BOOL = r"\b[Bb]ool(ean)?\b"
 _WANTS_FLOAT = r"Float|Half|Double|float"
-_WRONG_RANK = r"values to unpack|out of range|too many indices|\d-?[dD]\b|dim|number of elements"
+_WRONG_RANK = r"values to unpack|elements in a list|(tuple|list) index|too many indices|\d-?[dD]\b|dim|number of elements"
 
 
 def other_dtypes(spec: Spec, error: str) -> Iterator[Spec]:
@@ -48,11 +49,14 @@ class Reshaper:
         candidates = [*_swapped(spec, got, wanted, error)]
         if spec.stretch and (got or re.search(_TOO_SMALL, error)):
             candidates += self._resized(spec, wanted / got if got else 2 ** len(spec.stretch))
+        if spec.stretch and re.search(_PAST_A_TABLE, error):
+            candidates.append(_with_side(spec, spec.shape[spec.stretch[0]] // 2))
         if spec.stretch and re.search(_UNEVEN, error):
             candidates.append(_with_side(spec, 2 ** spec.shape[spec.stretch[0]].bit_length()))
         if got and spec.shape and not spec.stretch:
             # Joined to another input before the layer, or flattened.
-            candidates.append(_with_last(spec, spec.shape[-1] + wanted - got))
+            for share in (1, 2):
+                candidates.append(_with_last(spec, spec.shape[-1] + (wanted - got) // share))
             if spec.shape[-1] * wanted % got == 0:
                 candidates.append(_with_last(spec, spec.shape[-1] * wanted // got))
         if not got and re.search(_WRONG_RANK, error):

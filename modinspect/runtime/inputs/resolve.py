@@ -12,11 +12,12 @@ from modinspect.errors import InspectError
 from modinspect.options import Options
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inputs.files import read_inputs
-from modinspect.runtime.inputs.guess import Guesser
+from modinspect.runtime.inputs.guess import Guesser, safe_ids
 from modinspect.runtime.inputs.signature import Signature, signature_of
 from modinspect.runtime.inputs.specs import Spec, parse_spec
+from modinspect.runtime.inputs.tensors import make_tensors
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.nested import all_tensors, dtype_name, map_tensors
 from modinspect.runtime.tree import Tree, unwrap
 
 
@@ -38,6 +39,8 @@ def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None
         held = _from_file(
             read_inputs(options.input_file, float_dtype, trust=options.trust), signature
         )
+    elif held is not None and not options.fake and any(t.is_meta for t in all_tensors(held.args)):
+        held = _with_values(held, signature, safe_ids(root), options.seed)
     if held is not None and not specs and not options.value and not options.input_file:
         return held
 
@@ -57,6 +60,16 @@ def _float_dtype(tree: Tree) -> torch.dtype:
     dtypes = (t.dtype for _, kind, t in tree.tensors() if kind == "parameter")
     usable = (d for d in dtypes if d.is_complex or (d.is_floating_point and d.itemsize > 1))
     return next(usable, torch.float32)
+
+
+def _with_values(held: Inputs, signature: Signature, ids: range, seed: int) -> Inputs:
+    """Seeded values for inputs of which only the shapes were stored."""
+    named = signature.name_all(held)
+    hollow = {id(t): (name, t) for name, value in named.items() for t in all_tensors(value)}
+    specs = [Spec(name, tuple(t.shape), dtype_name(t.dtype)) for name, t in hollow.values()]
+    filled = dict(zip(hollow, make_tensors(specs, ids, seed, fake=False), strict=True))
+    args, kwargs = map_tensors(lambda tensor: filled[id(tensor)], (held.args, held.kwargs))
+    return Inputs(args=args, kwargs=kwargs, synthetic=True)
 
 
 def _from_file(inputs: Inputs, signature: Signature) -> Inputs:

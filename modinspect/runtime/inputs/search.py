@@ -1,6 +1,7 @@
 """A bounded search for inputs that run, always going on from the try that got furthest."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from modinspect.runtime.inputs.repair import Reshaper, other_dtypes
 from modinspect.runtime.inputs.specs import Spec
 
 MOST_TRIES = 60
+_PATIENCE = 6  # repairs in a row that get no further, before the other starts have a turn
 
 Specs = tuple[Spec, ...]
 
@@ -39,23 +41,23 @@ class Search:
 
     def best(self, starts: Sequence[Specs]) -> Attempt:
         # Later starts wait until the repairs of the first have stopped getting further.
-        queue = [(-1 if index == 0 else 0, 0, index, specs) for index, specs in enumerate(starts)]
-        queued = {_key(specs) for specs in starts}
-        progress = dict.fromkeys(starts, -1)
+        order = itertools.count()
+        queue = [(-(specs is starts[0]), 0, next(order), -1, specs) for specs in starts]
+        seen = set()
         while queue and len(self.tried) < MOST_TRIES:
-            _, stalls, _, specs = heapq.heappop(queue)
+            _, stalls, _, calls_before, specs = heapq.heappop(queue)
+            if _key(specs) in seen:
+                continue
+            seen.add(_key(specs))
             attempt = self._run(specs)
             self.tried.append(attempt)
             error = attempt.error or _scrambled_batch(attempt, self._given)
             if error is None:
                 return attempt
-            stalls = 0 if attempt.calls > progress[specs] else stalls + 1
+            stalls = 0 if attempt.calls > calls_before else stalls + 1
             rank = 1 if stalls > _PATIENCE else -attempt.calls
             for repaired in self._repairs(attempt, error):
-                if _key(repaired) not in queued:
-                    queued.add(_key(repaired))
-                    progress[repaired] = attempt.calls
-                    heapq.heappush(queue, (rank, stalls, len(queued), repaired))
+                heapq.heappush(queue, (rank, stalls, next(order), attempt.calls, repaired))
         return max(self.tried, key=lambda attempt: (attempt.error is None, attempt.calls))
 
     def _repairs(self, attempt: Attempt, error: str) -> Iterator[Specs]:
@@ -84,9 +86,6 @@ class Search:
             yield (replace(asked, name=specs[0].name),)
         if "batch size" in error and len(free) == len(specs):
             yield tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs)
-
-
-_PATIENCE = 6
 
 
 def _scrambled_batch(attempt: Attempt, given: dict[str, Spec]) -> str | None:

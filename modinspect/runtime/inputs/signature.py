@@ -9,6 +9,7 @@ from torch import jit, nn
 
 from modinspect.runtime import private
 from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.tree import is_cpp
 
 Kind = Literal["tensor", "tensors", "int", "float", "bool", "other"]
 
@@ -50,7 +51,7 @@ def signature_of(root: nn.Module, method: str) -> Signature:
         arguments = private.script_methods(root)[method].schema.arguments[1:]
         described = ", ".join(f"{argument.name}: {argument.type}" for argument in arguments)
         return Signature(f"{method}({described})", tuple(map(_script_argument, arguments)))
-    if hasattr(root, "cpp_module"):
+    if is_cpp(root):
         return _pybind_signature(getattr(root, method).__doc__ or "", method)
     try:
         python = getattr(root, "forward_signature", None) or inspect.signature(

@@ -9,6 +9,7 @@ from torch import nn
 from modinspect.errors import InspectError
 from modinspect.options import Options
 from modinspect.progress import progress
+from modinspect.runtime.loading import hub
 from modinspect.runtime.loading.code import load_code
 from modinspect.runtime.loading.files import load_file
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly, parse_device
@@ -31,17 +32,14 @@ def load(target: Any, options: Options) -> Loaded:
         raise InspectError(f"Expected a torch.nn.Module or a target, got {type(target).__name__}.")
 
     parsed = parse_target(str(target))
-    if options.model and not isinstance(parsed, Path):
+    if options.model and isinstance(parsed, Code):
         raise InspectError(f"--model is for a file of weights, and {target} is not one.")
+    if isinstance(parsed, Hub):
+        parsed = hub.download(parsed.repo, options)
     with seeded(options.seed), torch.inference_mode(False), progress(f"Loading {target}"):
-        if isinstance(parsed, Code):
-            loaded = load_code(parsed, options)
-        elif isinstance(parsed, Hub):
-            from modinspect.runtime.loading.hub import load_from_hub
-
-            loaded = load_from_hub(parsed.repo, options)
-        else:
-            loaded = load_file(parsed, options)
+        loaded = (
+            load_code(parsed, options) if isinstance(parsed, Code) else load_file(parsed, options)
+        )
     if device is not None and not options.fake:
         loaded.module.to(device)
     return loaded

@@ -21,6 +21,7 @@ from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
 from modinspect.runtime.drivers.fx import Program, scopes_of
 from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.inventory import entry_of
 from modinspect.runtime.loading.loaded import Loaded
 
 
@@ -85,7 +86,7 @@ def from_program(program: ExportedProgram) -> Loaded:
         module=root,
         format="pt2",
         inputs=example and Inputs(args=tuple(example[0]), kwargs=dict(example[1])),
-        constants=constants,
+        constants=tuple(entry_of(name, "constant", t) for name, t in constants.items()),
         fixed_mode=True,
     )
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from modinspect import formats
 from modinspect.errors import InspectError
+from modinspect.hub_folder import describes_model
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime.loading import hub, pickles, torchscript
@@ -27,7 +28,7 @@ def load_file(path: Path, options: Options) -> Loaded:
         stored = _inventory(path, options)
         pickles.refuse_dangerous(path, stored)
         return load_weights(load_code(code, options), path, stored, options)
-    if path.is_dir() and hub.describes_model(path):
+    if path.is_dir() and describes_model(path):
         return hub.load_folder(path, options)
 
     format = formats.identify(path)
@@ -43,7 +44,7 @@ def load_file(path: Path, options: Options) -> Loaded:
     if format in _PICKLES and (stored.modules or pickles.may_hide_a_model(stored)):
         return pickles.load_module(path, stored, options)
     pickles.refuse_dangerous(path, stored)
-    if hub.describes_model(path.parent):
+    if describes_model(path.parent):
         return hub.load_beside_config(path, stored, options)
     raise WeightsOnly(
         f"{path} holds weights and no code, so nothing ran.\n"
@@ -54,6 +55,6 @@ def load_file(path: Path, options: Options) -> Loaded:
 
 def _inventory(path: Path, options: Options) -> Inventory:
     stored = formats.read_inventory(path, options.key)
-    if not options.fake:
+    if not options.fake or stored.format == "torchscript":
         require_room(Census(stored.entries).totals().bytes)
     return stored

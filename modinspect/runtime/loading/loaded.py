@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from msgspec import Struct
-from torch import Tensor, jit, nn
+from torch import jit, nn
 
 from modinspect.errors import InspectError
 from modinspect.options import Options
-from modinspect.report.inventory import Inventory, Mismatch
+from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.runtime import private
 from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.inventory import entries_of, entry_of, modules_of
+from modinspect.runtime.inventory import entries_of, modules_of
 from modinspect.runtime.tree import Tree, type_name, unwrap
 
 
@@ -30,18 +30,17 @@ class Loaded(Struct, frozen=True, kw_only=True):
     stored: Inventory | None = None  # of the file that the weights came from
     inputs: Inputs | None = None  # those that came with the model
     mismatch: Mismatch | None = None
-    constants: dict[str, Tensor] = {}  # a graph's tensors that are no parameters or buffers
+    constants: tuple[Entry, ...] = ()  # a graph's tensors that are no parameters or buffers
     fixed_mode: bool = False  # a graph that train() and eval() cannot change
     through_wrappers: bool = False  # call DDP itself, with its collectives, not the model in it
     notes: tuple[str, ...] = ()
 
     def inventory(self, tree: Tree | None = None, *, gradients: bool = False) -> Inventory:
         tree = tree or Tree(self.module)
-        constants = [entry_of(name, "constant", t) for name, t in self.constants.items()]
         stored = self.stored
         return Inventory(
             format=self.format,
-            entries=(*entries_of(tree, gradients=gradients), *constants),
+            entries=(*entries_of(tree, gradients=gradients), *self.constants),
             modules=modules_of(tree),
             section=stored and stored.section,
             sections=stored.sections if stored else (),

@@ -47,9 +47,11 @@ def load_module(path: Path, stored: Inventory, options: Options) -> Loaded:
     return Loaded(module=found, format=stored.format, stored=stored, notes=stored.notes)
 
 
-def load_data(source: Path | IO[bytes], label: str, *, trust: bool = False) -> Any:
+def load_data(
+    source: Path | IO[bytes], label: str, *, trust: bool = False, device: str = "cpu"
+) -> Any:
     """Tensors in plain containers."""
-    return _load(source, label, Policy(), trust, "cpu")
+    return _load(source, label, Policy(), trust, device)
 
 
 def _refuse_unknown(path: Path, stored: Inventory, policy: Policy) -> None:

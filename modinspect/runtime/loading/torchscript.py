@@ -4,8 +4,6 @@ import io
 import zipfile
 from pathlib import Path
 
-from torch import Tensor
-
 from modinspect.errors import InspectError, describe
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
@@ -21,7 +19,8 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
     for source in options.imports:
         import_source(source)
     try:
-        module = load_marked(path, "meta" if options.fake else "cpu")
+        # Under --fake too: on the meta device, the constants in its code would lose their values.
+        module = load_marked(path, "cpu")
     except RuntimeError as error:
         hint = "\nIf a library defines that operator, add --import LIBRARY."
         unknown = "Unknown builtin op" in str(error) or "Unknown type name" in str(error)
@@ -35,14 +34,13 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
             stored,
         )
     frozen = not hasattr(module, "training")
-    note = "The module is frozen: its layers are inlined and its weights are constants."
     return Loaded(
         module=module,
         format="torchscript",
         stored=stored,
         inputs=_traced_inputs(path, options.method),
         fixed_mode=frozen or _has_record(path, "traced_inputs.pkl"),
-        notes=(note,) if frozen else (),
+        constants=tuple(entry for entry in stored.entries if entry.kind == "constant"),
     )
 
 
@@ -52,7 +50,7 @@ def _has_record(path: Path, name: str) -> bool:
 
 
 def _traced_inputs(path: Path, method: str) -> Inputs | None:
-    """torch writes them as a checkpoint within the archive, and has no call to read them back."""
+    """As meta tensors: torch stores their shapes, not their values, and has no call to read them."""
     if not _has_record(path, "traced_inputs.pkl"):
         return None
     checkpoint = io.BytesIO()
@@ -64,9 +62,7 @@ def _traced_inputs(path: Path, method: str) -> Inputs | None:
                     renamed = name.replace("traced_inputs", "data", 1)
                     repacked.writestr(f"archive/{renamed}", archive.read(record))
         checkpoint.seek(0)
-        arguments = load_data(checkpoint, "traced_inputs.pkl").get(method)
+        arguments = load_data(checkpoint, "traced_inputs.pkl", device="meta").get(method)
     except (InspectError, zipfile.BadZipFile):
         return None
-    if arguments is None:
-        return None
-    return Inputs(args=tuple(a.detach() if isinstance(a, Tensor) else a for a in arguments))
+    return None if arguments is None else Inputs(args=tuple(arguments))

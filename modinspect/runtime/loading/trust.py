@@ -42,6 +42,7 @@ _REVIEWED = {
     "torch.nn.parameter.UninitializedBuffer",
     "torch.nn.parameter.UninitializedParameter",
     "torch.nn.utils.rnn.PackedSequence",
+    "torch.utils.hooks.RemovableHandle",
     "torch.nn.utils.spectral_norm.SpectralNorm",
     "torch.nn.utils.spectral_norm.SpectralNormLoadStateDictPreHook",
     "torch.nn.utils.spectral_norm.SpectralNormStateDictHook",

@@ -1,0 +1,125 @@
+import json
+import sys
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import modinspect
+
+BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+SEQ2SEQ = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+SEQ2SEQ |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+SMALL = {
+    "GPT2LMHeadModel": {"n_embd": 16, "n_layer": 1, "n_head": 2},
+    "GPT2ForSequenceClassification": {"n_embd": 16, "n_layer": 1, "n_head": 2},
+    "T5ForConditionalGeneration": {"d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1},
+    "BertForMaskedLM": BERT,
+    "BertForMultipleChoice": BERT,
+    "BartForSequenceClassification": SEQ2SEQ,
+    "WhisperForConditionalGeneration": SEQ2SEQ | {"max_source_positions": 20},
+    "Wav2Vec2ForCTC": BERT | {"conv_dim": (8,) * 7},
+    "ViTForImageClassification": BERT | {"image_size": 48},
+    "CLIPModel": {"text_config": BERT, "vision_config": BERT | {"image_size": 64}},
+}
+
+
+def small(name):
+    cls = getattr(hf, name)
+    return cls(cls.config_class(**SMALL[name]))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_folder_traces_with_no_inputs(name, tmp_path):
+    model = small(name)
+    model.save_pretrained(tmp_path)
+    report = modinspect.trace(tmp_path)
+    assert (report.error, report.calls[0].type) == (None, name)
+    assert report.backward and report.totals.unique == model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "name", ["GPT2LMHeadModel", "T5ForConditionalGeneration", "BertForMaskedLM"]
+)
+def test_fake_gives_the_real_trace_from_a_config_alone(name, tmp_path):
+    small(name).save_pretrained(tmp_path)
+    real = modinspect.trace(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    fake = modinspect.trace(tmp_path, fake=True)
+    assert (fake.calls, fake.backward) == (real.calls, real.backward)
+    assert (fake.totals, fake.shared, fake.tensors) == (real.totals, real.shared, real.tensors)
+
+
+def test_a_weights_file_beside_a_config_needs_no_model(tmp_path):
+    model = small("GPT2LMHeadModel")
+    model.save_pretrained(tmp_path)
+    torch.save({"state_dict": model.state_dict()}, tmp_path / "step-100.pt")
+    for name in ("model.safetensors", "step-100.pt"):
+        report = modinspect.trace(tmp_path / name)
+        assert report.backward and report.totals.unique == model.num_parameters()
+
+
+def test_a_config_that_does_not_fit_its_weights(tmp_path):
+    small("GPT2LMHeadModel").save_pretrained(tmp_path)
+    assert "transformer.h.1." in modinspect.trace(tmp_path, init={"n_layer": 2}).error
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        {"architectures": ["Own"], "auto_map": {"AutoModel": "own.Own"}},
+        {"attn_implementation": "someone/kernel"},
+    ],
+)
+def test_remote_code_needs_trust(asks, tmp_path):
+    small("GPT2LMHeadModel").save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | asks))
+    (tmp_path / "own.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Own(transformers.GPT2Model): pass"
+    )
+    with pytest.raises(modinspect.InspectError, match="--trust"):
+        modinspect.trace(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    if "auto_map" in asks:
+        assert modinspect.trace(tmp_path, trust=True).calls[0].type == "Own"
+
+
+def test_an_absent_library_is_named(tmp_path, monkeypatch):
+    small("GPT2LMHeadModel").save_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(modinspect.InspectError, match=r"pip install transformers"):
+        modinspect.trace(tmp_path)
+
+
+@pytest.mark.parametrize("fake", [False, True])
+@pytest.mark.filterwarnings("ignore")
+def test_peft_shows_what_is_trainable(fake, tmp_path):
+    small("GPT2LMHeadModel").save_pretrained(tmp_path / "base")
+    base = hf.AutoModelForCausalLM.from_pretrained(str(tmp_path / "base"))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    model.save_pretrained(tmp_path / "adapter")
+    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    for target in (model, tmp_path / "adapter"):
+        report = modinspect.trace(target, fake=fake)
+        assert [row.name for row in report.tensors if row.trainable] == trainable
+        assert [row.name for row in report.tensors if row.has_grad] == trainable
+
+
+def test_mixtral_without_weights(tmp_path):
+    hf.MixtralConfig(architectures=["MixtralForCausalLM"], num_hidden_layers=2).save_pretrained(
+        tmp_path
+    )
+    report = modinspect.trace(tmp_path, fake=True)
+    layer = 8 * 3 * 4096 * 14336 + 8 * 4096 + 2 * 4096 * (4096 + 1024) + 2 * 4096
+    assert (report.error, report.totals.unique) == (None, 2 * layer + 2 * 32000 * 4096 + 4096)
+    assert all(row.has_grad for row in report.tensors if row.kind == "parameter")
+
+
+def test_llama_7b_without_weights(cli, tmp_path):
+    hf.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    model = cli("trace", tmp_path, "--fake", "--format", "json").model
+    assert (model["error"], model["totals"]["unique"]) == (None, 6_738_415_616)
+    assert len(model["backward"]) > 32 * 10

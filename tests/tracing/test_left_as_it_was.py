@@ -1,0 +1,120 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import modinspect
+
+
+class Restless(nn.Module):
+    """Changes all that it can in forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 4, max_norm=0.1)
+        self.norm, self.drop, self.fc = nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)
+        self.register_buffer("total", torch.zeros(4))
+        self.plain, self.runs, self.history = torch.zeros(1), 0, []
+
+    def forward(self, x):
+        x.add_(1)
+        self.runs += 1
+        self.history.append(random.random() + np.random.rand())
+        self.cache = self.total = self.total + 1
+        self.plain += 1
+        self.fc.weight.data.mul_(0.5)
+        self.fc.bias.data = self.fc.bias.data + 1
+        self.fc.register_forward_hook(lambda *_: None)
+        return self.fc(self.drop(self.norm(x + self.table(torch.tensor([0, 1])))))
+
+
+def state_of(model):
+    tensors = model.state_dict(keep_vars=True)
+    return {
+        "values": {name: tensor.tolist() for name, tensor in tensors.items()},
+        "objects": [(id(t), t.data_ptr(), id(t.grad)) for t in tensors.values()],
+        "gradients": [t.grad.tolist() for t in tensors.values() if t.grad is not None],
+        "modules": [(m.training, sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()],
+        "plain": (model.plain.tolist(), model.runs, list(model.history)),
+        "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[2]),
+    }
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "train"}, {"mode": "eval"}, {"fake": True}, {"cost": True}]
+)
+@pytest.mark.parametrize("width", [4, 5])
+def test_model_inputs_and_random_state(options, width):
+    model, x = Restless(), torch.zeros(2, width, requires_grad=True)
+    model.drop.eval()
+    model.fc.weight.grad = torch.ones(4, 4)
+    before = state_of(model)
+    report = modinspect.trace(model, x, **options)
+    assert (report.error is None) == (width == 4)
+    assert state_of(model) == before
+    assert x.grad is None and not x.any()
+
+
+def test_a_large_table_with_max_norm():
+    model = nn.Embedding(50_000, 100, max_norm=0.1)
+    before = model.weight.clone()
+    modinspect.trace(model, torch.tensor([1, 2]))
+    assert torch.equal(model.weight, before)
+
+
+def test_a_write_to_a_weight_too_large_to_copy_is_reported():
+    class Clips(nn.Linear):
+        def forward(self, x):
+            with torch.no_grad():
+                self.weight.clamp_(-0.01, 0.01)
+            return super().forward(x)
+
+    report = modinspect.trace(Clips(2500, 2000), torch.ones(1, 2500))
+    assert report.notes == ("The model wrote to weight, which stays changed.",)
+
+
+def test_an_optimizer_in_a_gradient_hook_does_not_step():
+    model, steps = nn.Linear(4, 4), []
+    model.weight.register_post_accumulate_grad_hook(steps.append)
+    modinspect.trace(model, torch.ones(2, 4))
+    assert steps == []
+    model(torch.ones(2, 4)).sum().backward()
+    assert len(steps) == 1
+
+
+def test_a_pending_backward_still_works():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    loss = model(torch.randn(3, 4)).square().sum()
+    modinspect.trace(model, torch.randn(3, 4))
+    loss.backward()
+    assert model[0].weight.grad is not None
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_backward_runs_whatever_the_callers_grad_mode(context):
+    model = nn.Linear(4, 4)
+    with context():
+        assert modinspect.trace(model, torch.ones(2, 4)).backward == (0,)
+        assert not torch.is_grad_enabled()
+
+
+def test_a_lazy_module_is_not_sized_by_a_guess():
+    model = nn.LazyLinear(3)
+    with pytest.raises(modinspect.InspectError, match="pass real inputs"):
+        modinspect.trace(model)
+    assert model.has_uninitialized_params()
+
+
+@pytest.mark.parametrize("keep_vars", [True, False])
+@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script])
+def test_unique_state_dict_has_a_tie_once(keep_vars, convert):
+    model = nn.Linear(1, 1, bias=False)
+    model.w1 = model.w2 = nn.Parameter(torch.ones(3))
+    model.empty1, model.empty2 = nn.Parameter(torch.ones(0)), nn.Parameter(torch.ones(0))
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    model = convert(model)
+    state = modinspect.unique_state_dict(model, keep_vars=keep_vars)
+    assert list(state) == [name for name in model.state_dict() if name != "w2"]
+    assert (state["w1"] is model.w1) is state["w1"].requires_grad is keep_vars
