@@ -59,7 +59,7 @@ class _Stopwatch:
                 self._cleanup.callback(gc.enable)
             self._zero = self._now()
             output = step.call(prepared)
-            self._hook_nodes(output, 0)
+            self._hook_nodes(output, 0, None)
             step.backward(output)
             self._turn_to(None)
         if step.error:
@@ -84,12 +84,12 @@ class _Stopwatch:
         if frame.recompute:
             first = self._recomputing.pop()
             if not self._recomputing:
-                self._hook_nodes(output, first)  # a reentrant checkpoint will run these
+                self._hook_nodes(output, first, frame.parent)  # a reentrant checkpoint runs these
                 self._turn_to(self._step.recorder.owner(private.running_node()))
 
-    def _hook_nodes(self, output: Any, first: int) -> None:
+    def _hook_nodes(self, output: Any, first: int, around: Frame | None) -> None:
         for node in nodes_between(all_tensors(output), first):
-            turn = partial(self._turn_to, self._step.recorder.owner(node))
+            turn = partial(self._turn_to, self._step.recorder.owner(node) or around)
             self._cleanup.enter_context(node.register_prehook(turn))
 
     def _turn_to(self, frame: Frame | None, _: Any = None) -> None:

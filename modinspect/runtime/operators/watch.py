@@ -5,9 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from torch import is_grad_enabled
+
 from modinspect.report.cost import Phase
 from modinspect.runtime.operators import private
-from modinspect.runtime.private import DispatchMode, FakeTensor, graph_task_id
+from modinspect.runtime.private import (
+    AccumulateGrad,
+    DispatchMode,
+    FakeTensor,
+    graph_task_id,
+    running_node,
+)
 from modinspect.runtime.recorder import Frame, Recorder
 
 Args = tuple[Any, ...]
@@ -55,6 +63,7 @@ class OperatorWatch(DispatchMode):
         self._after = after
         self._desugar = desugar
         self._saw_subclass = False
+        self._checkpointer: Frame | None = None
         self._only = only
         # By id, as hashing an operator runs Python.
         self._reported: set[int] = set()
@@ -76,12 +85,22 @@ class OperatorWatch(DispatchMode):
             return operator(*args, **kwargs)
 
         frame, phase = whose_work(self._recorder)
+        if phase == "backward":
+            frame = self._or_checkpointer(frame)
         for warn in self._before:
             warn(operator, args, kwargs, frame, phase)
         result = operator(*args, **kwargs)
         for tell in self._after:
             tell(operator, args, kwargs, result, frame, phase)
         return result
+
+    def _or_checkpointer(self, frame: Frame | None) -> Frame | None:
+        """A reentrant checkpoint makes its function's nodes in backward, outside every call."""
+        if frame is None:
+            return None if type(running_node()) is AccumulateGrad else self._checkpointer
+        if is_grad_enabled() and self._recorder.open_frame() is None:
+            self._checkpointer = frame
+        return frame
 
     def _sort(self, operator: Any) -> None:
         key, name = id(operator), operator_name(operator)

@@ -1,0 +1,77 @@
+import gc
+import itertools
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import modinspect
+from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, Tied, by_name
+
+
+class SlowBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(0.02)
+        return gradient
+
+
+def ends(span):
+    return round(span.start * 1e9), round((span.start + span.duration) * 1e9)
+
+
+def within(inner, spans):
+    start, end = ends(inner)
+    return any(first <= start and end <= last for first, last in map(ends, spans))
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (Residual(), torch.randn(2, 3, 5, 5)),
+        (torch.jit.script(Residual()), torch.randn(2, 3, 5, 5)),
+        (Tied(), torch.tensor([1, 2])),
+        (Checkpointed(True), torch.randn(2, 4)),
+        (EndsInLayer(False), torch.randn(2, 4)),
+    ],
+    ids=["eager", "scripted", "tied", "reentrant", "checkpoint"],
+)
+def test_spans_nest(model, x):
+    report = modinspect.trace(model, x, time=True)
+    assert {call.id for call in report.calls if call.time.backward} == set(report.backward)
+    for call in report.calls[1:]:
+        parent = report.calls[call.parent].time
+        assert within(call.time.forward, parent.backward if call.recompute else [parent.forward])
+        assert all(within(span, parent.backward) for span in call.time.backward)
+    children = [call.time for call in report.calls if call.parent == 0]
+    spans = sorted(ends(span) for each in children for span in (each.forward, *each.backward))
+    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
+    assert gc.isenabled()
+
+
+def test_time_goes_to_the_call_and_phase_that_took_it():
+    slow_forward = Apply(lambda x: time.sleep(0.02) or x * 2)
+    model = nn.Sequential(nn.Linear(2, 2), slow_forward, Apply(SlowBackward.apply))
+    calls = by_name(modinspect.trace(model, torch.ones(1, 2), time=True))
+    assert calls["1"].time.forward.duration >= 0.02
+    assert sum(span.duration for span in calls["2"].time.backward) >= 0.02
+
+
+def test_fake_tensors_are_not_timed():
+    report = modinspect.trace(nn.Linear(2, 2), torch.ones(1, 2), time=True, fake=True)
+    assert report.calls[0].time is None
+    assert "No time was measured: fake tensors compute nothing." in report.notes
+
+
+def test_a_model_that_runs_differently_each_time_is_not_timed():
+    layer, runs = nn.Linear(2, 2), itertools.count()
+    report = modinspect.trace(
+        Apply(lambda x: layer(x) if next(runs) else x), torch.ones(2), time=True
+    )
+    assert report.calls[0].time is None
+    assert any("other calls" in note for note in report.notes)
