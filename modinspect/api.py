@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from modinspect.errors import InspectError
 from modinspect.inspection import trace_model
 from modinspect.options import Options
-from modinspect.report.model import ParamsReport, TraceReport
+from modinspect.report.model import LintReport, ParamsReport, TraceReport
 
 if TYPE_CHECKING:
+    from modinspect.linting import Linter
     from modinspect.runtime.inputs import Inputs
 
 
@@ -36,6 +37,30 @@ def params(target: Any, *, load: bool = False, stats: bool = False, **options: A
     return ParamsReport(models=(report,))
 
 
+def lint(
+    target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> LintReport:
+    """Check a model or a target against the rules. Inputs are as for `trace`."""
+    return _linter(options).lint(_target(target, options), _options(options), _inputs(args, kwargs))
+
+
+def assert_clean(
+    target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> None:
+    """Raise AssertionError on findings at or above `fail_on`, or if the model cannot be checked."""
+    __tracebackhide__ = True
+    linter = _linter(options)
+    report = linter.lint(_target(target, options), _options(options), _inputs(args, kwargs))
+    if linter.failing(report) or report.error:
+        raise AssertionError("\n".join(filter(None, (str(report), report.error))))
+
+
+def _linter(options: dict[str, Any]) -> Linter:
+    from modinspect.linting import Linter
+
+    return Linter(**{name: options.pop(name) for name in Linter.KEYWORDS if name in options})
+
+
 def _target(target: Any, options: dict[str, Any]) -> Any:
     """`model=` is the model itself where there is no other, and `--model` beside a file."""
     if target is None:
@@ -43,7 +68,9 @@ def _target(target: Any, options: dict[str, Any]) -> Any:
     return os.fspath(target) if isinstance(target, os.PathLike) else target
 
 
-def _inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+def _inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs | None:
+    if type(args) is tuple and not args and not kwargs:
+        return None
     from modinspect.runtime.inputs import Inputs
 
     return Inputs(args=args if type(args) is tuple else (args,), kwargs=dict(kwargs or {}))

@@ -5,6 +5,10 @@ class InspectError(Exception):
     """The job could not be done. The message names the cause and the next step."""
 
 
+class Refused(InspectError):
+    """Loading would run a file's own Python, and the user has not said to trust it."""
+
+
 def describe(error: BaseException) -> str:
     """An exception in a few lines, without a traceback."""
     if isinstance(error, InspectError):

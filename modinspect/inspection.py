@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from modinspect import launch
 from modinspect.errors import InspectError, describe
 from modinspect.options import Options
 from modinspect.report.model import ModelReport
@@ -38,6 +39,7 @@ def target_name(target: Any) -> str:
     return os.fspath(target) if isinstance(target, str | os.PathLike) else type(target).__name__
 
 
+@launch.across_ranks
 def trace_model(
     target: Any, options: Options, inputs: Inputs | None = None, *, subtrees: bool = False
 ) -> ModelReport:

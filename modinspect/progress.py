@@ -4,13 +4,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from modinspect import launch
 from modinspect.render.escape import printable
 
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. Without a total, the bar pulses."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or launch.is_silent():
         yield lambda amount: None
         return
 

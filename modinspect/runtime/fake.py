@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError, describe
-from modinspect.runtime import private
+from modinspect.runtime import distributed, private
 from modinspect.runtime.drivers import script
 from modinspect.runtime.nested import all_tensors, map_tensors
 from modinspect.runtime.tree import Tree, is_cpp
@@ -20,6 +20,8 @@ Built = TypeVar("Built")
 
 
 def build_without_weights(build: Callable[[], Built]) -> Built:
+    if distributed.in_session():
+        return distributed.build_hollow(build)
     try:
         with torch.device("meta"):
             return build()
@@ -45,7 +47,8 @@ def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
     """Give the model fake tensors, ties kept, and return their mode. The state guard undoes it."""
     if any(map(is_cpp, tree.modules)):
         raise InspectError("--fake cannot replace the tensors of a C++ module. Run without it.")
-    existing = (t.fake_mode for _, _, t in tree.tensors() if isinstance(t, private.FakeTensor))
+    held = (distributed.local_part(tensor) for _, _, tensor in tree.tensors())
+    existing = (tensor.fake_mode for tensor in held if isinstance(tensor, private.FakeTensor))
     mode = next(existing, None) or private.FakeTensorMode(allow_non_fake_inputs=True)
     fakes: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -56,8 +59,8 @@ def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
 
     for module in tree.modules:
         if isinstance(module, jit.ScriptModule):
-            held = {k: v for k, v in script.attributes(module).items() if all_tensors(v)}
-            script.set_attributes(module, map_tensors(swap, held))
+            attributes = {k: v for k, v in script.attributes(module).items() if all_tensors(v)}
+            script.set_attributes(module, map_tensors(swap, attributes))
             continue
         for table in (private.own_parameters(module), private.own_buffers(module), vars(module)):
             for name, value in list(table.items()):
@@ -105,7 +108,7 @@ class _Stopgaps(private.DispatchMode):
         kwargs = kwargs or {}
         tensors = [value for value in args if isinstance(value, Tensor)]
         if tensors and all(type(tensor) is Tensor and tensor.dim() == 0 for tensor in tensors):
-            # A traced graph does its arithmetic on sizes with tensors, which must keep their values.
+            # A traced graph computes its sizes as tensors, which must keep their values.
             with private.outside_dispatch_modes():
                 return operator(*args, **kwargs)
         if operator is private.GROUPED_MATMUL and args[0].dtype != torch.bfloat16:

@@ -11,7 +11,7 @@ from torch import Tensor, jit, nn
 from modinspect.errors import InspectError, describe
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
-from modinspect.runtime import fake, private
+from modinspect.runtime import distributed, fake, private
 from modinspect.runtime.backward import BackwardPass, backward_roots
 from modinspect.runtime.drivers import cpp, eager, fx, script
 from modinspect.runtime.guard import Guard
@@ -55,6 +55,7 @@ class Step:
         self.device = self.loaded.device(self.tree, self.options)
         faked = self.options.fake or self.loaded.weightless(self.tree)
         with ExitStack() as stack:
+            self.traffic = stack.enter_context(distributed.watch(self))
             stack.enter_context(torch.inference_mode(False))
             self._guard = Guard(self.tree, values=not faked)
             stack.callback(self._restore)

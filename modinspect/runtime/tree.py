@@ -9,7 +9,7 @@ from torch.nn.cpp import ModuleWrapper
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from modinspect.report.tensors import Kind
-from modinspect.runtime import private
+from modinspect.runtime import distributed, private
 
 CONTAINERS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
@@ -112,7 +112,8 @@ def is_container(module: Any) -> bool:
 @cache
 def _plain_type_name(cls: type) -> str | None:
     special = issubclass(cls, jit.ScriptModule | LazyModuleMixin | ModuleWrapper)
-    return cls.__name__ if issubclass(cls, nn.Module) and not special else None
+    plain = issubclass(cls, nn.Module) and not special
+    return distributed.class_before_fsdp(cls).__name__ if plain else None
 
 
 @cache

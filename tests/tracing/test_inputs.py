@@ -41,7 +41,7 @@ GUESSES = {
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 def test_inputs_are_guessed_and_the_printed_guess_repeats_them(name, form, tmp_path):
     if form == "fake" and name in ("packed", "short context"):
-        return pytest.skip("only values show what these need")
+        pytest.skip("only values show what these need")
     build, expected = GUESSES[name]
     target, fake = build(), form == "fake"
     if form == "scripted":

@@ -62,9 +62,7 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
         covered.update(inside.names)
         where = tree.fqn(outer) or type_name(outer)
         if not hasattr(outer, "training"):
-            notes.append(
-                f"{where} is frozen: its layers are inlined and its weights are constants."
-            )
+            notes.append(f"{where} is frozen: its layers are inlined, its weights are constants.")
         try:
             twin = outer if outer in _marked else _marked_copy(outer)
         except RuntimeError as error:

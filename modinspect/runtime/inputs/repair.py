@@ -29,7 +29,10 @@ _PAST_A_TABLE = r"index out of range|out of bounds"
 _WANTS_IDS = r"Long|\bInt\b|int64|indices|integer|index tensor"
 _WANTS_BOOL = r"\b[Bb]ool(ean)?\b"
 _WANTS_FLOAT = r"Float|Half|Double|float"
-_WRONG_RANK = r"values to unpack|elements in a list|(tuple|list) index|too many indices|\d-?[dD]\b|dim|number of elements"
+_WRONG_RANK = (
+    r"values to unpack|elements in a list|(tuple|list) index|too many indices"
+    r"|\d-?[dD]\b|dim|number of elements"
+)
 
 
 def other_dtypes(spec: Spec, error: str) -> Iterator[Spec]:

@@ -23,7 +23,7 @@ from modinspect.runtime.tree import Tree, unwrap
 
 def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None) -> Inputs:
     """`given` is what a Python caller passed, which is used as it is."""
-    if given is not None and (given.args or given.kwargs):
+    if given is not None:
         return replace(given, kwargs=given.kwargs | options.value, movable=False)
     specs = [parse_spec(text) for text in options.input]
     loaded.method(options.method)

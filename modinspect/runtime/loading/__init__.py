@@ -51,6 +51,6 @@ def _live(loaded: Loaded, device: torch.device | None, options: Options) -> Load
     home = loaded.device()
     if device is not None and not options.fake and home.type != device.type:
         raise InspectError(
-            f"The model is on {home}, and inspection never moves it. Call .to({str(device)!r}) first."
+            f"The model is on {home}, and inspection never moves it. Call .to('{device}') first."
         )
     return loaded

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from modinspect.errors import InspectError, describe
+from modinspect.errors import InspectError, Refused, describe
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
@@ -27,7 +27,7 @@ from modinspect.runtime.loading.loaded import Loaded
 
 def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
     if not options.trust:
-        raise InspectError(
+        raise Refused(
             f"{path} is a torch.export archive. Loading one runs Python that it holds "
             "(guards, size expressions and pickled inputs), so it was not loaded.\n"
             "If you trust it, add --trust. `modinspect params` reads it and runs nothing."

@@ -7,6 +7,7 @@ from modinspect.errors import InspectError
 from modinspect.hub_folder import describes_model
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
+from modinspect.runtime import distributed
 from modinspect.runtime.loading import hub, pickles, torchscript
 from modinspect.runtime.loading.code import load_code
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
@@ -26,7 +27,7 @@ def load_file(path: Path, options: Options) -> Loaded:
                 f"--model takes file.py:name or package.module:name, but got {options.model}."
             )
         stored = _inventory(path, options)
-        pickles.refuse_dangerous(path, stored)
+        pickles.refuse_dangerous(path, stored, options)
         return load_weights(load_code(code, options), path, stored, options)
     if path.is_dir() and describes_model(path):
         return hub.load_folder(path, options)
@@ -43,7 +44,7 @@ def load_file(path: Path, options: Options) -> Loaded:
         raise InspectError(f"{path} was written by pickle.dump. Save the model with torch.save.")
     if format in _PICKLES and (stored.modules or pickles.may_hide_a_model(stored)):
         return pickles.load_module(path, stored, options)
-    pickles.refuse_dangerous(path, stored)
+    pickles.refuse_dangerous(path, stored, options)
     if describes_model(path.parent):
         return hub.load_beside_config(path, stored, options)
     raise WeightsOnly(
@@ -55,6 +56,6 @@ def load_file(path: Path, options: Options) -> Loaded:
 
 def _inventory(path: Path, options: Options) -> Inventory:
     stored = formats.read_inventory(path, options.key)
-    if not options.fake or stored.format == "torchscript":
+    if (not options.fake or stored.format == "torchscript") and not distributed.in_session():
         require_room(Census(stored.entries).totals().bytes)
     return stored

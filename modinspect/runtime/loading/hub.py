@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect import formats
-from modinspect.errors import InspectError
+from modinspect.errors import InspectError, Refused
 from modinspect.hub_folder import ADAPTER_CONFIG, CONFIG, describes_model, is_timm, read_config
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory, Mismatch
@@ -16,6 +16,7 @@ from modinspect.runtime.fake import build_without_weights
 from modinspect.runtime.loading.libraries import failing_as, fetch, library, quiet_transformers
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import require_room
+from modinspect.runtime.loading.pickles import refuse_dangerous
 from modinspect.runtime.loading.weights import load_weights
 from modinspect.sharing import Census
 from modinspect.wording import some
@@ -46,6 +47,7 @@ def load_folder(folder: Path, options: Options) -> Loaded:
     if options.fake:
         return _built(folder, options)
     stored = formats.read_inventory(folder, options.key)
+    refuse_dangerous(folder, stored, options)
     require_room(Census(stored.entries).totals().bytes)
     if is_timm(folder):
         return load_weights(_built(folder, options), folder, stored, options)
@@ -106,7 +108,7 @@ def _class_and_config(transformers: Any, folder: Path, options: Options) -> tupl
     remote = {} if stock and not options.trust else raw.get("auto_map") or {}
     if (remote or _names_a_kernel(raw)) and not options.trust:
         found = ", ".join(map(str, remote.values())) or "a kernel from the Hub"
-        raise InspectError(
+        raise Refused(
             f"{folder / CONFIG} asks to run its own code ({found}). If you trust it, add --trust."
         )
     config = transformers.AutoConfig.from_pretrained(

@@ -11,9 +11,10 @@ from typing import IO, Any
 import torch
 from torch import nn
 
-from modinspect.errors import InspectError, describe
+from modinspect.errors import InspectError, Refused, describe
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
+from modinspect.rules.pickle_names import dangerous
 from modinspect.runtime.loading.code import import_source, search_folder
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.trust import Policy
@@ -28,8 +29,13 @@ def may_hide_a_model(stored: Inventory) -> bool:
     return graph or not stored.entries
 
 
-def refuse_dangerous(path: Path, stored: Inventory) -> None:
+def refuse_dangerous(path: Path, stored: Inventory, options: Options) -> None:
     """Weights are read without unpickling, but a file like this should not pass in silence."""
+    if not options.trust and (found := dangerous(stored.pickle_globals)):
+        raise Refused(
+            f"{path} was not loaded: unpickling it would run {some(found)}.\n"
+            "If you trust the file, add --trust."
+        )
 
 
 def load_module(path: Path, stored: Inventory, options: Options) -> Loaded:
@@ -63,10 +69,10 @@ def _refuse_unknown(path: Path, stored: Inventory, policy: Policy) -> None:
         return
     command = f"modinspect trace {shlex.quote(str(path))}"
     lines = [f"{path} was not loaded: that would run {some(refused, 12)}."]
-    if not any(name.startswith(_GRAPH_MODULE) for name in refused) and stored.modules:
+    if stored.modules and not dangerous(refused) and not may_hide_a_model(stored):
         lines.append(f"If those are your classes, say where they are: {command} --import FILE.py")
     lines.append(f"If you trust the file to run its own Python: {command} --trust")
-    raise InspectError("\n".join(lines))
+    raise Refused("\n".join(lines))
 
 
 def _load(source: Path | IO[bytes], label: str, policy: Policy, trust: bool, device: str) -> Any:
@@ -80,7 +86,7 @@ def _load(source: Path | IO[bytes], label: str, policy: Policy, trust: bool, dev
                 return policy.imported(module, name) or super().find_class(module, name)
             found = policy.resolve(module, name)
             if found is None and module == "__main__":
-                raise InspectError(
+                raise Refused(
                     f"{label} needs {name} from the script that saved it. Add --import SCRIPT.py."
                 )
             if found is None:
@@ -98,7 +104,7 @@ def _load(source: Path | IO[bytes], label: str, policy: Policy, trust: bool, dev
     except InspectError:
         raise
     except PermissionError as error:
-        raise InspectError(
+        raise Refused(
             f"{label} was not loaded: that would run {error}.\nIf you trust the file, add --trust."
         ) from error
     except ImportError as error:

@@ -50,7 +50,7 @@ def _has_record(path: Path, name: str) -> bool:
 
 
 def _traced_inputs(path: Path, method: str) -> Inputs | None:
-    """As meta tensors: torch stores their shapes, not their values, and has no call to read them."""
+    """As meta tensors: torch stores only their shapes, and has no call to read them back."""
     if not _has_record(path, "traced_inputs.pkl"):
         return None
     checkpoint = io.BytesIO()

@@ -156,7 +156,7 @@ def _is_model_part(found: Any) -> bool:
 
 
 def _is_neighbour(module: ModuleType, source: ModuleType) -> bool:
-    """Whether it is the user's own code: imported already, from under the imported file's folder."""
+    """Whether it is the user's own code, imported already from under the source's folder."""
     file, home = getattr(module, "__file__", None), getattr(source, "__file__", None)
     if file is None or home is None or "-packages" in file or file.startswith(sys.base_prefix):
         return False

@@ -13,7 +13,7 @@ from modinspect.errors import InspectError, describe
 from modinspect.fitting import likely_renames, without_wrappers
 from modinspect.options import Options
 from modinspect.report.inventory import Entry, Inventory, Mismatch
-from modinspect.runtime import private
+from modinspect.runtime import distributed, private
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.tree import Tree, join, unwrap
@@ -43,7 +43,8 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
         missing = [name for name in wanted if name not in entries]
         unexpected = [name for name in entries if name not in wanted]
     else:
-        values = _values(fitting, path, stored, options)
+        whole = _values(fitting, path, stored, options)
+        values = {name: distributed.shard_like(t, wanted.get(name)) for name, t in whole.items()}
         missing, unexpected = _copy_into(model, values)
 
     filled = {id(wanted[name]) for name in entries if name in wanted}
@@ -124,4 +125,5 @@ def _conflicts(wanted: dict[str, Tensor], values: dict[str, Any]) -> tuple[tuple
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
+    first, second = distributed.local_part(first), distributed.local_part(second)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
