@@ -1,4 +1,4 @@
-"""Python's cycle collector, kept from walking a large model's records again and again."""
+"""Keeping Python's cycle collector out of work that makes many small records."""
 
 import gc
 from collections.abc import Iterator
@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def seldom_collected() -> Iterator[None]:
-    """For work that makes millions of objects and no garbage: collecting doubles its time."""
-    before = gc.get_threshold()
-    gc.set_threshold(5_000_000)
+def collector_paused() -> Iterator[None]:
+    """One full collection, once torch is imported, takes longer than tracing a thousand layers."""
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        if collecting:
+            gc.enable()

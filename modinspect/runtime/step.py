@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, jit, nn
 
 from modinspect.errors import InspectError, describe
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import distributed, fake, private
@@ -56,6 +57,7 @@ class Step:
         faked = self.options.fake or self.loaded.weightless(self.tree)
         with ExitStack() as stack:
             self.traffic = stack.enter_context(distributed.watch(self))
+            stack.enter_context(collector_paused())
             stack.enter_context(torch.inference_mode(False))
             self._guard = Guard(self.tree, values=not faked)
             stack.callback(self._restore)
