@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from modinspect import fitting, formats
+from modinspect import fitting, formats, launch
+from modinspect.garbage import collector_paused
 from modinspect.inspection import target_name
 from modinspect.options import Options
 from modinspect.progress import progress
@@ -17,6 +18,7 @@ from modinspect.targets import parse_target
 from modinspect.wording import some
 
 
+@launch.across_ranks
 def list_model(
     target: Any,
     options: Options,
@@ -27,10 +29,12 @@ def list_model(
 ) -> ModelReport:
     """`target` is a TARGET or a live module."""
     path = parse_target(target) if isinstance(target, str) else None
-    # Only a folder's config is built for --fake alone: loading a file might run a part of it.
-    if isinstance(path, Path) and not (load or options.model or (options.fake and path.is_dir())):
-        inventory = formats.read_inventory(path, options.key)
-        report = summarize(target, inventory, subtrees=subtrees)
+    # For --fake alone only a folder's config is built: loading a file might run a part of it.
+    builds = load or options.model or options.world_size
+    if isinstance(path, Path) and not (builds or (options.fake and path.is_dir())):
+        with collector_paused():
+            inventory = formats.read_inventory(path, options.key)
+            report = summarize(target, inventory, subtrees=subtrees)
     else:
         report, inventory = _built(target, options, subtrees)
     return _with_stats(report, inventory) if stats else report

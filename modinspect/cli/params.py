@@ -8,7 +8,7 @@ from typer import Argument, Option
 from modinspect.cli.command import CLEAN, FAILED, choose, command
 from modinspect.cli.flags import LOADING, RANKS, SHOWING
 from modinspect.cli.output import Output
-from modinspect.garbage import seldom_collected
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 
 
@@ -44,8 +44,7 @@ def params(
     resolved = resolve_targets(targets or [], options)
     output.refuse_to_overwrite(resolved)
     subtrees = tree or output.display.depth is not None or output.format == "html"
-    report = partial(list_model, load=load, stats=stats, subtrees=subtrees)
-    with seldom_collected():
-        models = report_each(resolved, report)
+    models = report_each(resolved, partial(list_model, load=load, stats=stats, subtrees=subtrees))
+    with collector_paused():
         output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
     return FAILED if any(model.error for model in models) else CLEAN

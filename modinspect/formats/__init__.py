@@ -12,7 +12,7 @@ from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.readers import reader_of
 from modinspect.formats.source import Source
-from modinspect.garbage import seldom_collected
+from modinspect.garbage import collector_paused
 from modinspect.report.inventory import Inventory
 
 
@@ -96,7 +96,7 @@ def _is_hugging_face(path: Path) -> bool:
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
-        with seldom_collected():
+        with collector_paused():
             yield
     except BadFile as error:
         raise InspectError(f"{path} {error}") from error
