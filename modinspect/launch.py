@@ -24,6 +24,11 @@ def under_torchrun() -> bool:
     return all(os.environ.get(name) for name in VARIABLES)
 
 
+def is_joined() -> bool:
+    """Whether this command runs as one of torchrun's ranks."""
+    return _job is not None
+
+
 def is_silent() -> bool:
     """Whether this is a rank that leaves the printing to rank 0."""
     return _job is not None and _job.rank != 0
@@ -56,7 +61,7 @@ def across_ranks(inspect: Callable[Arguments, ModelReport]) -> Callable[Argument
 
 
 def _check_plan(world_size: int, *, fake: bool) -> None:
-    if _job is not None:
+    if is_joined():
         raise InspectError("--world-size plans from one process. Run it without torchrun.")
     if not fake:
         raise InspectError(

@@ -3,10 +3,12 @@
 import inspect
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import typer
 
+from modinspect import launch
 from modinspect.assignments import parse_assignments
 from modinspect.cli.flags import FLAGS, format_flag
 from modinspect.cli.output import Output, complain, model_output_to_stderr, show_tracebacks
@@ -15,6 +17,7 @@ from modinspect.options import Options
 from modinspect.render import RENDERERS, Display
 
 CLEAN, FINDINGS, FAILED = 0, 1, 2
+_MOST_SECONDS = 1_000_000
 
 log = logging.getLogger("modinspect")
 
@@ -39,7 +42,11 @@ def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
                         path=given["path"],
                         display=Display(**_fields(Display, given)),
                     )
-                    code = _guarded(body, arguments, _options(given), output)
+                    options = _options(given)
+                    work = partial(_guarded, body, arguments, options, output)
+                    if launch.under_torchrun():
+                        launch.run_on_every_rank(work, options.device, options.timeout)
+                    code = work()
             except InspectError as error:
                 complain(str(error))
                 code = FAILED
@@ -68,7 +75,8 @@ def _guarded(
         # Python's own exit code for a crash is 1, which here would mean "findings".
         log.debug("", exc_info=True)
         hint = "" if isinstance(error, InspectError) else "\nAdd --verbose for the traceback."
-        raise InspectError(describe(error) + hint) from error
+        complain(describe(error) + hint)
+        return FAILED
 
 
 def _fields(record: type[Options | Display], given: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +93,11 @@ def _options(given: dict[str, Any]) -> Options:
         fields[name] = parse_assignments(f"--{name}", fields.get(name, ()))
     if "mode" in fields:
         fields["mode"] = choose("--mode", fields["mode"], ["train", "eval"])
+    if not 0 < fields.get("timeout", 1) <= _MOST_SECONDS:
+        raise InspectError(
+            f"--timeout takes seconds, above 0 and up to {_MOST_SECONDS:,}, "
+            f"but got {fields['timeout']:g}."
+        )
     return Options(**fields)
 
 

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from msgspec import Struct
 from msgspec.structs import replace
 
+from modinspect import launch
 from modinspect.errors import InspectError
 from modinspect.files import write_atomically
 from modinspect.options import Options
@@ -50,6 +51,8 @@ class Output(Struct, frozen=True, kw_only=True):
                 complain(model.error if named else f"{model.target}: {model.error}")
 
     def write(self, text: str) -> None:
+        if launch.is_silent():
+            return
         if self.path is not None and str(self.path) != "-":
             write_atomically(self.path, text)
             return
@@ -84,7 +87,8 @@ def _model_files(source: Path) -> list[Path]:
 
 
 def complain(message: str, label: str = "error") -> None:
-    print(f"{label}: " + "\n".join(printable_lines(message)), file=sys.stderr)
+    if not launch.is_silent():
+        print(f"{label}: " + "\n".join(printable_lines(message)), file=sys.stderr)
 
 
 @contextmanager

@@ -40,9 +40,13 @@ class Issued(Struct, frozen=True):
 class Trail(Struct, frozen=True, kw_only=True):
     """What one rank did in one step, or between two, as far as it got."""
 
+    root: str = ""  # its class
     parameters: dict[str, str] = {}  # name -> its shape, dtype and whether it is frozen
     calls: tuple[str, ...] = ()
     trained: tuple[str, ...] | None = None  # what the output depends on; None until forward ends
     collectives: tuple[Issued, ...] = ()
     blocked: bool = False  # in the last of its collectives
     error: str | None = None
+
+    def call_name(self, fqn: str) -> str:
+        return ".".join(filter(None, (self.root, fqn)))

@@ -1,6 +1,6 @@
 """The inventory of a live model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn.parameter import UninitializedTensorMixin
 
 from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, View
 from modinspect.report.tensors import Kind, ModuleInfo
-from modinspect.runtime import private
+from modinspect.runtime import distributed, private
 from modinspect.runtime.nested import dtype_name
 from modinspect.runtime.source import class_source
 from modinspect.runtime.tree import Tree, join, type_name
@@ -22,18 +22,21 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, t
 
 def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
     """`gradients` says that a backward pass has just run, from no gradients."""
-    entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tree.tensors()]
+    tensors: Iterable[tuple[str, Kind, Tensor]] = tree.tensors()
+    if sharded := distributed.stand_ins(tree):
+        tensors = ((name, kind, sharded.get(id(held), held)) for name, kind, held in tensors)
+    entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tensors]
     for fqn, module in tree.named:
         if "quantized" in type(module).__module__ or isinstance(module, torch.jit.ScriptModule):
             entries += [entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module)]
-    return tuple(entries)
+    return tuple(distributed.placed(entries))
 
 
 def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
     infos = []
     for module in tree.modules:
         fqn, *aliases = tree.names[id(module)]
-        file, line = class_source(type(module))
+        file, line = class_source(distributed.class_before_fsdp(type(module)))
         infos.append(
             ModuleInfo(fqn=fqn, type=type_name(module), aliases=(*aliases,), file=file, line=line)
         )
@@ -79,6 +82,9 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
         layout = str(tensor.layout).removeprefix("torch.")
         parts = private.sparse_parts(tensor.detach()) if "sparse" in layout else ()
         return replace(entry, layout=layout, nbytes=sum(part.nbytes for part in parts) or None)
+
+    if distributed.is_dtensor(tensor):
+        return distributed.sharded_entry(entry, tensor, _chunks)
 
     size = tensor.element_size()
     view = View(private.storage_id(tensor), tensor.storage_offset() * size, tensor.stride(), size)

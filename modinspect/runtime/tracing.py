@@ -1,5 +1,7 @@
 """From a target to the report of `trace`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -39,15 +41,31 @@ def misfit(loaded: Loaded) -> str | None:
 def trace_loaded(
     name: str, loaded: Loaded, inputs: Inputs, options: Options, *, subtrees: bool = False
 ) -> ModelReport:
+    trace = partial(_trace, name, loaded, inputs, options, subtrees)
+    if options.ops or options.cost or options.time:
+        from modinspect.runtime.operators.measuring import measure
+
+        return measure(loaded, inputs, options, trace)
+    return trace(lambda step, inputs: step.backward(step.forward(inputs)))
+
+
+def _trace(
+    name: str,
+    loaded: Loaded,
+    inputs: Inputs,
+    options: Options,
+    subtrees: bool,
+    run: Callable[[Step, Inputs], None],
+) -> ModelReport:
     with Step(loaded, options) as step:
         training = getattr(step.tree.modules[0], "training", None)
-        step.backward(step.forward(inputs))
+        run(step, inputs)
         report = summarize(name, step.inventory(), subtrees=subtrees)
     fit = fitting.explain(loaded.mismatch) if loaded.mismatch else ()
     return replace(
         report,
         error=step.error and "\n".join(filter(None, (step.error, inputs.advice))),
-        calls=step.recorder.calls(),
+        calls=(step.traffic or step.recorder).calls(),
         backward=step.backward_order,
         uncalled=() if step.error else step.uncalled(),
         notes=tuple(dict.fromkeys((*report.notes, *fit, *inputs.notes, *step.notes))),

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from modinspect.runtime.distributed import session
 from modinspect.runtime.distributed.hollow import build_hollow
-from modinspect.runtime.distributed.private import class_before_fsdp, local_part
-from modinspect.runtime.distributed.shards import shard_like
+from modinspect.runtime.distributed.private import class_before_fsdp, is_dtensor, local_part
+from modinspect.runtime.distributed.shards import placed, shard_like, sharded_entry
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,9 +26,12 @@ __all__ = [
     "build_hollow",
     "class_before_fsdp",
     "in_session",
+    "is_dtensor",
     "local_part",
     "on_any_rank",
+    "placed",
     "shard_like",
+    "sharded_entry",
     "stand_ins",
     "watch",
 ]
@@ -54,6 +57,7 @@ def stand_ins(tree: Tree) -> dict[int, Tensor]:
         return {}
     from modinspect.runtime.distributed import wrappers
 
+    wrappers.refuse_first_fsdp(tree)
     return wrappers.stand_ins(tree)
 
 

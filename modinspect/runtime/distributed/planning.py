@@ -2,17 +2,34 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from modinspect.errors import InspectError
+from modinspect.report.model import ModelReport
 from modinspect.runtime.distributed import collectives, private, session
+from modinspect.runtime.distributed.merging import with_ranks
+
+_NOT_SHARDED = (
+    "Nothing is sharded, so every rank holds the whole model. "
+    "To plan a sharded one, name a function that calls fully_shard or parallelize_module."
+)
+
+
+def plan(world_size: int, work: Callable[[], ModelReport]) -> ModelReport:
+    with _pretending(world_size):
+        report = with_ranks(work())
+    ranks, notes = report.ranks, report.notes
+    if ranks and report.totals and min(ranks.rank_bytes) == report.totals.bytes:
+        notes += (_NOT_SHARDED,) if world_size > 1 and not ranks.traffic else ()
+    return replace(report, notes=notes)
 
 
 @contextmanager
-def pretending(world_size: int) -> Iterator[None]:
+def _pretending(world_size: int) -> Iterator[None]:
     if dist.is_initialized():
         raise InspectError("--world-size needs a process group of its own, and one is running.")
     with ExitStack() as stack:

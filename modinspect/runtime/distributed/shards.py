@@ -1,21 +1,58 @@
 """Where the elements of a tensor lie, rank by rank."""
 
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import prod
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import Tensor
 
-from modinspect.report.inventory import View
+from modinspect.dtypes import ITEMSIZE
+from modinspect.report.inventory import Entry, View
 from modinspect.report.ranks import Placement
-from modinspect.runtime.distributed import private
-from modinspect.runtime.private import outside_dispatch_modes, storage_id
+from modinspect.runtime.distributed import private, session
+from modinspect.runtime.private import FakeTensor, outside_dispatch_modes, storage_id
 
 
-def placement_of(tensor: Any) -> Placement:
-    """Of a DTensor. This rank's bytes are measured, and the others' follow from the placements."""
+def sharded_entry(entry: Entry, tensor: Any, chunks: Callable[[Tensor], Iterator[Any]]) -> Entry:
+    """Complete the entry of a DTensor. To read it is a collective, for every rank to join."""
+    local = private.local_part(tensor)
+    # Two DTensors over the same local elements, placed alike, are over the same global ones.
+    storage = storage_id(local), local.storage_offset(), tensor.placements, entry.shape
+    hollow = local.is_meta or isinstance(local, FakeTensor)
+    return replace(
+        entry,
+        view=View(storage, 0, tensor.stride(), tensor.element_size()),
+        placement=_placement(tensor),
+        layout="meta" if local.is_meta else None,
+        read=None if hollow else lambda: chunks(tensor.detach().full_tensor()),
+    )
+
+
+def placed(entries: list[Entry]) -> list[Entry]:
+    """Among ranks, a plain tensor is replicated: every rank has built its own."""
+    if session.current is None:
+        return entries
+    world_size = session.current.world_size
+
+    def replicated(entry: Entry) -> Entry:
+        if entry.placement is not None or entry.shape is None:
+            return entry
+        nbytes = entry.nbytes or prod(entry.shape) * ITEMSIZE.get(entry.dtype or "", 0)
+        held = (nbytes,) * world_size
+        return replace(
+            entry,
+            placement=Placement(placements=("Replicate",), mesh=(world_size,), rank_bytes=held),
+        )
+
+    return list(map(replicated, entries))
+
+
+def _placement(tensor: Any) -> Placement:
+    """This rank's bytes are measured, and the others' follow from the placements."""
     mesh = tensor.device_mesh
     cuts = [
         (axis, placement.dim)
@@ -31,20 +68,6 @@ def placement_of(tensor: Any) -> Placement:
     held[dist.get_rank()] = private.local_part(tensor).numel() * tensor.element_size()
     names = tuple(map(_name, tensor.placements))
     return Placement(placements=names, mesh=tuple(mesh.shape), rank_bytes=tuple(held))
-
-
-def replicated(nbytes: int, world_size: int) -> Placement:
-    """Of a plain tensor: every rank has built its own."""
-    return Placement(
-        placements=("Replicate",), mesh=(world_size,), rank_bytes=(nbytes,) * world_size
-    )
-
-
-def global_view(tensor: Any) -> View:
-    """Two DTensors over the same local elements, placed alike, are over the same global ones."""
-    local = private.local_part(tensor)
-    storage = storage_id(local), local.storage_offset(), tensor.placements, tuple(tensor.shape)
-    return View(storage, 0, tensor.stride(), tensor.element_size())
 
 
 def shard_like(whole: Tensor, model_tensor: Any) -> Tensor:

@@ -16,6 +16,11 @@ from modinspect.runtime.distributed.traffic import Traffic
 if TYPE_CHECKING:
     from modinspect.runtime.step import Step
 
+_NEVER_REDUCED = (
+    "DDP did not reduce the gradients. It waits for every trainable parameter to get one: "
+    "`modinspect lint` names those that do not."
+)
+
 
 @contextmanager
 def distributed_step(step: Step) -> Iterator[Traffic]:
@@ -25,6 +30,7 @@ def distributed_step(step: Step) -> Iterator[Traffic]:
     ddps = list(filter(private.is_ddp, tree.wrappers)) if ours else []
     if step.options.fake:
         _refuse_real_shards(step, under_ddp=bool(ddps))
+    through_ddp = ddps and not any(map(wrappers.has_reduced, ddps))
     traffic = Traffic(step.recorder)
     with ExitStack() as stack:
         stack.enter_context(wrappers.fsdp_at_rest(tree))
@@ -32,13 +38,15 @@ def distributed_step(step: Step) -> Iterator[Traffic]:
             stack.enter_context(ours.lockstep.step(step))
         if ddps:
             step.loaded = replace(step.loaded, through_wrappers=True)
-            stack.enter_context(wrappers.ddp_reducing_once(tree, lambda: step.backward_order))
+            stack.enter_context(wrappers.ddp_reducing_once(tree, lambda: bool(step.backward_order)))
             if step.options.fake and any(
                 ddp.find_unused_parameters or ddp.static_graph for ddp in ddps
             ):
                 stack.enter_context(RealBookkeeping())
         stack.enter_context(collectives.watching(traffic.note))
         yield traffic
+        if through_ddp and step.ran_backward and not traffic.has_backward():
+            step.notes.append(_NEVER_REDUCED)
 
 
 def _refuse_real_shards(step: Step, *, under_ddp: bool) -> None:

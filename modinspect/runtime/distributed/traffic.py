@@ -41,6 +41,9 @@ class Traffic:
         collective = Collective(name=request.name, phase=phase, bytes=request.bytes)
         self._seen.append(_Seen(collective, frame, modules, len(self._recorder.frames)))
 
+    def has_backward(self) -> bool:
+        return any(seen.collective.phase == "backward" for seen in self._seen)
+
     def calls(self) -> tuple[Call, ...]:
         """The recorder's calls, with their collectives."""
         calls = self._recorder.calls()

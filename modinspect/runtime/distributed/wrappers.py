@@ -1,6 +1,6 @@
 """FSDP and DDP keep state from step to step. Each inspected step starts and ends without any."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
@@ -46,8 +46,12 @@ def fsdp_at_rest(tree: Tree) -> Iterator[None]:
             private.rest_fsdp(module)
 
 
+def has_reduced(ddp: Any) -> bool:
+    return ddp in _reduced
+
+
 @contextmanager
-def ddp_reducing_once(tree: Tree, went_backward: Any) -> Iterator[None]:
+def ddp_reducing_once(tree: Tree, went_backward: Callable[[], bool]) -> Iterator[None]:
     """After one backward pass DDP is stepped over.
 
     Its second step would rebuild the buckets, or raise about the unused parameter that lint has yet
@@ -57,7 +61,7 @@ def ddp_reducing_once(tree: Tree, went_backward: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for ddp in wrappers:
             stack.callback(private.rest_ddp, ddp)
-            if ddp in _reduced:
+            if has_reduced(ddp):
                 vars(ddp)["forward"] = ddp.module
                 stack.callback(vars(ddp).pop, "forward")
         yield
