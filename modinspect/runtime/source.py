@@ -6,6 +6,7 @@ import re
 import sys
 from functools import cache
 from pathlib import Path
+from traceback import StackSummary
 from types import FunctionType
 
 
@@ -18,6 +19,15 @@ def is_installed(cls: type) -> bool:
     """Whether the class comes from a library, and so is not the user's to edit."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     return file is None or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def user_line(stack: StackSummary) -> str | None:
+    """The innermost place in the user's own code, such as `model.py:12`."""
+    not_theirs = ("<", str(Path(__file__).parents[1]), sys.base_prefix + os.sep + "lib")
+    for frame in reversed(stack):
+        if "-packages" not in frame.filename and not frame.filename.startswith(not_theirs):
+            return f"{os.path.relpath(frame.filename)}:{frame.lineno}"
+    return None
 
 
 @cache

@@ -1,6 +1,7 @@
 """One recorded forward and backward pass, which leaves the model as it was."""
 
 import logging
+import traceback
 import warnings
 from contextlib import ExitStack
 from typing import Any, Self
@@ -22,6 +23,7 @@ from modinspect.runtime.naming import Names
 from modinspect.runtime.nested import map_tensors
 from modinspect.runtime.randomness import seeded
 from modinspect.runtime.recorder import Frame, Recorder
+from modinspect.runtime.source import user_line
 from modinspect.runtime.tree import Tree, is_container, type_name
 
 log = logging.getLogger("modinspect")
@@ -159,7 +161,8 @@ class Step:
             raise error
         cause = fake.explain(error) if self.fake_mode is not None else describe(error)
         self.exception, self.failed_frame = error, frame
-        self.error = f"{self.label(frame)} {how}: {cause}"
+        line = user_line(traceback.extract_tb(error.__traceback__))
+        self.error = f"{self.label(frame)} {how}: {cause}" + (f"\n  at {line}" if line else "")
         if frame is not None:
             frame.error = cause
 

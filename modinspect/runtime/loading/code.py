@@ -4,7 +4,6 @@ import difflib
 import importlib
 import importlib.util
 import inspect
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from modinspect.runtime.fake import build_without_weights
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import stop_before_memory_runs_out
+from modinspect.runtime.source import user_line
 from modinspect.targets import Code
 
 
@@ -159,18 +159,9 @@ def _user_code(doing: str) -> Iterator[None]:
             'Put the script\'s work under `if __name__ == "__main__":`.'
         ) from error
     except Exception as error:
-        raise InspectError(f"{doing} failed{_where(error)}: {describe(error)}") from error
-
-
-def _where(error: Exception) -> str:
-    ours = str(Path(__file__).parents[2])
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        library = "-packages" in frame.filename or frame.filename.startswith(
-            ("<", ours, sys.base_prefix)
-        )
-        if not library:
-            return f" at {os.path.relpath(frame.filename)}:{frame.lineno}"
-    return ""
+        line = user_line(traceback.extract_tb(error.__traceback__))
+        where = f" at {line}" if line else ""
+        raise InspectError(f"{doing} failed{where}: {describe(error)}") from error
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import nn
 from modinspect.runtime import private
 
 # Packages whose module classes, enums and dataclasses are safe to build.
-_MODEL_PACKAGES = ("torch.nn", "torch.ao.nn", "torchvision", "timm")
+_MODEL_PACKAGES = ("torch.nn", "torch.ao.nn", "torch.ao.quantization.stubs", "torchvision", "timm")
 
 _ACTIVATIONS = """
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid log_softmax
@@ -69,6 +69,8 @@ _REVIEWED = {
             "SSDMatcher",
         )
     ),
+    "torchvision.models.optical_flow.raft._pass_through_h",
+    "torchvision.ops.boxes.box_iou",
     "torchvision.ops.poolers.LevelMapper",
     "timm.models._features.FeatureInfo",
     "timm.models._features.FeatureHooks",
@@ -130,7 +132,7 @@ class Policy:
 def _checked_getattr(owner: Any, name: str) -> Any:
     if getattr(owner, "__name__", "") == "_VariableFunctionsClass" and name in _ACTIVATIONS:
         return getattr(owner, name)
-    if isinstance(owner, nn.Module) and (name in _SAFE_METHODS or name == "forward"):
+    if isinstance(owner, nn.Module) and (name in _SAFE_METHODS or name.startswith("forward")):
         return getattr(owner, name)
     raise PermissionError(f"getattr(..., {name!r})")
 
