@@ -48,6 +48,13 @@ class _Start(torch.autograd.Function):
         return None, *ctx.begin()
 
 
+def _run_backward(roots: list[Tensor], begin: Callable[[], list[Tensor]]) -> None:
+    start = _Start.apply(begin, *roots)  # type: ignore[no-untyped-call]
+    with torch.autograd.set_multithreading_enabled(False):
+        # The model may hold part of the graph, which must outlive this pass.
+        start.backward(retain_graph=True)
+
+
 class BackwardPass:
     """Asks autograd once for the order that it plans, rather than hooking every node.
 
@@ -69,14 +76,12 @@ class BackwardPass:
             self._task, self._planned = private.graph_task_id(), private.planned_nodes()
             for node in self._planned:
                 if type(node) is private.AccumulateGrad:
-                    self._on_leaf(node.variable)  # type: ignore[attr-defined]
+                    self._on_leaf(node.variable)
             return cotangents
 
         self._recorder.listeners.append(self)
         try:
-            with torch.autograd.set_multithreading_enabled(False):
-                # The model may hold part of the graph, which must outlive this pass.
-                _Start.apply(begin, *roots).backward(retain_graph=True)
+            _run_backward(roots, begin)
         finally:
             self._recorder.listeners.remove(self)
 
@@ -100,8 +105,7 @@ class BackwardPass:
         with ExitStack() as hooks, suppress(Exception):
             for node in nodes_between(roots):
                 hooks.enter_context(node.register_prehook(lambda _, n=node: started.append(n)))
-            with torch.autograd.set_multithreading_enabled(False):
-                _Start.apply(lambda: cotangents, *roots).backward(retain_graph=True)
+            _run_backward(roots, lambda: cotangents)
             started.append(None)
         del self._recorder.frames[frames:]
         self._nested = nested
@@ -119,7 +123,7 @@ class BackwardPass:
                 node.register_prehook(partial(self._ran_nested, self._recorder.owner(node)))
                 for earlier, _ in node.next_functions:
                     if type(earlier) is private.AccumulateGrad:
-                        self._on_leaf(earlier.variable)  # type: ignore[attr-defined]
+                        self._on_leaf(earlier.variable)
 
     def _ran_nested(self, frame: Frame | None, gradients: Any) -> None:
         self._nested[self._outer_node].append(frame)

@@ -82,7 +82,8 @@ def as_fake(mode: Any, tensor: Tensor, device: torch.device) -> Tensor:
             hollow = mode.from_tensor(tensor.detach())
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(hollow, tensor.requires_grad)
-    return hollow.requires_grad_(tensor.requires_grad)
+    hollow.requires_grad_(tensor.requires_grad)
+    return hollow
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, jit, nn
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from modinspect.runtime import private
 from modinspect.runtime.drivers import script
-from modinspect.runtime.tree import Tree, is_cpp
+from modinspect.runtime.tree import Tree, is_cpp, own_tensors
 
 _CONTAINERS = frozenset({dict, OrderedDict, defaultdict, set, list, deque})
 _PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -26,7 +26,7 @@ class Guard:
         self.lazy = [
             tree.fqn(module)
             for module in tree.modules
-            if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+            if isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
         ]
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._empty: list[Any] = []
@@ -149,7 +149,6 @@ class _Values:
 def _has_values(tensor: Tensor) -> bool:
     return (
         type(tensor) in _PLAIN_TENSORS
-        and not isinstance(tensor, UninitializedTensorMixin)
         and tensor.layout == torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_inference())
         and tensor.numel() > 0

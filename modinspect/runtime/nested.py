@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from modinspect.report.calls import Value
 
@@ -94,7 +94,7 @@ def value_of(tensor: Tensor, name: str | None = None) -> Value:
 
 def shape_of(tensor: Tensor) -> tuple[int | None, ...]:
     """None stands for a ragged or unknown size."""
-    if isinstance(tensor, UninitializedTensorMixin):
+    if is_lazy(tensor):
         return (None,)
     if tensor.is_nested and tensor.layout == torch.strided:
         return (tensor.size(0), *[None] * (tensor.dim() - 1))

@@ -33,7 +33,7 @@ running_node: Callable[[], Any] = need("torch._C:_current_autograd_node")
 graph_task_id: Callable[[], int] = need("torch._C:_current_graph_task_id")
 # Only from inside a backward pass that runs with multithreading off.
 planned_nodes: Callable[[], list[Any]] = need("torch._C:_current_graph_task_execution_order")
-AccumulateGrad: type = need("torch._C:_functions.AccumulateGrad")
+AccumulateGrad: Any = need("torch._C:_functions.AccumulateGrad")
 
 
 def in_backward() -> bool:
@@ -128,6 +128,8 @@ def compiler_is_loaded() -> bool:
 
 
 # TorchScript
+
+optimized_execution: Any = need("torch.jit:optimized_execution")
 
 
 def script_core(module: Any) -> Any:

@@ -54,7 +54,7 @@ class Frame:
     def call(self) -> Call:
         return Call(
             id=self.id,
-            parent=self.parent and self.parent.id,
+            parent=self.parent.id if self.parent else None,
             fqn=self.fqn,
             type=self.type,
             recompute=self.recompute,

@@ -1,6 +1,6 @@
 """A model's registered modules and tensors, under the user's own names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -109,14 +109,17 @@ def is_container(module: Any) -> bool:
     )
 
 
-@cache
-def _plain_type_name(cls: type) -> str | None:
+def _find_plain_type_name(cls: type) -> str | None:
     special = issubclass(cls, jit.ScriptModule | LazyModuleMixin | ModuleWrapper)
     plain = issubclass(cls, nn.Module) and not special
     return distributed.class_before_fsdp(cls).__name__ if plain else None
 
 
-@cache
-def _wrapped_child(cls: type) -> str | None:
+def _find_wrapped_child(cls: type) -> str | None:
     names = (f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__)
     return next((private.WRAPPERS[name] for name in names if name in private.WRAPPERS), None)
+
+
+# Both are asked of every module on every walk.
+_plain_type_name: Callable[[type], str | None] = cache(_find_plain_type_name)
+_wrapped_child: Callable[[type], str | None] = cache(_find_wrapped_child)

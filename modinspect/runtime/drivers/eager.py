@@ -72,8 +72,12 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
             late_hooks.pop(frame).remove()
         recorder.exit(output, error)
 
+    def remove_late_hooks() -> None:
+        for handle in late_hooks.values():
+            handle.remove()
+
     with ExitStack() as hooks:
-        hooks.callback(lambda: [handle.remove() for handle in late_hooks.values()])
+        hooks.callback(remove_late_hooks)
         hooks.enter_context(register_module_forward_pre_hook(entered))
         hooks.enter_context(register_module_forward_hook(exited, always_call=True))
         yield

@@ -76,7 +76,7 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
 
     _watched.update(running)
     try:
-        with jit.optimized_execution(False):
+        with private.optimized_execution(False):
             yield
     finally:
         for key in running:

@@ -115,7 +115,7 @@ class Guesser:
 
     def _around_given(self, guessed: dict[str, Spec], template: Spec) -> Specs:
         """The user's specs with a dtype each, then the guessed ones in the user's batch size."""
-        specs = []
+        specs: list[Spec] = []
         for name, spec in self._given.items():
             fits = len(spec.shape) <= len(template.shape) and not specs
             whole = WHOLE_NUMBERS.search(name) or (fits and template.dtype == "int64")

@@ -39,7 +39,7 @@ class Signature(Struct, frozen=True):
 
     def arrange(self, named: dict[str, Any]) -> Inputs:
         """By position as far as there is no gap, as most callers would pass them."""
-        rest, args = dict(named), []
+        rest, args = dict(named), list[Any]()
         names = self.positional()
         while (name := names[len(args)] if len(args) < len(names) else str(len(args))) in rest:
             args.append(rest.pop(name))

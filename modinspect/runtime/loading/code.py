@@ -30,8 +30,7 @@ def load_code(code: Code, options: Options) -> Loaded:
     spec = f"{code.source}:{code.name}"
     for source in options.imports:
         import_source(source)
-    source = import_source(code.source)
-    named = _attribute(source, code)
+    named = _attribute(import_source(code.source), code)
     if isinstance(named, nn.Module) or not callable(named):
         if options.init:
             raise InspectError(f"--init is for a class or a function, and {spec} is already built.")

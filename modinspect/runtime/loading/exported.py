@@ -57,7 +57,7 @@ def from_program(program: ExportedProgram) -> Loaded:
 
     root = type(types[""], (_Exported,), {"__module__": __name__})(program)
     constants: dict[str, Tensor] = {}
-    tied: dict[Any, Tensor] = {}
+    tied: dict[Any, Any] = {}
     for spec in program.graph_signature.input_specs:
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             assert spec.target is not None

@@ -42,9 +42,9 @@ class Loaded(Struct, frozen=True, kw_only=True):
             format=self.format,
             entries=(*entries_of(tree, gradients=gradients), *self.constants),
             modules=modules_of(tree),
-            section=stored and stored.section,
+            section=stored.section if stored else None,
             sections=stored.sections if stored else (),
-            file_bytes=stored and stored.file_bytes,
+            file_bytes=stored.file_bytes if stored else None,
             declared_ties=stored.declared_ties if stored else (),
             notes=self.notes,
         )

@@ -47,7 +47,7 @@ def load_module(path: Path, stored: Inventory, options: Options) -> Loaded:
         _refuse_unknown(path, stored, policy)
     found = _load(path, str(path), policy, options.trust, "meta" if options.fake else "cpu")
     for key in stored.section_path:
-        found = found[key] if isinstance(found, dict | list | tuple) else getattr(found, str(key))
+        found = found[key] if hasattr(found, "__getitem__") else getattr(found, str(key))
     if not isinstance(found, nn.Module):
         raise WeightsOnly(f"{path} holds no model: it is a {type(found).__name__}.", stored)
     return Loaded(module=found, format=stored.format, stored=stored, notes=stored.notes)
