@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from modinspect import formats, inspection
 from modinspect.baselines import Snapshot, snapshot_of
 from modinspect.errors import InspectError
+from modinspect.hub_folder import describes_model
 from modinspect.options import Options
 from modinspect.summary import summarize
 from modinspect.targets import parse_target
@@ -18,16 +19,23 @@ def take_snapshot(target: str, options: Options, *, static: bool = False) -> Sna
         if static:
             raise InspectError(f"--static runs nothing, and {options.model or target} is code.")
         return run_for_snapshot(target, options)
+    if not static and parsed.is_dir() and describes_model(parsed):
+        return _run_file(target, options)
     inventory = formats.read_inventory(parsed, options.key)
-    if not static and (inventory.modules or inventory.format == "huggingface"):
-        try:
-            return run_for_snapshot(target, options)
-        except InspectError as error:
-            hint = "For a snapshot without the call order, which runs nothing, add --static."
-            raise InspectError(f"{error}\n{hint}") from error
+    is_graph = any(name.startswith("torch.fx.") for name in inventory.pickle_globals)
+    if not static and (inventory.modules or is_graph):
+        return _run_file(target, options)
     if not inventory.entries and not inventory.modules:
         raise InspectError(f"{target} holds no tensors.")
     return snapshot_of(summarize(target, inventory))
+
+
+def _run_file(target: str, options: Options) -> Snapshot:
+    try:
+        return run_for_snapshot(target, options)
+    except InspectError as error:
+        hint = "For a snapshot without the call order, which runs nothing, add --static."
+        raise InspectError(f"{error}\n{hint}") from error
 
 
 def run_for_snapshot(target: str, options: Options) -> Snapshot:

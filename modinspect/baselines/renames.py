@@ -95,7 +95,8 @@ def _pair(olds: list[Parts], news: list[Parts]) -> Iterator[tuple[Parts, Parts]]
     for likeness in _likenesses(olds, news):
         if not olds or not news:
             return
-        partners, paired = _grouped(news, likeness), {}
+        partners = _grouped(news, likeness)
+        paired: dict[Parts, Parts] = {}
         for common, group in _grouped(olds, likeness).items():
             if len(group) == len(others := partners.get(common, [])):
                 paired.update(_in_order(group, others))

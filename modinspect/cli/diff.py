@@ -7,7 +7,7 @@ from typer import Argument, Option
 from modinspect.cli.command import CLEAN, FINDINGS, command
 from modinspect.cli.flags import RUNNING
 from modinspect.cli.output import Output
-from modinspect.garbage import seldom_collected
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 
 
@@ -25,7 +25,7 @@ def diff(
     from modinspect.diffing import diff_targets
 
     output.refuse_to_overwrite([(before, options), (after, options)])
-    with seldom_collected():
+    with collector_paused():
         report = diff_targets(before, after, options, values=values)
         output.show(report)
     return FINDINGS if report.changes else CLEAN

@@ -58,4 +58,4 @@ def _to_baselines(targets: list[tuple[str, Options]], output: Output) -> list[Ou
         raise InspectError(
             f"Several models have the baseline {shared}. Name one, or give each its own."
         )
-    return [path and replace(output, path=path) for path in paths]
+    return [replace(output, path=path) if path else None for path in paths]
