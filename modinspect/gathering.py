@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import replace
 
-from modinspect import formats
+from modinspect import formats, launch
 from modinspect.baselines import read_snapshot
 from modinspect.config import Config
-from modinspect.errors import InspectError, describe
+from modinspect.errors import InspectError, Refused, describe
 from modinspect.inspection import target_name
-from modinspect.options import Options
+from modinspect.options import Mode, Options
 from modinspect.report.inventory import Inventory
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
@@ -76,12 +76,28 @@ def gather(
             raise
         log.debug("", exc_info=True)
         # Like weights without their code, unless the user has tried to supply it.
-        if "--trust" in str(error) and not options.imports:
+        if isinstance(error, Refused) and not options.imports:
             how = "--trust" if stored.format == "pt2" else "--import FILE.py or --trust"
             return unbuilt(stored, f"loading the file would run its own Python; add {how}")
         return unbuilt(stored, "the model could not be loaded", describe(error))
 
-    seen, inventory, report = examine(name, loaded, options, inputs, questions, baseline)
+    traced = None
+    if baseline is not None and baseline.calls is not None:
+        mode = next((mode for mode in get_args(Mode) if mode == baseline.mode), options.mode)
+        traced = replace(options, mode=mode, backward=False)
+    seen, ran = examine(loaded, options, inputs, questions, traced)
+    # After the runs, which give a lazy module its shapes.
+    inventory = loaded.inventory()
+    counted = summarize(name, inventory)
+    report = replace(
+        counted,
+        error=ran.error,
+        calls=ran.calls,
+        backward=ran.backward,
+        uncalled=ran.uncalled,
+        run=ran.run,
+        notes=tuple(dict.fromkeys(counted.notes + ran.notes)),
+    )
     return Facts(
         inventory=inventory,
         report=report,
@@ -91,6 +107,7 @@ def gather(
         against=options.model,
         mismatch=loaded.mismatch,
         seen=seen,
+        among_ranks=launch.is_joined(),
     )
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import replace
 
+from modinspect import launch
 from modinspect.config import Config, load_config
 from modinspect.errors import InspectError
 from modinspect.gathering import STATIC, gather
@@ -20,6 +21,7 @@ from modinspect.report.findings import Finding, Severity, Skipped
 from modinspect.report.model import LintReport, ModelReport
 from modinspect.rules import RULES, find_rule
 from modinspect.rules.judging import Verdict, at_or_above
+from modinspect.rules.rank_divergence import settled
 from modinspect.rules.suppressions import STALE, Suppressions
 
 if TYPE_CHECKING:
@@ -97,6 +99,10 @@ class Linter:
         return at_or_above(self._fail_on, (f for model in report.models for f in model.findings))
 
     def _lint(self, target: Any, options: Options, inputs: Inputs | None = None) -> ModelReport:
+        report = launch.across_ranks(self._lint_here)(target, options, inputs)
+        return settled(report, [rule.name for rule in self._rules], self._suppressions)
+
+    def _lint_here(self, target: Any, options: Options, inputs: Inputs | None) -> ModelReport:
         asked = {q for rule in self._rules for q in (rule.needs, rule.wants) if q}
         config = self._config_for(target, options)
         facts = gather(target, options, inputs, config, asked, static=self._static)

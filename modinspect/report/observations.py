@@ -35,7 +35,6 @@ class Cut(Struct, frozen=True, kw_only=True):
 class Gradients(Struct, frozen=True, kw_only=True):
     """What became of the trainable parameters in training steps, each under its first name."""
 
-    steps: int = 0
     unread: tuple[str, ...] = ()
     cuts: tuple[Cut, ...] = ()
     sometimes: tuple[str, ...] = ()  # a gradient in some steps only
@@ -60,6 +59,7 @@ class Draw(Struct, frozen=True, kw_only=True):
 
     fqn: str
     operator: str | None
+    sure: bool  # False in a saved graph that may be in train mode
 
 
 class Mixing(Struct, frozen=True, kw_only=True):

@@ -31,6 +31,7 @@ _FILES = (
     "unsafe_pickle",
     "over_budget",
     "baseline_drift",
+    "rank_divergence",
 )
 
 RULES: dict[str, Rule] = {

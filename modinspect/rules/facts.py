@@ -24,6 +24,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     against: str | None = None  # the --model that the weights are meant for
     mismatch: Mismatch | None = None
     not_built: str | None = None  # the reason
+    among_ranks: bool = False
     seen: Observations = Observations()
 
     def call_name(self, fqn: str) -> str:

@@ -20,7 +20,7 @@ def gradient_accumulated_twice(facts: Facts) -> Iterator[Fault]:
         yield Fault(
             subjects=names,
             message=f"{top} is used in a reentrant checkpoint and elsewhere too, so its gradient "
-            "is accumulated more than once in a backward pass. DistributedDataParallel rejects that.",
+            "is accumulated more than once, which DistributedDataParallel rejects.",
             fix="Pass use_reentrant=False to checkpoint.",
             owner=parent(top),
         )

@@ -22,12 +22,14 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
     """
     for draws in grouped(facts.seen.draws, lambda draw: pattern(draw.fqn)):
         fqn, operator = draws[0].fqn, draws[0].operator or "Python's or numpy's generator"
+        doubt = "" if draws[0].sure else " That is no fault if the graph was saved in train mode."
         yield Fault(
             subjects=tuple(dict.fromkeys(draw.fqn for draw in draws)),
-            message=f"{facts.call_name(fqn)} draws random numbers in eval mode ({operator}), so the "
-            "same input gives different outputs.",
+            message=f"{facts.call_name(fqn)} draws random numbers in eval mode ({operator}), "
+            f"so the same input gives different outputs.{doubt}",
             fix="Pass training=self.training to dropout, or use a registered nn.Dropout."
             if any(word in operator for word in _DROPOUT)
             else "Draw only if self.training.",
             owner=fqn,
+            severity="note" if doubt else None,
         )

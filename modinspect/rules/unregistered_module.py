@@ -28,7 +28,7 @@ def unregistered_module(facts: Facts) -> Iterator[Fault]:
             state = (
                 "builds this layer"
                 if first.how == "late"
-                else "calls a layer that is no part of the model"
+                else "calls a layer that it builds itself, or that is kept outside the model"
             )
             message = (
                 f"The forward of {facts.call_name(first.owner)} {state}, so an optimizer misses it."

@@ -1,0 +1,170 @@
+"""Which operator of a forward pass fed which, whether autograd recorded it or not."""
+
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modinspect.report.observations import Cause
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.operators.private import schema
+from modinspect.runtime.operators.storages import storages_of
+from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.recorder import Frame
+from modinspect.runtime.step import Step
+
+_SHAPE_ONLY = re.compile(r"aten\.(\w+_like|new_\w+|_assert_tensor_metadata)")
+_TO_PYTHON = frozenset({"aten._local_scalar_dense", "aten.equal", "aten.allclose"})
+# What routing is written with. `tolist()` reaches no mode, so the choice before it must do.
+_CHOOSING = re.compile(r"aten\._?(nonzero|unique\w*|topk|argmax|argmin|sort|bincount|multinomial)")
+_RATES = ("p", "dropout", "dropout_p", "train", "training")
+
+
+class Operation:
+    __slots__ = ("cut", "frame", "index", "learned", "name", "tracked", "users")
+
+    def __init__(self, index: int, name: str, frame: Frame | None) -> None:
+        self.index, self.name, self.frame = index, name, frame
+        self.users: list[Operation] = []
+        self.learned = False  # whether a parameter lies behind it
+        self.tracked = False  # whether autograd records it
+        self.cut: Cause | None = None  # why it passes no gradient back
+
+    @property
+    def fqn(self) -> str:
+        return self.frame.fqn if self.frame else ""
+
+
+class Source(NamedTuple):
+    """A tensor that no operator of this pass made."""
+
+    tensor: Tensor
+    readers: list[Operation]
+
+
+class Dataflow:
+    """Runs the forward pass of a step, and keeps its graph."""
+
+    def __init__(self, step: Step, prepared: Any) -> None:
+        self.operations: list[Operation] = []
+        self.sources: dict[int, Source] = {}
+        self.draws: list[Operation] = []
+        self.tosses = False  # whether it drew a few numbers, as layer drop does
+        self.choices: list[Operation] = []  # whose result may steer Python's control flow
+        self.batch_statistics = False
+        self._makers: dict[int, tuple[weakref.ref[Tensor], Operation]] = {}
+        self._writers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
+        with OperatorWatch(step.recorder, after=[self._saw], desugar=False):
+            self.output = step.call(prepared)
+
+    def leading_to(self, tensors: list[Tensor]) -> set[Operation]:
+        return self.behind({last for tensor in tensors for last in self._origins(tensor)})
+
+    def behind(self, ends: set[Operation]) -> set[Operation]:
+        for operation in reversed(self.operations):
+            if not ends.isdisjoint(operation.users):
+                ends.add(operation)
+        return ends
+
+    def _origins(self, tensor: Tensor) -> Iterator[Operation]:
+        """Its maker, and whatever has since written to its memory through another view."""
+        alive, maker = self._makers.get(id(tensor), (None, None))
+        made = -1
+        if alive is not None and maker is not None and alive() is tensor:
+            made = maker.index
+            yield maker
+        for storage in storages_of(tensor) if self._writers else ():
+            if (writer := self._writers.get(storage)) and writer.index > made:
+                yield writer
+
+    def _saw(
+        self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
+    ) -> None:
+        name, reads_values, writes, random = _about(operator)
+        operation = Operation(len(self.operations), name, frame)
+        self.operations.append(operation)
+        inputs = tensors_in((*args, *kwargs.values())) if reads_values else []
+        outputs = tensors_in((result,))
+        for tensor in inputs:
+            origins = list(self._origins(tensor))
+            for origin in origins:
+                origin.users.append(operation)
+                operation.learned |= origin.learned
+            if not origins or isinstance(tensor, nn.Parameter) or id(tensor) in self.sources:
+                self.sources.setdefault(id(tensor), Source(tensor, [])).readers.append(operation)
+                operation.learned |= isinstance(tensor, nn.Parameter)
+        if any(tensor.requires_grad for tensor in inputs):
+            operation.cut = _cut(name, outputs)
+            operation.tracked = torch.is_grad_enabled()
+        for tensor in outputs:
+            self._makers[id(tensor)] = weakref.ref(tensor), operation
+            for storage in storages_of(tensor) if writes else ():
+                self._writers[storage] = operation
+
+        if name in _TO_PYTHON or _CHOOSING.fullmatch(name):
+            self.choices.append(operation)
+        if random and _is_switched_on(operator, args, kwargs):
+            self.draws.append(operation)
+            self.tosses |= any(tensor.dim() <= 1 for tensor in outputs[:1])
+        if "batch_norm" in name and "no_training" not in name:
+            self.batch_statistics |= bool(_arguments(operator, args, kwargs).get("training", True))
+
+
+def tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
+            found += all_tensors(value)
+    return found
+
+
+@cache
+def _about(operator: Any) -> tuple[str, bool, bool, bool]:
+    name, known = operator_name(operator), schema(operator)
+    random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    return name, not _SHAPE_ONLY.fullmatch(name), known is not None and known.is_mutable, random
+
+
+def _arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    declared = schema(operator).arguments
+    defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
+    return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+
+
+def _is_switched_on(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Attention and RReLU are marked as random even when they are told not to draw."""
+    given = _arguments(operator, args, kwargs)
+    return all(given.get(name) != 0 for name in _RATES)
+
+
+def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
+    if not torch.is_grad_enabled():
+        return _why_grad_is_off()
+    if name == "aten.detach":
+        return "detach"
+    differentiable = any(t.is_floating_point() or t.is_complex() for t in outputs)
+    return None if differentiable else "number"
+
+
+def _why_grad_is_off() -> Cause | None:
+    """Inside an autograd.Function it is always off, and gradients flow all the same."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not Step.call.__code__:
+        if frame.f_code is _APPLY:
+            function, given = frame.f_locals["cls"], all_tensors(frame.f_locals["args"])
+            if not any(tensor.requires_grad for tensor in given):
+                return "checkpoint" if "Checkpoint" in function.__name__ else "no_grad"
+            return None
+        frame = frame.f_back
+    return "no_grad"
+
+
+_APPLY = torch.autograd.Function.apply.__code__

@@ -1,0 +1,56 @@
+"""Randomness that changes the output in eval mode."""
+
+from torch import Tensor
+
+from modinspect.report.observations import Draw
+from modinspect.runtime.distributed import on_any_rank
+from modinspect.runtime.probes.bench import Bench, Unanswered, changed
+from modinspect.runtime.probes.first_step import FirstStep
+
+_SEEDS = 16
+_SEEDS_IF_LARGE = 4
+# These follow the mode by themselves.
+_OBEDIENT = ("Dropout", "DropPath", "StochasticDepth", "MultiheadAttention", "RReLU", "LSTM", "GRU")
+
+
+def draws(bench: Bench, first: FirstStep) -> tuple[Draw, ...]:
+    flow = first.flow
+    counting = first.useful | flow.behind(set(flow.choices))
+    found = {op.fqn: op.name for op in reversed(flow.draws) if op in counting}
+    suspects: dict[str, str | None] = dict(reversed(found.items()))
+    if bench.has_values:
+        suspects = suspects or dict(first.python_draws.fqns)
+        if not on_any_rank(bool(suspects)) or not _varies(bench):
+            return ()
+    sure = not _mode_unknown(bench) or any("Dropout" in f.type for f in first.step.recorder.frames)
+    return tuple(Draw(fqn=fqn, operator=name, sure=sure) for fqn, name in suspects.items())
+
+
+def require_eval(bench: Bench, first: FirstStep) -> None:
+    """A saved graph ignores `eval()`. Only what it does can show that it was saved in training."""
+    if not _mode_unknown(bench):
+        return
+    types = {op.frame.type for op in first.flow.draws if op.frame}
+    if first.flow.batch_statistics or any(part in name for name in types for part in _OBEDIENT):
+        raise Unanswered("this graph was saved in train mode")
+
+
+def _mode_unknown(bench: Bench) -> bool:
+    """Tracing keeps the flag; exporting does not."""
+    loaded = bench.loaded
+    return loaded.fixed_mode and (
+        loaded.format == "pt2" or getattr(loaded.module, "training", False)
+    )
+
+
+def _varies(bench: Bench) -> bool:
+    before = bench.outputs(bench.inputs) or []
+    for number in range(1, _SEEDS_IF_LARGE if bench.is_large else _SEEDS):
+        after = bench.outputs(bench.inputs, number) or []
+        if on_any_rank(any(map(_differ, before, after))):
+            return True
+    return False
+
+
+def _differ(before: Tensor, after: Tensor) -> bool:
+    return before.shape != after.shape or bool(changed(before, after).any())

@@ -1,0 +1,123 @@
+"""The one closely watched step in each mode, from which the other probes start."""
+
+import random
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from modinspect.options import Mode
+from modinspect.runtime import distributed
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.probes.attributes import Attributes, parameters_behind
+from modinspect.runtime.probes.bench import Bench
+from modinspect.runtime.probes.cuts import Fates
+from modinspect.runtime.probes.dataflow import Dataflow, Operation
+from modinspect.runtime.probes.non_finite import is_finite
+from modinspect.runtime.probes.strays import strays_read
+from modinspect.runtime.recorder import Frame, Recorder
+from modinspect.runtime.step import Step
+
+
+class FirstStep:
+    """Forward, and in train mode backward too. It keeps no tensor alive."""
+
+    def __init__(self, bench: Bench, mode: Mode) -> None:
+        self.mode: Mode = mode
+        with bench.step(mode) as step:
+            self.step = step
+            attributes, prepared = Attributes(step.tree), step.prepare(bench.inputs)
+            self.python_draws = _PythonDraws(step.recorder)
+            self.flow = flow = Dataflow(step, prepared)
+            step.recorder.listeners.remove(self.python_draws)
+            self.forward_ran = step.error is None
+            given = prepared.args, prepared.kwargs
+            self.strays = tuple(strays_read(step, attributes, flow, given))
+            checked = outputs = all_tensors(flow.output)
+            self.has_outputs = bool(outputs)
+            self.useful = flow.leading_to(outputs)
+            if mode == "train":
+                self.fates, self.readers = Fates(flow), _readers(step, flow)
+                self.route = route(step, flow.output)
+                self.arrivals = _backward_counting(step, flow.output)
+                self.trained = with_gradients(step)
+                checked = outputs + [t.grad for t in trainable(step).values() if t.grad is not None]
+            self.finite = not bench.has_values or all(map(is_finite, checked))
+            flow.output = None
+            flow.sources.clear()
+
+
+def trainable(step: Step) -> dict[str, Tensor]:
+    """Each under its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, kind, tensor in step.tree.tensors():
+        if kind == "parameter" and tensor.requires_grad and (is_lazy(tensor) or tensor.numel()):
+            found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
+
+
+def with_gradients(step: Step) -> set[str]:
+    return {name for name, tensor in trainable(step).items() if tensor.grad is not None}
+
+
+def route(step: Step, output: Any) -> frozenset[str]:
+    """The calls made and the parameters in the graph, which settle what gets a gradient."""
+    behind = set(parameters_behind(all_tensors(output)))
+    names = [name for name, tensor in trainable(step).items() if id(tensor) in behind]
+    return frozenset([*names, *(frame.fqn for frame in step.recorder.frames)])
+
+
+def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:
+    """For every trainable parameter."""
+    stand_ins = distributed.stand_ins(step.tree)
+    by_id = {
+        id(stand_ins.get(key, source.tensor)): source.readers
+        for key, source in flow.sources.items()
+    }
+    return {name: by_id.get(id(tensor), []) for name, tensor in trainable(step).items()}
+
+
+def _backward_counting(step: Step, output: Any) -> Counter[str]:
+    """Run the backward pass, and count the gradients that arrive at each parameter."""
+    arrivals: Counter[str] = Counter()
+
+    def arrived(name: str, gradients: tuple[Tensor | None, ...]) -> None:
+        arrivals[name] += gradients[0] is not None
+
+    # On the nodes and not on the tensors, where a hook would leave its table behind.
+    nodes = {
+        name: torch.autograd.graph.get_gradient_edge(tensor).node
+        for name, tensor in trainable(step).items()
+        if tensor.layout == torch.strided and not is_lazy(tensor)
+    }
+    with ExitStack() as hooks:
+        for name, node in nodes.items():
+            hooks.enter_context(node.register_prehook(partial(arrived, name)))
+        step.backward(output)
+    return arrivals
+
+
+class _PythonDraws:
+    """Finds the calls that draw from Python's or numpy's global generator."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.fqns: dict[str, None] = {}
+        self._state = self._read()
+        recorder.listeners.append(self)
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.exited(frame.parent or frame, None)
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        if (state := self._read()) != self._state:
+            self._state, self.fqns[frame.fqn] = state, None
+
+    @staticmethod
+    def _read() -> tuple[Any, ...]:
+        numpys: Any = np.random.get_state()
+        return random.getstate(), numpys[1].tobytes(), numpys[2:]

@@ -1,0 +1,43 @@
+"""Which parameters get a gradient, over several training steps."""
+
+from modinspect.report.observations import Gradients
+from modinspect.runtime.distributed import on_any_rank
+from modinspect.runtime.probes.bench import Bench, Unanswered
+from modinspect.runtime.probes.first_step import FirstStep, route, with_gradients
+from modinspect.runtime.probes.variation import varied
+
+_FEW_STEPS = 3
+# Enough to see, 29 times in 30, a single layer that is dropped with probability 0.1.
+_MANY_STEPS = 32
+# A large model has many layers to drop, and each step is slow.
+_MANY_STEPS_IF_LARGE = 6
+
+
+def gradients(bench: Bench, first: FirstStep) -> Gradients:
+    if not first.has_outputs:
+        raise Unanswered("forward returns no tensor to start a backward pass from")
+    by_route = {first.route: first.trained}
+    chancy = first.flow.tosses or first.flow.choices or first.python_draws.fqns
+    for number in range(1, _MANY_STEPS_IF_LARGE if bench.is_large else _MANY_STEPS):
+        if number >= _FEW_STEPS and not on_any_rank(bool(chancy) or len(by_route) > 1):
+            break
+        inputs = varied(bench, number)
+        with bench.step("train", number) as step:
+            output = step.forward(inputs)
+            taken = route(step, output)
+            if on_any_rank(taken not in by_route):
+                step.backward(output)
+                if step.error is None:
+                    by_route[taken] = with_gradients(step)
+
+    ever, always = set.union(*by_route.values()), set.intersection(*by_route.values())
+    never = {name: readers for name, readers in first.readers.items() if name not in ever}
+    choosers = [op.frame for op in first.flow.choices if op.learned and op.frame]
+    return Gradients(
+        unread=tuple(name for name, readers in never.items() if not readers),
+        cuts=first.fates.cuts({name: readers for name, readers in never.items() if readers}),
+        sometimes=tuple(name for name in first.readers if name in ever and name not in always),
+        twice=tuple(name for name in first.readers if first.arrivals[name] > 1),
+        # A router is often a child of the module that acts on its choice.
+        deciding=frozenset(f.fqn for frame in choosers for f in frame.lineage()[:2]),
+    )

@@ -1,0 +1,142 @@
+"""Whether one sample of a batch changes the output for another, and in which call."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modinspect.report.observations import Mixing
+from modinspect.runtime.distributed import on_any_rank
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.nested import named_tensors
+from modinspect.runtime.probes.bench import Bench, Unanswered, changed, is_own_code, plain
+from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
+from modinspect.runtime.recorder import Frame
+from modinspect.runtime.tree import Tree, type_name
+
+# torch's own layers, for which sequence first is the documented default.
+_SEQUENCE_FIRST = {
+    name for name in nn.modules.__all__ if re.match("Transformer|Multihead|LSTM|GRU|RNN", name)
+}
+
+
+def mixing(bench: Bench, notes: list[str]) -> Mixing | None:
+    leading = _batch(bench)
+    before = bench.outputs(bench.inputs) or []
+    for index in (0, len(leading) - 1):
+        inputs = with_sample_changed(bench, 0, index)
+        after = bench.outputs(inputs)
+        if after is None:
+            raise Unanswered("the model failed when one sample was changed")
+        mixed = [
+            number
+            for number, (old, new) in enumerate(zip(before, after, strict=False))
+            if old.shape[:1] == leading.shape[:1] and _spreads(old, new, len(leading), index)
+        ]
+        if on_any_rank(bool(mixed)):
+            break
+    else:
+        return None
+
+    again, larger = bench.outputs(bench.inputs), bench.outputs(with_one_more_sample(bench))
+    if again is None or any(changed(before[n], again[n]).any() for n in mixed):
+        raise Unanswered("the output differs from run to run, even with one seed")
+    if larger is not None and len(larger) == len(before):
+        # An axis that is as long as the batch by chance does not grow with it.
+        mixed = [n for n in mixed if len(larger[n]) == len(leading) + 1]
+    if not on_any_rank(bool(mixed)):
+        return None
+
+    either = _independent_along_second(bench, leading, [(n, before[n]) for n in mixed])
+    tree = Tree(bench.loaded.module)
+    stock = type_name(tree.modules[0]) in _SEQUENCE_FIRST and not is_own_code(tree.modules[0])
+    if either and (stock or leading.shape[0] > leading.shape[1]):
+        notes.append("The batch was taken to be the second axis of the input.")
+        return None
+    fqn = _first_call(bench, inputs, len(leading), index)
+    if any("quantized" in type(m).__module__ for name, m in tree.named if name == fqn):
+        raise Unanswered("dynamic quantization scales the whole batch together")
+    return Mixing(fqn=fqn, maybe_sequence_first=either)
+
+
+def _batch(bench: Bench) -> Tensor:
+    leading = bench.leading
+    if not bench.has_values:
+        raise Unanswered("--fake has no values")
+    if leading is None or (leading.dim() < 2 and leading.is_floating_point()):
+        raise Unanswered("the input has no batch axis")
+    if len(leading) < 2:
+        raise Unanswered("the batch has one sample")
+    if any(_is_graph(tensor, len(leading)) for tensor in bench.tensors if tensor is not leading):
+        raise Unanswered("the inputs look like the nodes and edges of a graph")
+    return leading
+
+
+def _is_graph(tensor: Tensor, nodes: int) -> bool:
+    if tensor.is_nested or tensor.dim() != 2 or nodes == 2:
+        return False
+    return tensor.shape == (nodes, nodes) or (len(tensor) == 2 and tensor.dtype == torch.int64)
+
+
+def _spreads(before: Tensor, after: Tensor, size: int, index: int) -> bool:
+    """Whether anything changed outside the sample's own row, whichever axis is the batch."""
+    if before.shape != after.shape:
+        return False
+    moved = changed(before, after)
+    for axis, length in enumerate(moved.shape):
+        if length == size:
+            moved.select(axis, index).fill_(False)
+    return bool(moved.any())
+
+
+def _independent_along_second(
+    bench: Bench, leading: Tensor, mixed: list[tuple[int, Tensor]]
+) -> bool:
+    if leading.dim() < 2 + leading.is_floating_point():
+        return False
+    if any(before.shape[:2] != leading.shape[:2] for _, before in mixed):
+        return False
+    if leading.shape[1] == 1:
+        return True
+    after = bench.outputs(with_sample_changed(bench, 1, 0))
+    return after is not None and not any(
+        changed(before, after[number])[:, 1:].any() for number, before in mixed
+    )
+
+
+class _Event(NamedTuple):
+    fqn: str  # the call whose own work came just before it
+    tensors: list[Tensor]
+
+
+class _Events(list[_Event]):
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.exited(frame.parent or frame, (args, kwargs))
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        self.append(_Event(frame.fqn, [plain(t).clone() for _, t in named_tensors(output)]))
+
+
+def _first_call(bench: Bench, inputs: Inputs, size: int, index: int) -> str:
+    def events(inputs: Inputs) -> Iterator[_Event]:
+        seen = _Events()
+        with bench.step("eval") as step:
+            step.recorder.listeners.append(seen)
+            step.forward(inputs)
+        return iter(seen)
+
+    def mixed(before: Tensor, after: Tensor) -> bool:
+        if before.shape != after.shape or not before.dim():
+            return False
+        if len(before) == size:
+            return _spreads(before, after, size, index)
+        # However the batch is folded into other axes, one sample has only its share of them.
+        folded = any(length % size == 0 for length in before.shape[:2])
+        return folded and int(changed(before, after).sum()) * size > before.numel()
+
+    for old, new in zip(events(bench.inputs), events(inputs), strict=False):
+        if old.fqn != new.fqn or any(map(mixed, old.tensors, new.tensors)):
+            return old.fqn
+    return ""

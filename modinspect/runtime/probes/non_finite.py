@@ -1,0 +1,122 @@
+"""Following a NaN or an infinity back to the operator in which it began."""
+
+import re
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from modinspect.options import Mode
+from modinspect.report.observations import NonFinite
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.operators.storages import storages_of
+from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.probes.bench import Bench, plain
+from modinspect.runtime.probes.dataflow import tensors_in
+from modinspect.runtime.recorder import Frame
+
+_UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
+_FILLING = re.compile(
+    r"aten\.\w*(fill|full|where|scalar_tensor|lift_fresh|pad|scatter|index_put)\w*"
+)
+
+
+class _Origin(NamedTuple):
+    nan: bool  # whether the tensor that carries this origin holds a NaN
+    mask: bool  # -inf that was put there on purpose
+    fqn: str = ""
+    operator: str | None = None
+    backward: bool = False
+    tensor: str | None = None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or is_lazy(tensor) or tensor.is_meta:
+        return True
+    values = plain(tensor)
+    # A finite sum proves it in one pass, with no temporary.
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
+    """Repeat a step that showed one, now looking at the result of every operator."""
+    with bench.step(mode) as step:
+        tracer, prepared = _Tracer(), step.prepare(bench.inputs)
+        named = list(step.tree.tensors())
+        for name, kind, tensor in named:
+            tracer.start(tensor, name, may_be_mask=kind != "parameter" or not tensor.requires_grad)
+        for tensor in all_tensors((prepared.args, prepared.kwargs)):
+            tracer.start(tensor, None, may_be_mask=True)
+        with OperatorWatch(step.recorder, after=[tracer.saw]):
+            output = step.call(prepared)
+            if mode == "train":
+                step.backward(output)
+        ends: list[tuple[str | None, Tensor]] = [(None, t) for t in all_tensors(output)]
+        ends += [(name, t.grad) for name, _, t in named if t.is_leaf and t.grad is not None]
+        for gradient, tensor in ends:
+            origin = None if is_finite(tensor) else tracer.origin(tensor) or _held(tensor)
+            if origin is not None and not origin.mask:
+                return NonFinite(
+                    value="NaN" if _has_nan(tensor) else "infinity",
+                    gradient=gradient,
+                    mode=None if bench.loaded.fixed_mode else mode,
+                    fqn=origin.fqn,
+                    operator=origin.operator,
+                    backward=origin.backward,
+                    tensor=origin.tensor,
+                )
+    return None
+
+
+class _Tracer:
+    def __init__(self) -> None:
+        self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
+
+    def start(self, tensor: Tensor, name: str | None, *, may_be_mask: bool) -> None:
+        if not is_finite(tensor):
+            origin = _held(tensor)
+            fqn = (name or "").rpartition(".")[0]
+            self._set(
+                tensor, origin._replace(mask=origin.mask and may_be_mask, fqn=fqn, tensor=name)
+            )
+
+    def origin(self, tensor: Tensor) -> _Origin | None:
+        return next(filter(None, map(self._origins.get, storages_of(tensor))), None)
+
+    def saw(
+        self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
+    ) -> None:
+        name = operator_name(operator)
+        if _UNFILLED.fullmatch(name) or getattr(operator, "is_view", False):
+            return
+        for tensor in tensors_in((result,)):
+            if is_finite(tensor):
+                continue
+            inputs = [t for t in tensors_in((*args, *kwargs.values())) if not is_finite(t)]
+            # A plain attribute has no origin. If it is no mask, its first reader stands for it.
+            masks = [_held(t) for t in inputs if t is not tensor and _is_mask(t)]
+            earlier = list(filter(None, map(self.origin, inputs))) or masks
+            cause = max(earlier, key=lambda origin: (origin.nan, not origin.mask), default=None)
+            nan, masked = _has_nan(tensor), _is_mask(tensor)
+            if cause is None or (cause.mask and not masked):
+                mask = masked and bool(_FILLING.fullmatch(name))
+                cause = _Origin(nan, mask, frame.fqn if frame else "", name, phase == "backward")
+            self._set(tensor, cause._replace(nan=nan))
+
+    def _set(self, tensor: Tensor, origin: _Origin) -> None:
+        self._origins.update(dict.fromkeys(storages_of(tensor), origin))
+
+
+def _held(tensor: Tensor) -> _Origin:
+    """For a tensor that no operator made."""
+    return _Origin(nan=_has_nan(tensor), mask=_is_mask(tensor))
+
+
+def _has_nan(tensor: Tensor) -> bool:
+    return bool(plain(tensor).isnan().any())
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    values = plain(tensor)
+    return not values.is_complex() and not (values.isnan() | values.isposinf()).any()

@@ -1,0 +1,119 @@
+"""The unregistered things that a forward pass reads."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, jit, nn
+from torch.overrides import TorchFunctionMode
+
+from modinspect.options import Mode
+from modinspect.report.observations import Stray
+from modinspect.runtime import distributed
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.probes.attributes import Attributes, Held
+from modinspect.runtime.probes.bench import Bench
+from modinspect.runtime.probes.dataflow import Dataflow, Source
+from modinspect.runtime.step import Step
+from modinspect.runtime.tree import Tree, join
+
+_MOVES = ("type_as", "cuda", "new_tensor", "_assert_tensor_metadata")
+_MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
+
+
+def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> Iterator[Stray]:
+    """Call inside the step, after forward."""
+    expected = before.accounted | distributed.stand_ins(step.tree).keys()
+    expected |= set(map(id, all_tensors(given)))
+    constants = _graph_constants(step)
+    for key, source in flow.sources.items():
+        tensor = source.tensor
+        if key in expected:
+            continue
+        if held := before.tensors.get(key):
+            name, owner = held.name, held.owner
+            if tensor.requires_grad and tensor.is_leaf:
+                yield Stray(name=name, owner=owner, kind="parameter", how="plain")
+            elif tensor.dim():
+                yield Stray(name=name, owner=owner, kind="tensor")
+        elif key in constants and tensor.dim():
+            yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
+        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            yield _stranger(step, source)
+
+
+def _graph_constants(step: Step) -> dict[Any, str]:
+    """An exported graph keeps plain attributes under their names, and numbers its literals."""
+    named = step.loaded.constants if step.loaded.format == "pt2" else ()
+    return {entry.identity: entry.name for entry in named if "lifted_tensor" not in entry.name}
+
+
+def _stranger(step: Step, source: Source) -> Stray:
+    """A Parameter that nothing held when forward began."""
+    frame = source.readers[0].frame
+    calls = [each.fqn for each in frame.lineage()] if frame else []
+    registered = {name for name, _ in step.tree.named}
+    depth = next((depth for depth, fqn in enumerate(calls) if fqn in registered), 0)
+    owner = calls[depth] if calls else ""
+    if depth:
+        name = calls[depth - 1]
+        return Stray(
+            name=name, owner=owner, kind="module", how="nowhere" if "<" in name else "late"
+        )
+    for name, _, tensor in Tree(step.loaded.module).tensors():
+        if tensor is source.tensor:
+            return Stray(name=name, owner=name.rpartition(".")[0], kind="parameter", how="late")
+    return Stray(name=join(owner, "<Parameter>"), owner=owner, kind="parameter", how="nowhere")
+
+
+def moved_by_forward(bench: Bench, mode: Mode) -> set[str]:
+    """The plain tensors that forward brings to the right device itself."""
+    with bench.step(mode) as step:
+        held = Attributes(step.tree).tensors
+        names = {key: each.name for key, each in held.items()} | _graph_constants(step)
+        prepared = step.prepare(bench.inputs)
+        with _Moves(names) as moves:
+            step.call(prepared)
+        return moves.moved | {each.name for each in held.values() if _script_moves(step, each)}
+
+
+def _script_moves(step: Step, held: Held) -> bool:
+    """TorchScript's calls reach no function mode, so its code has to tell."""
+    owner = dict(step.tree.named).get(held.owner)
+    code = getattr(owner, "code", "") if isinstance(owner, jit.ScriptModule) else ""
+    return bool(_MOVES_IN_SCRIPT.search(code))
+
+
+class _Moves(TorchFunctionMode):
+    """On the device that it already is on, `.to()` runs no operator. Only this mode sees it."""
+
+    def __init__(self, names: dict[int, str]) -> None:
+        super().__init__()
+        self.moved: set[str] = set()
+        self._behind = {key: {name} for key, name in names.items()}
+        self._alive: list[Tensor] = []
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        tensors = all_tensors((args, kwargs))
+        names = {name for tensor in tensors for name in self._behind.get(id(tensor), ())}
+        if names and _minds_the_device(function, args, kwargs):
+            self.moved |= names
+        elif names and all(id(tensor) in self._behind or not tensor.dim() for tensor in tensors):
+            for tensor in all_tensors(result):
+                self._alive.append(tensor)
+                self._behind[id(tensor)] = names
+        return result
+
+
+def _minds_the_device(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    # A cache that is rebuilt for each device is first asked for its own.
+    getter = getattr(getattr(function, "__self__", None), "__name__", None)
+    name = getattr(function, "__name__", "").partition(".")[0]
+    places = any(isinstance(arg, torch.device | str | Tensor) for arg in args[1:])
+    moves = name in _MOVES or (name == "to" and places)
+    return moves or getter == "device" or kwargs.get("device") is not None

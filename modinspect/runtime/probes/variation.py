@@ -1,0 +1,72 @@
+"""Other inputs of the same shapes, which the model should take as well."""
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.nested import map_tensors
+from modinspect.runtime.probes.bench import Bench
+
+
+def varied(bench: Bench, number: int) -> Inputs:
+    """With other values in the first tensor, so that routing may take other ways."""
+    leading = bench.leading
+    if leading is None or not bench.has_values or not _is_plain(leading):
+        return bench.inputs
+    generator = _generator(bench, number)
+    if leading.is_floating_point():
+        size = float(leading.detach().float().square().mean().sqrt()) or 1.0
+        other = torch.randn(leading.shape, generator=generator) * size
+    elif bench.inputs.synthetic and leading.dtype != torch.bool:
+        other = torch.randint(
+            int(leading.min()), int(leading.max()) + 1, leading.shape, generator=generator
+        )
+    else:
+        return bench.inputs  # real token ids follow rules that we do not know
+    return _swapped(bench.inputs, {id(leading): other.to(leading)})
+
+
+def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
+    """In the first tensor, and in those that are just like it."""
+    leading, generator = bench.leading, _generator(bench, 0)
+    assert leading is not None
+    changes = {}
+    for tensor in bench.tensors:
+        if _is_plain(tensor) and (tensor.shape, tensor.dtype) == (leading.shape, leading.dtype):
+            other = changes[id(tensor)] = tensor.detach().clone()
+            sample, neighbour = other.select(axis, index), other.select(axis, index - 1)
+            if tensor is not leading:
+                sample.copy_(neighbour)  # it may be a mask, which noise would spoil
+            elif tensor.is_floating_point() or tensor.is_complex():
+                noise = torch.rand(sample.shape, generator=generator).to(sample)
+                sample.copy_(neighbour * (1 + noise) + noise)
+            elif torch.equal(sample, neighbour):
+                sample.copy_(torch.where(sample > 0, sample.long() - 1, 1))
+            else:
+                sample.copy_(neighbour)
+    return _swapped(bench.inputs, changes)
+
+
+def with_one_more_sample(bench: Bench) -> Inputs:
+    assert bench.leading is not None
+    batched = (t for t in bench.tensors if _is_plain(t) and t.shape[:1] == bench.leading.shape[:1])
+    return _swapped(bench.inputs, {id(t): torch.cat([t, t[-1:]]).detach() for t in batched})
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided
+    return dense and not (tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
+
+
+def _generator(bench: Bench, number: int) -> torch.Generator:
+    return torch.Generator().manual_seed((bench.options.seed + 1000 + number) % 2**64)
+
+
+def _swapped(inputs: Inputs, changes: dict[int, Tensor]) -> Inputs:
+    def swap(tensor: Tensor) -> Tensor:
+        other = changes.get(id(tensor))
+        return tensor if other is None else other.requires_grad_(tensor.requires_grad)
+
+    args, kwargs = map_tensors(swap, (inputs.args, inputs.kwargs))
+    return replace(inputs, args=args, kwargs=kwargs)

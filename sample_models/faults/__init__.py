@@ -1,0 +1,1 @@
+"""For each lint rule: models with its fault, then their legitimate twins."""
