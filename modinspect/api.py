@@ -55,6 +55,16 @@ def assert_clean(
         raise AssertionError("\n".join(filter(None, (str(report), report.error))))
 
 
+def graph(
+    target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
+) -> Any:
+    """The model as one flat `torch.fx.GraphModule` of operators; with `backward=True`, joint."""
+    from modinspect.runtime.graphs.capture import graph_of
+
+    target = _target(target, options)
+    return graph_of(target, _options({"backward": False} | options), _inputs(args, kwargs))
+
+
 def _linter(options: dict[str, Any]) -> Linter:
     from modinspect.linting import Linter
 

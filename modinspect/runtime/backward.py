@@ -1,8 +1,8 @@
 """Running the backward pass, and putting calls in its order."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,7 @@ class BackwardPass:
         self._task = -1
         self._planned: list[Any] = []
         self._outer_node: Any = None
+        self._started: list[Any] = []
         self._nested: defaultdict[Any, list[Frame | None]] = defaultdict(list)
         self._recomputing: list[int] = []
 
@@ -97,19 +98,26 @@ class BackwardPass:
                 ids[fresh.pop()] = None
         return tuple(ids)
 
-    def find_failing_node(self, roots: list[Tensor], cotangents: list[Tensor]) -> Any:
-        """After a failure: run again with a hook on every node, to see which was the last."""
-        started: list[Any] = [None]
-        frames, nested = len(self._recorder.frames), self._nested
-        self._nested = defaultdict(list)
-        with ExitStack() as hooks, suppress(Exception):
+    def failing_node(self, roots: list[Tensor], cotangents: list[Tensor]) -> Any:
+        """After a failure. Unless nodes were watched the first time, this runs backward again."""
+        if not self._started:
+            frames, nested = len(self._recorder.frames), self._nested
+            self._nested = defaultdict(list)
+            with self.watching_nodes(roots), suppress(Exception):
+                _run_backward(roots, lambda: cotangents)
+                self._started.clear()
+            del self._recorder.frames[frames:]
+            self._nested = nested
+        return self._started[-1] if self._started else None
+
+    @contextmanager
+    def watching_nodes(self, roots: list[Tensor]) -> Iterator[None]:
+        with ExitStack() as hooks:
             for node in nodes_between(roots):
-                hooks.enter_context(node.register_prehook(lambda _, n=node: started.append(n)))
-            _run_backward(roots, lambda: cotangents)
-            started.append(None)
-        del self._recorder.frames[frames:]
-        self._nested = nested
-        return started[-1]
+                hooks.enter_context(
+                    node.register_prehook(lambda _, n=node: self._started.append(n))
+                )
+            yield
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if private.graph_task_id() == self._task:

@@ -74,16 +74,14 @@ def as_fake(mode: Any, tensor: Tensor, device: torch.device) -> Tensor:
         raise InspectError("--fake cannot initialise a lazy module. Run without it.")
     if type(tensor) not in (Tensor, nn.Parameter):
         return tensor
-    hollow: Tensor
     with private.outside_dispatch_modes():
         if tensor.is_meta:
-            hollow = private.FakeTensor(mode, tensor.detach(), device)
+            hollow: Tensor = private.FakeTensor(mode, tensor.detach(), device)
         else:
             hollow = mode.from_tensor(tensor.detach())
     if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(hollow, tensor.requires_grad)
-    hollow.requires_grad_(tensor.requires_grad)
-    return hollow
+        hollow = nn.Parameter(hollow, tensor.requires_grad)
+    return hollow.requires_grad_(tensor.requires_grad)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import traceback
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -126,11 +126,13 @@ class Step:
             return
         backward = BackwardPass(self.recorder, self._guard.clear_gradient)
         try:
-            backward.run(roots, cotangents)
+            # Among ranks, a second pass to find a failure would issue lone collectives.
+            with backward.watching_nodes(roots) if self.traffic is not None else nullcontext():
+                backward.run(roots, cotangents)
         except Exception as error:
             self.recorder.exit_until(None, error)
             frame = self._innermost_ended_by(error)
-            node = backward.find_failing_node(roots, cotangents)
+            node = backward.failing_node(roots, cotangents)
             if node is not None:
                 self.backward_order = backward.order(last_node=node)
             self._fail(error, frame or (node and self.recorder.owner(node)), "failed in backward")

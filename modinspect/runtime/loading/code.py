@@ -30,14 +30,14 @@ def load_code(code: Code, options: Options) -> Loaded:
     spec = f"{code.source}:{code.name}"
     for source in options.imports:
         import_source(source)
-    named = _attribute(import_source(code.source), code)
+    named = attribute(import_source(code.source), code)
     if isinstance(named, nn.Module) or not callable(named):
         if options.init:
             raise InspectError(f"--init is for a class or a function, and {spec} is already built.")
         built = named
     else:
         _check_arguments(named, options.init, spec)
-        with _user_code(f"Building {spec}"), stop_before_memory_runs_out():
+        with user_code(f"Building {spec}"), stop_before_memory_runs_out():
             build = partial(named, **options.init)
             built = build_without_weights(build) if options.fake else build()
 
@@ -63,7 +63,7 @@ def import_source(source: str) -> ModuleType:
     if is_file and not path.is_file():
         raise InspectError(f"{source}: no such file.")
     search_folder(Path.cwd())
-    with _user_code(f"Importing {source}"), _arguments_hidden(source):
+    with user_code(f"Importing {source}"), _arguments_hidden(source):
         if not is_file:
             return importlib.import_module(source)
         return _import_file(path.resolve())
@@ -116,7 +116,7 @@ def _forget_namesakes(folder: Path) -> None:
     _folders.add(folder)
 
 
-def _attribute(module: ModuleType, code: Code) -> Any:
+def attribute(module: ModuleType, code: Code) -> Any:
     found: Any = module
     for part in code.name.split("."):
         if not hasattr(found, part):
@@ -147,7 +147,7 @@ def _check_arguments(function: Callable[..., Any], given: dict[str, Any], spec: 
 
 
 @contextmanager
-def _user_code(doing: str) -> Iterator[None]:
+def user_code(doing: str) -> Iterator[None]:
     try:
         yield
     except InspectError:
