@@ -58,12 +58,11 @@ class OperatorWatch(DispatchMode):
         only: Callable[[Any], object] = lambda operator: True,
     ) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._owners = Owners(recorder)
         self._before = before
         self._after = after
         self._desugar = desugar
         self._saw_subclass = False
-        self._checkpointer: Frame | None = None
         self._only = only
         # By id, as hashing an operator runs Python.
         self._reported: set[int] = set()
@@ -84,23 +83,13 @@ class OperatorWatch(DispatchMode):
         if self._saw_subclass and private.planning_shards():
             return operator(*args, **kwargs)
 
-        frame, phase = whose_work(self._recorder)
-        if phase == "backward":
-            frame = self._or_checkpointer(frame)
+        frame, phase = self._owners.now()
         for warn in self._before:
             warn(operator, args, kwargs, frame, phase)
         result = operator(*args, **kwargs)
         for tell in self._after:
             tell(operator, args, kwargs, result, frame, phase)
         return result
-
-    def _or_checkpointer(self, frame: Frame | None) -> Frame | None:
-        """A reentrant checkpoint makes its function's nodes in backward, outside every call."""
-        if frame is None:
-            return None if type(running_node()) is AccumulateGrad else self._checkpointer
-        if is_grad_enabled() and self._recorder.open_frame() is None:
-            self._checkpointer = frame
-        return frame
 
     def _sort(self, operator: Any) -> None:
         key, name = id(operator), operator_name(operator)
@@ -133,6 +122,24 @@ def whose_work(recorder: Recorder) -> tuple[Frame | None, Phase]:
     if frame is not None:
         return frame, "backward" if frame.recompute else "forward"
     return (None, "forward") if graph_task_id() == -1 else (recorder.current(), "backward")
+
+
+class Owners:
+    """`whose_work`, for a caller that asks at each operator, which lets it follow checkpoints."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._checkpointer: Frame | None = None
+
+    def now(self) -> tuple[Frame | None, Phase]:
+        frame, phase = whose_work(self._recorder)
+        if phase == "backward":
+            if frame is None and type(running_node()) is not AccumulateGrad:
+                # A reentrant checkpoint makes its function's nodes outside every call.
+                return self._checkpointer, phase
+            if is_grad_enabled() and self._recorder.open_frame() is None:
+                self._checkpointer = frame
+        return frame, phase
 
 
 def operator_name(operator: Any) -> str:

@@ -1,0 +1,76 @@
+"""A graph for Graphviz, with a cluster for each module."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from modinspect.render import Display, numbers
+from modinspect.render.escape import printable
+from modinspect.render.graph_facts import operation, remarks
+from modinspect.render.names import matcher, owner, root_class
+from modinspect.report.graph import Node
+from modinspect.report.model import ModelReport, Report
+
+_COLORS = {"placeholder": "#d7ecd9", "output": "#d7ecd9", "get_attr": "#eeeeee"}
+_FORWARD, _BACKWARD, _LIFTED = "#dbe9f9", "#fde3cf", "#fff3b0"
+
+
+def render(report: Report, display: Display) -> str:
+    drawn = (model for model in report.models if model.nodes is not None)
+    return "".join(f"{line}\n" for model in drawn for line in _graph(model, display))
+
+
+def _graph(model: ModelReport, display: Display) -> Iterator[str]:
+    root, matches = root_class(model), matcher(display.filter, root_class(model))
+    nodes = {node.name: node for node in model.nodes or () if matches(node.fqn or "")}
+    yield from (f"// {printable(line)}" for line in remarks(model))
+    yield f"digraph {_quoted(root)} {{"
+    # Without newrank, dot fails on some graphs that leave a cluster and come back.
+    yield "  newrank=true;"
+    yield '  graph [fontname="Helvetica", fontsize=11, labeljust=l, color="#999999"];'
+    yield '  node [shape=box, style=filled, fontname="Helvetica", fontsize=10, color="#777777"];'
+    yield '  edge [color="#777777", arrowsize=0.6];'
+    yield from _clusters(model, list(nodes.values()))
+    for node in nodes.values():
+        sources = (name for name in node.inputs if name in nodes)
+        yield from (f"  {_quoted(name)} -> {_quoted(node.name)};" for name in sources)
+    yield "}"
+
+
+def _clusters(model: ModelReport, nodes: list[Node]) -> Iterator[str]:
+    types = {module.fqn: module.type for module in model.modules}
+    members: defaultdict[str, list[Node]] = defaultdict(list)
+    inside: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for node in nodes:
+        members[fqn := node.fqn or ""].append(node)
+        while fqn and fqn not in inside[owner(fqn)]:
+            inside[owner(fqn)][fqn] = None
+            fqn = owner(fqn)
+
+    def cluster(fqn: str, indent: str) -> Iterator[str]:
+        yield from (indent + _node(node) for node in members[fqn])
+        for child in inside[fqn]:
+            yield f"{indent}subgraph {_quoted('cluster_' + child)} {{"
+            title = f"{child} ({types[child]})" if child in types else child
+            yield f"{indent}  label={_label(title)};"
+            yield from cluster(child, indent + "  ")
+            yield indent + "}"
+
+    return cluster("", "  ")
+
+
+def _node(node: Node) -> str:
+    title = node.name if node.op == "placeholder" else operation(node)
+    color = _COLORS.get(node.op) or (_BACKWARD if node.phase == "backward" else _FORWARD)
+    if node.op == "get_attr" and node.target.startswith(("_param_constant", "_tensor_constant")):
+        color = _LIFTED
+    label = _label(title, *(numbers.shape(value.shape) for value in node.outputs[:1]))
+    return f'{_quoted(node.name)} [label={label}, fillcolor="{color}"];'
+
+
+def _quoted(text: str) -> str:
+    return '"' + printable(text).replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _label(*lines: str) -> str:
+    """Graphviz reads entities such as `&lt;` even in a plain label."""
+    return '"' + "\\n".join(_quoted(line.replace("&", "&amp;"))[1:-1] for line in lines) + '"'

@@ -1,0 +1,90 @@
+"""`graph` in a terminal."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from modinspect.render import Display, numbers
+from modinspect.render.escape import printable
+from modinspect.render.graph_facts import operation, verdict
+from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.page import Block, hidden, notes, page, sentence
+from modinspect.render.style import painter
+from modinspect.render.table import Column, table
+from modinspect.report.graph import Node
+from modinspect.report.model import ModelReport, Report
+from modinspect.wording import some
+
+_MOST_INPUTS = 8
+
+
+def render(report: Report, display: Display) -> str:
+    return page(report, display, _blocks)
+
+
+def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
+    nodes, matches = model.nodes or (), matcher(display.filter, root_class(model))
+    shown = [node for node in nodes if matches(node.fqn or "")]
+    if model.run and model.run.guess:
+        yield [printable(f"Guessed inputs: {model.run.guess}")]
+    yield _listing(shown, root_class(model), display)
+    yield hidden(len(shown), len(nodes), "node", display, depth=False)
+    yield notes(model, display)
+    if conclusions := list(verdict(model)):
+        yield _edits(model, display)
+        yield [line for text, style in conclusions for line in sentence(text, display, style)]
+
+
+def _listing(nodes: Sequence[Node], root: str, display: Display) -> Block:
+    """The nodes in order, under a heading wherever the module or the phase changes."""
+    paint = painter(display)
+    rows: list[tuple[str, ...]] = []
+    for (fqn, phase), group in groupby(_with_places(nodes), lambda pair: pair[0]):
+        heading = paint(_module(root, fqn), "cyan")
+        rows.append((heading + paint(" (backward)", "yellow") * (phase == "backward"),))
+        rows += [("  " + printable(node.name), _formula(node), _shapes(node)) for _, node in group]
+    columns = [Column("Graph"), Column("", wraps=True), Column("result", style="dim", wraps=True)]
+    return table(columns, rows, display) if rows else []
+
+
+def _with_places(nodes: Sequence[Node]) -> list[tuple[tuple[str | None, str | None], Node]]:
+    """An attribute stands with the operator after it, which is the first to read it."""
+    placed, place = [], None
+    for node in reversed(nodes):
+        if node.op != "get_attr" or place is None:
+            place = node.fqn, node.phase
+        placed.append((place, node))
+    return placed[::-1]
+
+
+def _formula(node: Node) -> str:
+    if node.op == "get_attr":
+        return printable(f"self.{node.target}")
+    inputs = f"({some(node.inputs, _MOST_INPUTS)})" if node.op != "placeholder" else ""
+    return printable(operation(node) + inputs)
+
+
+def _shapes(node: Node) -> str:
+    """Of a node with several results, only the first: those in use have nodes of their own."""
+    if not node.outputs:
+        return ""
+    first = node.outputs[0]
+    dtype = "" if first.dtype == "float32" else f":{first.dtype}"
+    return numbers.shape(first.shape) + dtype + ", …" * (len(node.outputs) > 1)
+
+
+def _edits(model: ModelReport, display: Display) -> Block:
+    root, edits = root_class(model), model.edits or ()
+    if not edits:
+        return sentence("The pass edited no node.", display)
+    matches = matcher(display.filter, root)
+    rows: list[tuple[str, ...]] = []
+    for edit in edits:
+        how = "" if edit.action != "replace" else f" by {edit.by}" if edit.by else " in place"
+        if matches(edit.fqn or ""):
+            rows.append((printable(f"{edit.action:7}  {edit.node}{how}"), _module(root, edit.fqn)))
+    lines = table([Column("Edits"), Column("module", style="cyan")], rows, display)
+    return lines + hidden(len(rows), len(edits), "edit", display, depth=False)
+
+
+def _module(root: str, fqn: str | None) -> str:
+    return "?" if fqn is None else printable(qualified(root, fqn))

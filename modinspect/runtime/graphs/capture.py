@@ -1,0 +1,79 @@
+"""A model as one flat graph of ATen operators."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor, fx
+from torch.nn.parameter import is_lazy
+
+from modinspect.errors import InspectError
+from modinspect.options import Options
+from modinspect.runtime.graphs import private
+from modinspect.runtime.graphs.assembly import Assembly
+from modinspect.runtime.graphs.recording import Recording
+from modinspect.runtime.graphs.remarks import remarks
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.inputs.resolve import resolve_inputs
+from modinspect.runtime.inputs.signature import signature_of
+from modinspect.runtime.loading import Loaded, load
+from modinspect.runtime.step import Step
+from modinspect.runtime.tracing import misfit
+from modinspect.runtime.tree import Tree
+
+
+class Captured(NamedTuple):
+    module: fx.GraphModule
+    arguments: tuple[Any, ...]  # the model's, as the module takes them
+    cotangents: list[Tensor]  # only their shapes and dtypes
+    mode: str | None
+    fake: bool
+    backward: bool
+    notes: tuple[str, ...]
+
+
+def graph_of(target: Any, options: Options, given: Inputs | None = None) -> fx.GraphModule:
+    """The joint graph if `options.backward`. It holds the model's own tensors, not copies."""
+    return capture(*load_with_inputs(target, options, given), options).module
+
+
+def load_with_inputs(target: Any, options: Options, given: Inputs | None) -> tuple[Loaded, Inputs]:
+    loaded = load(target, options)
+    if problem := misfit(loaded):
+        raise InspectError(problem)
+    return loaded, resolve_inputs(loaded, options, given)
+
+
+def capture(loaded: Loaded, inputs: Inputs, options: Options) -> Captured:
+    private.load_compiler()
+    # Under autograd even without backward, so that the graph can be differentiated.
+    tracked = replace(options, backward=True)
+    if any(is_lazy(tensor) for _, _, tensor in Tree(loaded.module).tensors()):
+        with Step(loaded, tracked) as step:
+            step.forward(inputs)
+    with Step(loaded, tracked) as step:
+        root = step.tree.modules[0]
+        signature = signature_of(root, options.method)
+        prepared = _prepared_apart(step, inputs)
+        recording = Recording(step, prepared, backward=options.backward)
+        assembly = Assembly(recording, step.tree, signature.name_all(prepared))
+        notes = tuple(remarks(step, recording, assembly))
+        training = None if loaded.fixed_mode else getattr(root, "training", None)
+    return Captured(
+        module=assembly.module,
+        arguments=tuple(signature.name_all(inputs).values()),
+        cotangents=assembly.cotangents,
+        mode=None if training is None else "train" if training else "eval",
+        fake=step.fake_mode is not None,
+        backward=step.ran_backward,
+        notes=(*inputs.notes, *step.notes, *notes),
+    )
+
+
+def _prepared_apart(step: Step, inputs: Inputs) -> Inputs:
+    """One tensor given as both `input_ids` and `labels` must still be two inputs of the graph."""
+
+    def prepared(value: Any) -> Any:
+        return step.prepare(replace(inputs, args=(value,), kwargs={})).args[0]
+
+    kwargs = {name: prepared(value) for name, value in inputs.kwargs.items()}
+    return replace(inputs, args=tuple(map(prepared, inputs.args)), kwargs=kwargs)

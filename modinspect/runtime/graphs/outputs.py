@@ -1,0 +1,64 @@
+"""What a graph computes, before and after a pass."""
+
+import torch
+from torch import Tensor, fx
+
+from modinspect.options import Options
+from modinspect.runtime.graphs.capture import Captured
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.nested import dtype_name, named_tensors, shape_of
+from modinspect.runtime.private import FakeTensor
+from modinspect.runtime.step import Step
+
+Outputs = list[tuple[str | None, Tensor]]
+
+_TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-8}
+_USUAL_TOLERANCE = 1e-4
+_MASKS_FROM = 1e4  # -1e9 among logits says nothing of their scale
+_LEAST_SCALE = 1e-2  # a gradient that is zero on paper is all rounding
+
+
+def outputs_of(
+    module: fx.GraphModule, captured: Captured, options: Options
+) -> tuple[Outputs, str | None]:
+    """Or the error. Each run is seeded alike and leaves the buffers as they were."""
+    how = Options(seed=options.seed, fake=captured.fake, device=options.device)
+    with Step(Loaded(module=module, format="module"), how) as step:
+        cotangents = [torch.randn(like.shape, dtype=like.dtype) for like in captured.cotangents]
+        output = step.forward(Inputs(args=(*captured.arguments, *cotangents)))
+        found = [(name, tensor.detach().clone()) for name, tensor in named_tensors(output)]
+    return found, step.error
+
+
+def difference(expected: Outputs, found: Outputs) -> str | None:
+    """The first difference that rounding does not explain."""
+    if len(expected) != len(found):
+        return f"the number of tensors is {len(found)}, and was {len(expected)}."
+    for index, ((name, was), (_, now)) in enumerate(zip(expected, found, strict=True)):
+        what = name or (f"output {index}" if len(expected) > 1 else "the output")
+        if _form(was) != _form(now):
+            return f"{what} is {_form(now)}, and was {_form(was)}."
+        if not isinstance(was, FakeTensor) and (gap := _gap(_plain(was), _plain(now))):
+            return f"{what} differs by up to {gap:.3g}."
+    return None
+
+
+def _form(tensor: Tensor) -> str:
+    return f"{'×'.join(map(str, shape_of(tensor))) or 'scalar'}:{dtype_name(tensor.dtype)}"
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).cpu()
+
+
+def _gap(was: Tensor, now: Tensor) -> float:
+    exact = not (was.is_floating_point() or was.is_complex())
+    tolerance = 0 if exact else _TOLERANCES.get(was.dtype, _USUAL_TOLERANCE)
+    wide = torch.promote_types(torch.float64 if exact else was.dtype, torch.float32)
+    was, now = was.to(wide), now.to(wide)
+    sizes = was.abs()
+    sizes = sizes[sizes < _MASKS_FROM]
+    scale = max(sizes.max().item() if sizes.numel() else 0, _LEAST_SCALE)
+    far = ~torch.isclose(now, was, tolerance, tolerance * scale, equal_nan=True)
+    return (now[far] - was[far]).abs().max().item() if far.any() else 0

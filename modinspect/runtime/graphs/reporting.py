@@ -1,0 +1,58 @@
+"""From a target to the report of `graph`."""
+
+from msgspec.structs import asdict, replace
+from torch import fx
+
+from modinspect.options import Options
+from modinspect.report.graph import Node
+from modinspect.report.graph_report import GraphModel
+from modinspect.report.model import Run
+from modinspect.runtime.graphs.capture import capture, load_with_inputs
+from modinspect.runtime.graphs.passes import apply_pass, load_pass
+from modinspect.runtime.graphs.source import source_of
+from modinspect.runtime.graphs.tags import fqn_of
+from modinspect.runtime.nested import named_tensors, value_of
+from modinspect.summary import summarize
+from modinspect.targets import Code
+
+
+def graph_report(target: str, options: Options, code: Code | None, *, source: bool) -> GraphModel:
+    """`code` names a pass. The nodes are then those that it left."""
+    transform = code and load_pass(code)
+    loaded, inputs = load_with_inputs(target, options, None)
+    captured = capture(loaded, inputs, options)
+    report = GraphModel(**asdict(summarize(target, loaded.inventory())))
+    module = captured.module
+    if transform is not None:
+        module, edits, check = apply_pass(transform, captured, options)
+        report = replace(report, edits=tuple(edits), check=check)
+    return replace(
+        report,
+        nodes=tuple(map(_record, module.graph.nodes)),
+        edits=report.edits or (),
+        code=source_of(module) if source else None,
+        notes=tuple(dict.fromkeys((*report.notes, *captured.notes))),
+        run=Run(
+            mode=captured.mode, backward=captured.backward, fake=captured.fake, guess=inputs.guess
+        ),
+    )
+
+
+def _record(node: fx.Node) -> Node:
+    results = () if node.op == "output" else named_tensors(node.meta.get("val"))
+    return Node(
+        name=node.name,
+        op=node.op,
+        target=_target_name(node.target),
+        fqn=fqn_of(node),
+        phase=node.meta.get("phase"),
+        inputs=tuple(source.name for source in node.all_input_nodes),
+        outputs=tuple(value_of(tensor) for _, tensor in results),
+    )
+
+
+def _target_name(target: object) -> str:
+    """Never with an address, as the text of a Python function has."""
+    if isinstance(target, str) or hasattr(target, "namespace"):
+        return str(target)
+    return str(getattr(target, "__name__", type(target).__name__))
