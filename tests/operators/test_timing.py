@@ -62,6 +62,12 @@ def test_time_goes_to_the_call_and_phase_that_took_it():
     assert sum(span.duration for span in calls["2"].time.backward) >= 0.02
 
 
+def test_a_pause_in_one_run_is_no_hot_spot():
+    runs = itertools.count()
+    model = Apply(lambda x: time.sleep(0.3) if next(runs) == 2 else x)
+    assert modinspect.trace(model, torch.ones(1), time=True).calls[0].time.forward.duration < 0.3
+
+
 def test_fake_tensors_are_not_timed():
     report = modinspect.trace(nn.Linear(2, 2), torch.ones(1, 2), time=True, fake=True)
     assert report.calls[0].time is None

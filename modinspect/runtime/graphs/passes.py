@@ -14,9 +14,7 @@ from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.graphs.outputs import Outputs, difference, outputs_of
 from modinspect.runtime.graphs.tags import fqn_of
 from modinspect.runtime.graphs.watch import Watcher
-from modinspect.runtime.loading.code import _attribute as attribute
-from modinspect.runtime.loading.code import _user_code as user_code
-from modinspect.runtime.loading.code import import_source
+from modinspect.runtime.loading.code import attribute, import_source, user_code
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.randomness import seeded
 from modinspect.runtime.tree import Tree

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate, pairwise
+from statistics import median_low
 from time import perf_counter_ns
 from typing import Any
 
@@ -22,16 +24,24 @@ from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.recorder import Frame
 from modinspect.runtime.step import Step
 
+_MOST_RUNS = 5
+_ENOUGH_NANOSECONDS = 2e9
+
 
 def with_time(loaded: Loaded, inputs: Inputs, options: Options, report: ModelReport) -> ModelReport:
     if report.run and report.run.fake:
         return _untimed(report, "fake tensors compute nothing")
-    for _ in ("warm-up", "measured"):
+    runs: list[list[int]] = []  # the first is the warm-up
+    while len(runs) <= _MOST_RUNS and sum(map(sum, runs[1:])) < _ENOUGH_NANOSECONDS:
         with Step(loaded, options) as step:
-            timings = _Stopwatch(step).run(inputs)
-    if step.error or [f.fqn for f in step.recorder.frames] != [c.fqn for c in report.calls]:
-        return _untimed(report, "the model made other calls when it ran again")
-    pairs = zip(report.calls, timings, strict=True)
+            stopwatch = _Stopwatch(step)
+            runs.append(stopwatch.run(inputs))
+        if step.error or [f.fqn for f in step.recorder.frames] != [c.fqn for c in report.calls]:
+            return _untimed(report, "the model made other calls when it ran again")
+    # Lap by lap, so that a pause in one run is no hot spot, and the spans still nest.
+    alike = [laps for laps in runs[1:] if len(laps) == len(runs[-1])]
+    times = list(accumulate(map(median_low, zip(*alike, strict=True)), initial=0))
+    pairs = zip(report.calls, stopwatch.timings(times), strict=True)
     return replace(report, calls=tuple(replace(call, time=time) for call, time in pairs))
 
 
@@ -40,16 +50,19 @@ def _untimed(report: ModelReport, why: str) -> ModelReport:
 
 
 class _Stopwatch:
+    """Takes a reading at each event of one step. An event is known by its reading's index."""
+
     def __init__(self, step: Step) -> None:
         self._step = step
         self._cleanup = ExitStack()
-        self._zero = 0
+        self._readings: list[int] = []
         self._started: dict[Frame, int] = {}
         self._ended: dict[Frame, int] = {}
         self._recomputing: list[int] = []
         self._turns: list[tuple[int, Frame | None]] = []  # backward goes on in this call
 
-    def run(self, inputs: Inputs) -> list[Timing]:
+    def run(self, inputs: Inputs) -> list[int]:
+        """Return the nanoseconds between each two readings."""
         step = self._step
         prepared = step.prepare(inputs)
         step.recorder.listeners.append(self)
@@ -57,19 +70,25 @@ class _Stopwatch:
             if gc.isenabled():
                 gc.disable()  # a collection would look like a slow layer
                 self._cleanup.callback(gc.enable)
-            self._zero = self._now()
+            self._read()
             output = step.call(prepared)
             self._hook_nodes(output, 0, None)
             step.backward(output)
             self._turn_to(None)
-        if step.error:
-            return []
+        return [later - earlier for earlier, later in pairwise(self._readings)]
+
+    def timings(self, times: list[int]) -> list[Timing]:
+        """For each call, with these times in place of the readings."""
+
+        def span(start: int, end: int) -> Span:
+            return Span(times[start] / 1e9, (times[end] - times[start]) / 1e9)
+
         backward = defaultdict(list)
         for frame, start, end in self._backward_spans():
-            backward[frame].append(_span(start, end))
+            backward[frame].append(span(start, end))
         return [
-            Timing(_span(self._started[frame], self._ended[frame]), tuple(backward[frame]))
-            for frame in step.recorder.frames
+            Timing(span(self._started[frame], self._ended[frame]), tuple(backward[frame]))
+            for frame in self._step.recorder.frames
         ]
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -77,10 +96,10 @@ class _Stopwatch:
             if not self._recomputing:
                 self._turn_to(frame.parent)
             self._recomputing.append(private.next_sequence_number())
-        self._started[frame] = self._now()
+        self._started[frame] = self._read()
 
     def exited(self, frame: Frame, output: Any) -> None:
-        self._ended[frame] = self._now()
+        self._ended[frame] = self._read()
         if frame.recompute:
             first = self._recomputing.pop()
             if not self._recomputing:
@@ -93,12 +112,13 @@ class _Stopwatch:
             self._cleanup.enter_context(node.register_prehook(turn))
 
     def _turn_to(self, frame: Frame | None, _: Any = None) -> None:
-        self._turns.append((self._now(), frame))
+        self._turns.append((self._read(), frame))
 
-    def _now(self) -> int:
+    def _read(self) -> int:
         if self._step.device.type != "cpu":
             torch.accelerator.synchronize(self._step.device)
-        return perf_counter_ns() - self._zero
+        self._readings.append(perf_counter_ns())
+        return len(self._readings) - 1
 
     def _backward_spans(self) -> Iterator[tuple[Frame, int, int]]:
         """A call's span lasts while autograd stays in it, or in calls inside it."""
@@ -108,7 +128,3 @@ class _Stopwatch:
             for left in [each for each in opened if each not in inside]:
                 yield left, opened.pop(left), now
             opened = inside | opened
-
-
-def _span(start: int, end: int) -> Span:
-    return Span(start / 1e9, (end - start) / 1e9)
