@@ -10,7 +10,9 @@ import struct
 from modinspect.formats.limits import (
     MAX_HEADER_BYTES,
     MAX_INFLATED_BYTES,
+    MAX_INFLATION,
     MAX_TENSORS,
+    MB,
     BadFile,
     damaged,
     too_large,
@@ -71,6 +73,8 @@ class Archive:
         """A record that is read whole. Together, these may inflate only so far."""
         span = self.span(name)
         if span.deflated is not None:
+            if span.size > max(MB, MAX_INFLATION * span.deflated):
+                raise too_large("inflated bytes of metadata for each stored byte", MAX_INFLATION)
             self._inflated += span.size
             if self._inflated > MAX_INFLATED_BYTES:
                 raise too_large("bytes of inflated metadata", MAX_INFLATED_BYTES)

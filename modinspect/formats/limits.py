@@ -7,6 +7,7 @@ MB = 1_000_000
 MAX_TENSORS = 1_000_000
 MAX_HEADER_BYTES = 100 * MB  # a safetensors header, an index, a zip directory
 MAX_INFLATED_BYTES = 100 * MB  # compressed metadata; compressed tensors are streamed
+MAX_INFLATION = 50  # of a record of metadata over 1 MB
 MAX_NESTING = 200
 MAX_NAME_LENGTH = 4096
 MAX_DIMENSIONS = 32

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -79,7 +80,7 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         section=trail[-1].name if trail else None,
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
         sections=tuple(map(_section, listed)),
-        storage_bytes=_own_storages(walker.rebuilder.sizes, contents.entries, others),
+        storage_bytes=own_storages(walker.rebuilder.sizes, contents.entries, others),
         notes=tuple(checkpoint.notes),
     )
 
@@ -146,7 +147,10 @@ class _Checkpoint:
         node = self.nodes[-1]
         if is_single(node) or (type(node) is Object and self.walker.members(node)):
             return []
-        items = list(children(node))
+        items = list(islice(children(node), _MAX_SECTIONS + 1))
+        if len(items) > _MAX_SECTIONS:  # weights, perhaps with an optimizer among them
+            rest = islice(children(node), 1, None)
+            items[1:] = islice((item for item in rest if isinstance(item[1], dict)), _MAX_SECTIONS)
         if len(items) > _MAX_SECTIONS or all(is_single(value) for _, value in items):
             return []
         prefix = f"{self.trail[-1].name}." if self.trail else ""
@@ -207,7 +211,7 @@ def _section(part: _Part) -> Section:
     return Section(key=part.name, tensors=census.count(), numel=numel, bytes=nbytes, value=value)
 
 
-def _own_storages(
+def own_storages(
     sizes: dict[Hashable, int], entries: list[Entry], others: list[Entry]
 ) -> dict[Hashable, int]:
     """The storages that only the model's dense tensors use."""

@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from modinspect.formats import packed
 from modinspect.formats.archive import Archive
 from modinspect.formats.inert import Object
 from modinspect.formats.limits import damaged
 from modinspect.formats.rebuild import Rebuilder, is_tensor
-from modinspect.formats.sections import no_sections
+from modinspect.formats.sections import no_sections, own_storages
 from modinspect.formats.source import Source
 from modinspect.formats.torch_zip import storages_in
-from modinspect.formats.walk import Members, Walker, children, packed_convolution
+from modinspect.formats.walk import Members, Walker, children
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.tensors import Kind
 
@@ -20,7 +21,6 @@ _MODULE = re.compile(
     r"^class (\w+)\(Module\):\n  __parameters__ = \[(.*)\]\n(?:  __buffers__ = \[(.*)\]$)?",
     re.MULTILINE,
 )
-_CUSTOM_CLASS = "__torch__.torch.classes."
 
 # What each name is, and what the other tensors are: old archives do not list buffers.
 _Declaration = tuple[dict[str, Kind], Kind | None]
@@ -36,16 +36,18 @@ def read(source: Source, key: str | None) -> Inventory:
         raise damaged("it is a TorchScript archive with no module in it")
 
     folded = Walker(Rebuilder(storages_in(archive, "constants/")))
-    numbered = {f"c{n}": _unpacked(value) for n, value in children(pickles["constants.pkl"])}
+    numbered = {f"c{n}": value for n, value in children(pickles["constants.pkl"])}
     constants = [
         replace(entry, kind="constant", trainable=False)
         for entry in folded.contents({"CONSTANTS": numbered}, "").entries
+        if entry.shape != ()  # the numbers in traced code
     ]
+    entries = contents.entries + constants
     return Inventory(
         format="torchscript",
-        entries=(*contents.entries, *constants),
+        entries=tuple(entries),
         modules=contents.modules,
-        storage_bytes=_wholly_known(state, contents.entries) | folded.rebuilder.sizes,
+        storage_bytes=own_storages(state.rebuilder.sizes | folded.rebuilder.sizes, entries, []),
         notes=_notes(contents.entries, constants),
     )
 
@@ -71,19 +73,16 @@ class _Classes:
         if declaration is None:
             return None
         if type(node.state) is not dict:  # it has a __getstate__
-            if ".quantized." in node.maker and type(node.state) is tuple:
-                return packed_convolution(node)
-            return Members(node.class_name, [(key, value, None) for key, value in children(node)])
+            named = (packed.convolution(node) or {}).items() or children(node)
+            return Members(node.class_name, [(key, value, None) for key, value in named])
         kinds, other = declaration
         held: list[tuple[Any, Any, Kind | None]] = []
         for name, value in node.state.items():
             if is_tensor(value):
                 if kind := kinds.get(name, other):
                     held.append((name, value, kind))
-            elif type(value) is Object and (
-                value.maker.startswith(_CUSTOM_CLASS) or self._declaration(value)
-            ):
-                held.append((name, _unpacked(value), None))
+            elif packed.is_packed(value) or (type(value) is Object and self._declaration(value)):
+                held.append((name, value, None))
         held.sort(key=lambda member: ("parameter", "buffer", None).index(member[2]))
         return Members(node.class_name, held)
 
@@ -107,19 +106,6 @@ class _Classes:
 
 def _names(listed: str) -> list[str]:
     return [name.removeprefix('"') for name in listed.split('", ')[:-1]]
-
-
-def _unpacked(node: Any) -> Any:
-    """A packed convolution keeps its strides and padding in a tensor too, before its weight."""
-    match node:
-        case Object(state=("2", [_, weight], [bias])) if node.maker.startswith(_CUSTOM_CLASS):
-            return {"weight": weight, "bias": bias}
-    return node
-
-
-def _wholly_known(walker: Walker, entries: list[Entry]) -> dict[Any, int]:
-    in_parts = {view.storage for entry in entries for view in entry.parts}
-    return {key: size for key, size in walker.rebuilder.sizes.items() if key not in in_parts}
 
 
 def _notes(entries: list[Entry], constants: list[Entry]) -> tuple[str, ...]:

@@ -10,25 +10,27 @@ from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from typing import Any
 
 from modinspect.formats import limits, shortcut
-from modinspect.formats.inert import Blob, Global, Key, Object, Persistent, StateDict
+from modinspect.formats.inert import Global, Object, Persistent, StateDict
 from modinspect.formats.limits import BadFile, damaged, too_large, truncated
+from modinspect.formats.operands import (
+    COUNTED,
+    ESCAPED,
+    LONG_STRING,
+    extend,
+    old_text,
+    pop_to_mark,
+    push_counted,
+    read_line,
+    safe_key,
+    set_items,
+)
 from modinspect.formats.spans import Bytes, Span
 
 _UINT4, _INT4 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _FLOAT8 = struct.Struct(">d").unpack_from
 _BATCH = range(20_000)  # steps between two looks at the budget
-_LONG_STRING = 1 << 16
 _UNFRAMED = (1 << 62) - 1
-_ESCAPED = "backslashreplace"  # no output could hold a lone surrogate
-_MAX_LINE = 50 * limits.MB
 
-# opcode -> (bytes that give the length, what follows)
-_COUNTED = {
-    0x8C: (1, "text"), 0x58: (4, "text"), 0x8D: (8, "text"),
-    0x55: (1, "old text"), 0x54: (4, "old text"),
-    0x43: (1, "bytes"), 0x42: (4, "bytes"), 0x8E: (8, "bytes"), 0x96: (8, "bytes"),
-    0x8A: (1, "int"), 0x8B: (4, "int"),
-}  # fmt: skip
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 _RECONSTRUCTORS = ("copyreg._reconstructor", "copyreg.__newobj__", "copyreg.__newobj_ex__")
 
@@ -78,16 +80,17 @@ class Unpickler:
                     push(data[at])
                     at += 1
                 elif op == 0x28:  # MARK
-                    if frame_end == _UNFRAMED and (match := shortcut.TENSOR.match(data, at)):
+                    twice = data[at] == 0x28 and frame_end == _UNFRAMED
+                    if twice and (match := shortcut.TENSOR.match(data, at)):
                         stack[-1], storage = shortcut.run(match, stack[-1], memo, self._call)
                         self.storages.append(storage)
                         at = match.end()
                         made += 4
                     else:
                         marks.append(len(stack))
-                elif op == 0x58 and (size := _UINT4(data, at)[0]) < _LONG_STRING:  # BINUNICODE
+                elif op == 0x58 and (size := _UINT4(data, at)[0]) < LONG_STRING:  # BINUNICODE
                     at += 4 + size
-                    push(data[at - size : at].decode("utf-8", _ESCAPED))
+                    push(data[at - size : at].decode("utf-8", ESCAPED))
                     made += 1
                 elif op == 0x74:  # TUPLE
                     mark = marks.pop()
@@ -139,8 +142,8 @@ class Unpickler:
                         raise truncated("a frame of its pickle runs past the end")
                 else:
                     made += 1
-                    if op in _COUNTED:
-                        at = _push_counted(op, data, at, stack)
+                    if op in COUNTED:
+                        at = push_counted(op, data, at, stack)
                     elif not self._assemble(op, stack, marks):
                         at = self._parse(op, data, at, stack, marks, memo)
             self._charge(len(_BATCH), made + len(memo))
@@ -169,7 +172,7 @@ class Unpickler:
             if not args:
                 return StateDict()
             self._charge(len(args[0]), len(args[0]))
-            return StateDict((_key(key), value) for key, value in args[0])  # from Python 2
+            return StateDict((safe_key(key), value) for key, value in args[0])  # from Python 2
         if name in _RECONSTRUCTORS:
             return _reconstruct(self._call(args[0], ()), args[1:])
         if name.startswith("torch.jit._pickle.") and isinstance(args[0], list | dict):
@@ -187,17 +190,17 @@ class Unpickler:
             case 0x5D | 0x8F:  # EMPTY_LIST, EMPTY_SET
                 stack.append([])
             case 0x75:  # SETITEMS
-                items = _pop_to_mark(stack, marks)
-                _set_items(stack[-1], items)
+                items = pop_to_mark(stack, marks)
+                set_items(stack[-1], items)
             case 0x73:  # SETITEM
                 value, key = stack.pop(), stack.pop()
-                _set_items(stack[-1], [key, value])
+                set_items(stack[-1], [key, value])
             case 0x65 | 0x90:  # APPENDS, ADDITEMS
-                items = _pop_to_mark(stack, marks)
-                _extend(stack[-1], items)
+                items = pop_to_mark(stack, marks)
+                extend(stack[-1], items)
             case 0x61:  # APPEND
                 value = stack.pop()
-                _extend(stack[-1], [value])
+                extend(stack[-1], [value])
             case 0x62:  # BUILD
                 state = stack.pop()
                 if type(stack[-1]) in (Object, StateDict):
@@ -211,13 +214,13 @@ class Unpickler:
                 third, second = stack.pop(), stack.pop()
                 stack[-1] = (stack[-1], second, third)
             case 0x6C | 0x91:  # LIST, FROZENSET
-                stack.append(_pop_to_mark(stack, marks))
+                stack.append(pop_to_mark(stack, marks))
             case 0x64:  # DICT
-                items = _pop_to_mark(stack, marks)
+                items = pop_to_mark(stack, marks)
                 stack.append({})
-                _set_items(stack[-1], items)
+                set_items(stack[-1], items)
             case 0x6F:  # OBJ
-                maker, *rest = _pop_to_mark(stack, marks)
+                maker, *rest = pop_to_mark(stack, marks)
                 stack.append(self._call(maker, tuple(rest)))
             case 0x93:  # STACK_GLOBAL
                 name, module = stack.pop(), stack.pop()
@@ -225,7 +228,7 @@ class Unpickler:
             case 0x30:  # POP, which takes a mark if that is on top
                 (marks if marks and marks[-1] == len(stack) else stack).pop()
             case 0x31:  # POP_MARK
-                _pop_to_mark(stack, marks)
+                pop_to_mark(stack, marks)
             case 0x32:  # DUP
                 stack.append(stack[-1])
             case _:
@@ -251,13 +254,13 @@ class Unpickler:
             raise BadFile("names a class by an extension code, so what it would run is unknown.")
         if op not in b"ciILFSVgpP":
             raise damaged(f"its pickle has the unknown opcode {op:#04x}")
-        line, at = _line(data, at)
+        line, at = read_line(data, at)
         match chr(op):
             case "c" | "i":  # GLOBAL, INST
-                name, at = _line(data, at)
+                name, at = read_line(data, at)
                 found = self._global(line.decode(), name.decode())
                 stack.append(
-                    found if op == 0x63 else self._call(found, tuple(_pop_to_mark(stack, marks)))
+                    found if op == 0x63 else self._call(found, tuple(pop_to_mark(stack, marks)))
                 )
             case "I" if line in (b"00", b"01"):
                 stack.append(line == b"01")
@@ -266,9 +269,9 @@ class Unpickler:
             case "F":
                 stack.append(float(line))
             case "S":
-                stack.append(_old_text(codecs.escape_decode(line[1:-1])[0]))
+                stack.append(old_text(codecs.escape_decode(line[1:-1])[0]))
             case "V":
-                stack.append(line.decode("raw-unicode-escape").encode("utf-8", _ESCAPED).decode())
+                stack.append(line.decode("raw-unicode-escape").encode("utf-8", ESCAPED).decode())
             case "g":
                 stack.append(memo[int(line)])
             case "p" if 0 <= int(line) < 1 << 32:
@@ -289,7 +292,7 @@ class Unpickler:
                 (module, name), (IMPORT_MAPPING.get(module, module), name)
             )
         found = Global(f"{module}.{name}")
-        self._objects += len(found.name) // 64
+        self._objects += 1 + len(found.name) // 64
         self.globals[found.name] = None
         return found
 
@@ -310,62 +313,3 @@ def _reconstruct(made: Any, args: tuple[Any, ...]) -> Any:
         elif args and type(args[-1]) is list:
             made.elements = args[-1]
     return made
-
-
-def _push_counted(op: int, data: Bytes, at: int, stack: list[Any]) -> int:
-    width, kind = _COUNTED[op]
-    start = at + width
-    end = start + int.from_bytes(data[at:start], "little")
-    if end > len(data):
-        raise truncated("a string in its pickle runs past the end")
-    if end - start >= _LONG_STRING:
-        stack.append(Blob(data, start, end, kind == "text"))
-    elif kind == "text":
-        stack.append(data[start:end].decode("utf-8", _ESCAPED))
-    elif kind == "int":
-        stack.append(int.from_bytes(data[start:end], "little", signed=True))
-    else:
-        stack.append(data[start:end] if kind == "bytes" else _old_text(data[start:end]))
-    return end
-
-
-def _old_text(data: bytes) -> str | bytes:
-    """Python 2 had one type for text and bytes."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data
-
-
-def _line(data: Bytes, at: int) -> tuple[bytes, int]:
-    end = data.find(b"\n", at, at + _MAX_LINE)
-    if end < 0:
-        raise ValueError
-    return data[at:end], end + 1
-
-
-def _pop_to_mark(stack: list[Any], marks: list[int]) -> list[Any]:
-    mark = marks.pop()
-    items = stack[mark:]
-    del stack[mark:]
-    return items
-
-
-def _key(key: Any) -> Any:
-    plain = type(key) is str or (type(key) is int and -(1 << 60) < key < 1 << 60)
-    return key if plain else Key(key)
-
-
-def _set_items(target: Any, items: list[Any]) -> None:
-    if type(target) is Object:
-        target.items = target.items or {}
-        target = target.items
-    keys = [key if type(key) is str else _key(key) for key in items[::2]]
-    target.update(zip(keys, items[1::2], strict=True))
-
-
-def _extend(target: Any, items: list[Any]) -> None:
-    if type(target) is Object:
-        target.elements = target.elements or []
-        target = target.elements
-    target.extend(items)

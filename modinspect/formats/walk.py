@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from modinspect.formats import limits
+from modinspect.formats import limits, packed
 from modinspect.formats.inert import Key, Object, StateDict
 from modinspect.formats.limits import too_large
 from modinspect.formats.rebuild import Rebuilder, is_tensor, requires_grad
@@ -31,8 +31,8 @@ class Members(Struct, frozen=True):
 
 def pickled_module(node: Object) -> Members | None:
     """An nn.Module's registered members. Plain attributes are no part of its state."""
-    if ".quantized." in node.maker and type(node.state) is tuple and len(node.state) > 2:
-        return packed_convolution(node)
+    if weights := packed.convolution(node):
+        return Members(node.class_name, [(name, value, None) for name, value in weights.items()])
     if node.maker == _COMPILED and node.args:
         return Members(node.class_name, [("_orig_mod", node.args[0], None)])
     traced = node.maker == _GRAPH_MODULE and node.args and type(node.args[0]) is dict
@@ -46,15 +46,8 @@ def pickled_module(node: Object) -> Members | None:
         for field, kind in kinds.items()
         for key, value in children(fields.get(field))
     ]
-    if "_packed_params" in fields:  # where quantized modules keep their weights
-        members.append(("_packed_params", fields["_packed_params"], None))
+    members += [(key, value, None) for key, value in fields.items() if packed.is_packed(value)]
     return Members("GraphModule" if traced else node.class_name, members)
-
-
-def packed_convolution(node: Object) -> Members:
-    """A quantized convolution pickles itself as a tuple of settings, weight and bias."""
-    tensors = zip(("weight", "bias"), filter(is_tensor, node.state[:20]), strict=False)
-    return Members(node.class_name, [(name, tensor, None) for name, tensor in tensors])
 
 
 def is_single(node: Any) -> bool:
@@ -70,15 +63,11 @@ def children(node: Any) -> Iterable[Child]:
         return enumerate(node)
     if type(node) is not Object:
         return ()
-    if node.items:
-        return node.items.items()
-    return node.attributes.items() or _positional(node)
-
-
-def _positional(node: Object) -> Iterable[Child]:
+    if packed.is_packed(node):
+        return packed.unpack(node).items()
+    if named := node.items or node.attributes:
+        return named.items()
     held = node.elements or node.state or node.args
-    if node.maker == "torch.ScriptObject" and type(held) is tuple and held:
-        held = held[0]  # the rest is its class's name
     return [(0, held)] if type(held) is Object else children(held)
 
 
@@ -141,7 +130,7 @@ class Walker:
 
     def _visit(self, prefix: str, node: Any) -> None:
         key = id(node)
-        if key in self._barren or key in self._path:
+        if not node or key in self._barren or key in self._path:
             return
         if len(self._path) > limits.MAX_NESTING:
             raise too_large("levels of nesting", limits.MAX_NESTING)

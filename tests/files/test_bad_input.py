@@ -100,7 +100,9 @@ BAD = {
     "characters in a name": lambda: saved({"k" * 5000: torch.ones(1)}),
     "pickled objects": lambda: b"\x80\x02" + b"}" * 2_100_000 + b".",
     "pickle steps": lambda: b"\x80\x02N" + b"q\x00" * 5_100_000 + b".",
-    "inflated metadata": lambda: zipped([("m/data.pkl", bytes(100_000_001))], zipfile.ZIP_DEFLATED),
+    "inflated bytes of metadata": lambda: zipped(
+        [("m/data.pkl", bytes(2_000_000))], zipfile.ZIP_DEFLATED
+    ),
 }
 
 

@@ -95,13 +95,14 @@ def pickle_that_is_also_a_tar():
     return buffer.getvalue()
 
 
+TWICE = zipped([("m/data.pkl", NOTHING), ("m/copy.pkl", NOTHING)]).replace(b"copy", b"data")
 ONE = zipped([("m/data.pkl", NOTHING)])
 UNACCOUNTABLE = {
     "extension code": b"\x80\x02\x82\x01.",
     "computes the name": b"\x80\x04cm\nf\n)R\x8c\x01x\x93.",
     "computes a pickle": b"\x80\x02ctorch.storage\n_load_from_bytes\ncm\nf\n)R\x85R.",
     "crosses the end of a frame": b"\x80\x04\x95\x01\0\0\0\0\0\0\0K\x01.",
-    "m/data.pkl is ambiguous": zipped([("m/data.pkl", NOTHING)] * 2),
+    "m/data.pkl is ambiguous": TWICE,
     "m/DATA.pkl is ambiguous": zipped([("m/data.pkl", NOTHING), ("m/DATA.pkl", NOTHING)]),
     "directory is not where it says": ONE + ONE,
     "tar archive": pickle_that_is_also_a_tar(),

@@ -87,6 +87,12 @@ def test_the_model_is_found_by_the_names_that_people_use(save, name):
         (lambda: {"model": torch.ones(2), "net": torch.ones(3)}, (), 5, None),
         (lambda: {**weights(2), "optimizer": optimizer(), "epoch": 1}, (), 2, None),
         (lambda: {**weights(2), "_extra_state": {"t": torch.ones(3)}}, (), 5, None),
+        (
+            lambda: {f"w{n}": torch.ones(1) for n in range(1500)} | {"o": optimizer()},
+            (),
+            1500,
+            None,
+        ),
         (optimizer, (), 0, "optimizer"),
     ],
 )

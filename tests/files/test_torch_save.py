@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+import modinspect
 from modinspect import formats
 from modinspect.dtypes import ITEMSIZE
 from modinspect.formats import shortcut
@@ -201,13 +202,23 @@ def test_quantized_tensors(save):
 
 
 def test_packed_weights_of_quantized_modules_are_found(save, tmp_path):
-    quantized = torch.ao.nn.quantized
-    model = nn.Sequential(quantized.Conv2d(2, 3, 1), quantized.Linear(5, 7))
+    layers = torch.ao.nn.quantized
+    model = nn.ModuleList(
+        [
+            layers.Conv2d(2, 3, 1),
+            layers.Linear(5, 7),
+            layers.Embedding(4, 8),
+            layers.dynamic.LSTM(3, 2),
+        ]
+    )
+    live = [(row.name, row.shape) for row in modinspect.params(model).tensors]
+    elements = (6 + 3) + (35 + 7) + 32 + (24 + 16 + 8 + 8)
     torch.jit.script(model).save(tmp_path / "scripted.pt")
-    for path in save(model), tmp_path / "scripted.pt":
-        assert sorted(row.numel for row in report_on(path).tensors) == [3, 6, 7, 35]
+    for report in report_on(save(model)), report_on(tmp_path / "scripted.pt"):
+        assert [(row.name, row.shape) for row in report.tensors] == live
+        assert report.totals.unique == elements
     for state in model.state_dict(), dict(model.state_dict()):
-        assert report_on(save(state)).totals.unique == 3 + 6 + 7 + 35 + 4  # scales and zero points
+        assert report_on(save(state)).totals.unique == elements + 4  # scales and zero points
 
 
 def test_meta_lazy_and_subclassed_tensors(save):
