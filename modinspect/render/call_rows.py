@@ -14,7 +14,7 @@ from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
 
 
-class CallRow(Struct, frozen=True):
+class CallRow(Struct, frozen=True, gc=False):
     """`run` is the folded calls that the row names. `calls` adds their like in folds above."""
 
     run: list[Call]
@@ -35,7 +35,8 @@ class CallRows:
         calls, children = self.model.calls, self.tree.children
         parent = row.calls[0] if row else None
         parents = [call.id for call in row.calls] if row else [None]
-        ids = children[parents[0]]
+        if not (ids := children.get(parents[0])):
+            return []
         place = {id: index for index, id in enumerate(ids)}
         rows = []
         for run in [Run([id]) for id in ids] if self.display.all else self.tree.runs(parents[0]):

@@ -79,6 +79,8 @@ def _inside(calls: CallRows, item: Item) -> list[Item]:
     if not isinstance(item, CallRow):
         return []
     call, phase, rows = item.run[0], calls.tree.phase, calls.under(item)
+    if not call.ops and not call.collectives:
+        return list(rows)
     shown = {child.id for row in rows for child in row.run}
     ahead: defaultdict[int | None, list[Operator]] = defaultdict(list)
     waiting: list[Operator] = []

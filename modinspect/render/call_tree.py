@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from modinspect.render.folding import Run, runs
-from modinspect.render.names import owner
+from modinspect.render.traits import traits
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
@@ -55,20 +55,16 @@ class CallTree:
 
     def _classify(self, model: ModelReport) -> dict[int, int]:
         """A number for each call, equal only where all that is in and under two calls is."""
-        held = defaultdict(list)
-        for tensor in model.tensors:
-            facts = (tensor.shape, tensor.dtype, tensor.trainable, tensor.has_grad)
-            for name in (tensor.name, *tensor.aliases):
-                held[owner(name)].append((name.rpartition(".")[2], facts))
+        held = traits(model, {call.fqn for call in self.calls})
         numbers: dict[Hashable, int] = {}
         kinds: dict[int, int] = {}
         for id in sorted(self.ids, reverse=True):
             call = self.calls[id]
             inside = tuple(
                 (_relative(self.calls[child].fqn, call), kinds[child], child in self._only)
-                for child in self.children[id]
+                for child in self.children.get(id, ())
             )
-            key = (_facts(call), tuple(held.get(call.fqn, ())), inside)
+            key = (_facts(call), held.get(call.fqn), inside)
             kinds[id] = numbers.setdefault(key, len(numbers))
         return kinds
 

@@ -19,7 +19,6 @@ def cost_tree(model: ModelReport, display: Display) -> Block:
     if not found:
         return []
     calls = CallRows(model, "forward", display)
-    callers = {call.parent for call in model.calls}
     heat = [m for m in found if m.unit == "time"] or [m for m in found if m.unit == "FLOPs"]
     whole = sum(m.total[call.id] for m in heat for call in model.calls if call.parent is None)
 
@@ -30,7 +29,7 @@ def cost_tree(model: ModelReport, display: Display) -> Block:
     def inside(item: Item, depth: int) -> Sequence[Item]:
         row, own = item
         items = [] if own else [(child, False) for child in calls.under(row)]
-        if items and row.run[0].id in callers and any(amount(m, (row, True)) for m in found):
+        if items and any(amount(m, (row, True)) for m in found):
             items.append((row, True))
         return items
 
@@ -60,10 +59,11 @@ def step_cost(model: ModelReport, display: Display) -> Block:
         "Adam state": cost.adam_state,
         "saved activations": cost.activations,
     }
-    total = sum(parts.values())
-    rows = [(name, numbers.size(size), numbers.bar(size, total)) for name, size in parts.items()]
+    total = sum(size or 0 for size in parts.values())
+    rows = [(name, numbers.size(n), numbers.bar(n or 0, total)) for name, n in parts.items()]
+    rows.append(("at least" if cost.activations is None else "total", numbers.size(total), ""))
     columns = [Column("Training step"), Column("memory", right=True), Column("", style="blue")]
-    lines = table(columns, [*rows, ("total", numbers.size(total), "")], display)
+    lines = table(columns, rows, display)
     for root in model.calls[:1]:
         if root.flops:
             text = f"FLOPs: {root.flops.forward:,} forward"

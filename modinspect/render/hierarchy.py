@@ -1,14 +1,12 @@
 """The stored hierarchy: modules and dotted prefixes, and which of them are alike."""
 
-from collections import defaultdict
 from collections.abc import Hashable
-
-from msgspec.structs import astuple
 
 from modinspect.render import Display
 from modinspect.render.folding import Run, runs
-from modinspect.render.names import matcher, owner, qualified
+from modinspect.render.names import matcher, owner
 from modinspect.render.tensor_rows import natural
+from modinspect.render.traits import traits
 from modinspect.report.model import ModelReport
 
 
@@ -21,12 +19,10 @@ class Hierarchy:
             self.totals[""] = model.totals
         self.types = {name: m.type for m in model.modules for name in (m.fqn, *m.aliases)}
         self.children: dict[str, list[str]] = {"": []}
-        self.held = defaultdict(list)
-        for tensor in model.tensors:
-            for name in (tensor.name, *tensor.aliases):
-                self.held[owner(name)].append((name.rpartition(".")[2], astuple(tensor)[2:]))
-        for name in (*self.types, *self.totals, *self.held):
+        self.tensors = [name for tensor in model.tensors for name in (tensor.name, *tensor.aliases)]
+        for name in (*self.types, *self.totals, *map(owner, self.tensors)):
             self._add(name)
+        held = traits(model, self.children)
         self.kinds: dict[str, int] = {}
         numbering: dict[Hashable, int] = {}
         for name in sorted(self.children, key=len, reverse=True):
@@ -34,7 +30,7 @@ class Hierarchy:
             if all(child.rpartition(".")[2].isdigit() for child in below):
                 below.sort(key=natural)
             inside = frozenset((child[len(name) :], self.kinds[child]) for child in below)
-            key = (self.types.get(name), self.totals.get(name), frozenset(self.held[name]), inside)
+            key = (self.types.get(name), self.totals.get(name), held.get(name), inside)
             self.kinds[name] = numbering.setdefault(key, len(numbering))
 
     def _add(self, name: str) -> None:
@@ -53,11 +49,10 @@ class Hierarchy:
     def shown(self, root: str, display: Display) -> set[str]:
         matches = matcher(display.filter, root)
         shown = {""}
-        for name in self.children:
-            if matches(name) or any(matches(qualified(name, leaf)) for leaf, _ in self.held[name]):
-                while name not in shown:
-                    shown.add(name)
-                    name = owner(name)
+        for name in (*filter(matches, self.children), *map(owner, filter(matches, self.tensors))):
+            while name not in shown:
+                shown.add(name)
+                name = owner(name)
         if display.depth is None:
             return shown
         return {name for name in shown if not name or name.count(".") < display.depth}

@@ -11,7 +11,7 @@ Unit = Literal["FLOPs", "bytes", "time"]
 
 _RECORDED: tuple[tuple[str, str, Unit, str, str], ...] = (
     ("FLOPs", "FLOPs", "FLOPs", "flops", "forward"),
-    ("Backward FLOPs", "backward", "FLOPs", "flops", "backward"),
+    ("Backward FLOPs", "bwd FLOPs", "FLOPs", "flops", "backward"),
     ("Outputs", "output", "bytes", "memory", "output"),
     ("Saved activations", "saved", "bytes", "memory", "saved"),
 )
@@ -45,16 +45,17 @@ def measures(model: ModelReport) -> list[Measure]:
             found.append(Measure(name, title, unit, total, own))
     forward = [call.time.forward.duration if call.time else 0 for call in calls]
     backward = [sum(s.duration for s in call.time.backward) if call.time else 0 for call in calls]
-    for name, title, total in (("Time", "time", forward), ("Backward time", "backward", backward)):
+    own_forward, own_backward = forward.copy(), backward.copy()
+    for call in calls:
+        if call.parent is not None:
+            # A recomputation runs during its parent's backward.
+            begins_rerun = call.recompute and not calls[call.parent].recompute
+            (own_backward if begins_rerun else own_forward)[call.parent] -= forward[call.id]
+            own_backward[call.parent] -= backward[call.id]
+    for name, title, total, own in (
+        ("Time", "time", forward, own_forward),
+        ("Backward time", "bwd time", backward, own_backward),
+    ):
         if any(total):
-            found.append(Measure(name, title, "time", total, _without_children(model, total)))
+            found.append(Measure(name, title, "time", total, [max(each, 0) for each in own]))
     return found
-
-
-def _without_children(model: ModelReport, total: list[float]) -> list[float]:
-    own = total.copy()
-    for call in model.calls:
-        # A recomputation runs during backward, outside its parent's forward span.
-        if call.parent is not None and call.recompute == model.calls[call.parent].recompute:
-            own[call.parent] -= total[call.id]
-    return [max(amount, 0) for amount in own]

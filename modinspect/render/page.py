@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from modinspect.garbage import collector_paused
 from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.names import root_class
@@ -22,7 +23,8 @@ def page(
         if model.totals or model.calls
         for block in (_title(model, display), *draw(model, display))
     )
-    return "\n".join("\n".join(block) + "\n" for block in blocks if block)
+    with collector_paused():
+        return "\n".join("\n".join(block) + "\n" for block in blocks if block)
 
 
 def sentence(text: str, display: Display, style: Style | None = None) -> Block:

@@ -179,6 +179,13 @@ def test_a_finding_links_to_its_place_whether_or_not_it_ran(visit):
         assert selected(page) == "Mod." + subject.removesuffix(".weight")
 
 
+def test_a_fold_does_not_hide_a_finding(visit):
+    page = visit(LintReport(models=(language_model(findings=(finding("h.2.up.weight"),)),)))
+    for tree in ("Forward", "Modules"):
+        press(page, tree)
+        assert rows(page, ":has(.tag.error)") == ["up"]
+
+
 def test_a_model_that_could_not_be_checked_does_not_look_clean(visit):
     broken = ModelReport(target="broken.pt", error="not a model")
     skipped = ModelReport(target="code.py:net", skipped=(Skipped("batch-mixing", "static"),))

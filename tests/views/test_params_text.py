@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from modinspect.render import numbers
+from modinspect.render.escape import printable
 from modinspect.render.folding import Fold, fold_rows, runs
 from modinspect.report.ranks import Placement
 from modinspect.report.tensors import Section, Stats
@@ -162,3 +163,15 @@ def test_markdown_cells_stay_text(name):
 )
 def test_sizes_round_to_three_digits(size, text):
     assert numbers.size(size) == text
+
+
+ODD_NAMES = st.lists(st.text("01a.[ |\x1b编", max_size=6), max_size=12, unique=True)
+
+
+@given(ODD_NAMES, st.integers(1, 120), st.booleans(), st.sampled_from([None, 0, 2]))
+def test_any_names_are_drawn_whole_at_any_width(typed, width, dedupe, depth):
+    model = stored(entry(name, storage=f"of {name}") for name in typed)
+    params_text(model, width=width, dedupe=dedupe, depth=depth, filter=("[", "*1"), color=True)
+    text = params_text(model, width=width, dedupe=dedupe, all=True)
+    assert all(printable(name) in text for name in typed)
+    assert text.replace("\n", "").isprintable()

@@ -70,8 +70,9 @@ def test_a_block_that_differs_inside_breaks_the_fold(odd, depth):
     assert tops == ["Mod.h.0 … h.2 ×3", "Mod.h.3", "Mod.h.4 … h.6 ×3"]
 
 
-def test_layers_with_other_weights_do_not_fold():
-    entries = [entry(f"convs.{i}.weight", (4, 4, 2 * i + 1)) for i in range(3)]
+@pytest.mark.parametrize("name", ["weight", "never_called.weight"])
+def test_layers_with_other_weights_do_not_fold(name):
+    entries = [entry(f"convs.{i}.{name}", (4, 4, 2 * i + 1)) for i in range(3)]
     assert "…" not in trace_text(traced(*(call(f"convs.{i}") for i in range(3)), entries=entries))
 
 

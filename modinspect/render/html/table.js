@@ -91,7 +91,8 @@ function modelTables(explorer) {
     Gradients: cost.gradients,
     "Adam state": cost.adam_state,
     "Saved activations": cost.activations,
-    Total: cost.weights + cost.gradients + cost.adam_state + cost.activations,
+    [cost.activations == null ? "At least" : "Total"]:
+      cost.weights + cost.gradients + cost.adam_state + (cost.activations ?? 0),
   };
   const bytesOf = (title) => [[title, ([name]) => name], ["Bytes", ([, bytes]) => bytes, size]];
   const tensorColumns = [
