@@ -51,7 +51,7 @@ class Lopsided(nn.Module):
     def forward(self, x):
         x = self.first(x)
         if dist.get_rank() == 1:
-            x = x + self.extra(x).mean()
+            x = x + self.extra(x).sum(-1, keepdim=True)
         return self.last(x)
 
 

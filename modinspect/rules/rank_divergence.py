@@ -92,7 +92,10 @@ def _parameters(one: Pair, other: Pair) -> Difference | None:
     for index, name in enumerate(mine | theirs):
         here, there = mine.get(name, "absent"), theirs.get(name, "absent")
         if here != there:
-            message = f"The ranks hold different parameters: {name} is {here} on rank {a}, but {there} on rank {b}."
+            message = (
+                "The ranks hold different parameters: "
+                f"{name} is {here} on rank {a}, but {there} on rank {b}."
+            )
             return index, Fault(subjects=(name,), message=message, fix=_SAME_MODEL)
     if split := _first_split(list(mine), list(theirs)):
         index, here, there = split[0], str(split[1]), str(split[2])
@@ -137,7 +140,10 @@ def _trained(one: Pair, other: Pair) -> Difference | None:
         return None
     has, lacks = (one[0], other[0]) if names[0] in mine else (other[0], one[0])
     alike = [name for name in names if (name in mine) == (names[0] in mine)]
-    message = f"The ranks train different parameters: rank {has} trains {some(alike)}, but rank {lacks} does not."
+    message = (
+        "The ranks train different parameters: "
+        f"rank {has} trains {some(alike)}, but rank {lacks} does not."
+    )
     return 0, Fault(subjects=tuple(alike), message=message, fix=_SAME_CALLS)
 
 

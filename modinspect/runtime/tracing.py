@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from modinspect import fitting
 from modinspect.options import Options
 from modinspect.report.model import ModelReport, Run
+from modinspect.runtime import distributed
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.loading import Loaded, WeightsOnly, load
@@ -41,6 +42,7 @@ def misfit(loaded: Loaded) -> str | None:
 def trace_loaded(
     name: str, loaded: Loaded, inputs: Inputs, options: Options, *, subtrees: bool = False
 ) -> ModelReport:
+    loaded = replace(loaded, through_wrappers=distributed.in_session())
     trace = partial(_trace, name, loaded, inputs, options, subtrees)
     if options.ops or options.cost or options.time:
         from modinspect.runtime.operators.measuring import measure

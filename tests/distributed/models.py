@@ -13,7 +13,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -120,7 +119,17 @@ def fsdp_after_bad_guesses():
 
 
 def own_batch():
-    return DDP(nn.Linear(4, 4)), torch.randn(2 + dist.get_rank(), 4)
+    return DDP(nn.Linear(4, 4)), torch.randn(1 + 2 * dist.get_rank(), 4)
+
+
+class LayerDrop(nn.Sequential):
+    def forward(self, x):
+        x = self[0](x)
+        return self[1](x) if not self.training or torch.rand([]) < 0.5 else x
+
+
+def ddp_told_of_layer_drop():
+    return DDP(LayerDrop(nn.Linear(4, 4), nn.Linear(4, 4)), find_unused_parameters=True)
 
 
 class Relay(nn.Linear):
@@ -151,6 +160,27 @@ def ddp_dead_layer():
 def fsdp_dead_layer():
     model = _with_dead_layer()
     return sharded(model, model.layers)
+
+
+class CheckpointedTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = checkpoint(self.shared, self.first(x), use_reentrant=True)
+        return checkpoint(self.shared, x, use_reentrant=True)
+
+
+def ddp_checkpointed_twice():
+    return DDP(CheckpointedTwice())
+
+
+def fsdp_nan_weight():
+    """In the part that rank 1 holds."""
+    model = nn.Linear(4, 4)
+    model.weight.data[3, 3] = torch.nan
+    return fully_shard(model)
 
 
 def fsdp_wrong_input():
@@ -254,14 +284,18 @@ def exits():
     return on_rank(1, sys.exit)
 
 
-def raises_in_backward():
-    def hook(x):
-        y = F.relu(x)
-        if dist.get_rank() == 1:
-            y.grad_fn.register_prehook(lambda _: _fail())
-        return y
+class _Fragile(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
 
-    return around(hook)
+    @staticmethod
+    def backward(ctx, gradient):
+        return _fail() if dist.get_rank() == 1 else gradient
+
+
+def raises_in_backward():
+    return around(_Fragile.apply)
 
 
 def raises_while_built():
@@ -273,6 +307,11 @@ def raises_while_built():
 def nan_on_one():
     model = nn.Sequential(nn.Linear(4, 4), Doing(lambda x: x / (1 - dist.get_rank())))
     return DDP(model), torch.randn(2, 4)
+
+
+def mixes_on_one():
+    mix = Doing(lambda x: x + dist.get_rank() * x.mean(0))
+    return DDP(nn.Sequential(nn.Linear(4, 4), mix)), torch.randn(3, 4)
 
 
 def sleeps():

@@ -4,6 +4,7 @@ The meta device will not do: FSDP and DDP keep hold of the parameters that they 
 cannot be swapped for fakes later. Nor will plain fake mode: meshes and DDP read their own tensors.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from modinspect.runtime.distributed import private
 from modinspect.runtime.nested import all_tensors
@@ -36,7 +38,7 @@ def build_hollow(build: Callable[[], Built]) -> Built:
             replaced[id(given)] = given, nn.Parameter(fake, given.requires_grad)
         return replaced[id(given)][1]
 
-    with _FakeWeights(mode), register_module_parameter_registration_hook(hollow):
+    with _FakeWeights(mode), _FewChunks(), register_module_parameter_registration_hook(hollow):
         return build()
 
 
@@ -72,8 +74,29 @@ def _makes_weights(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return dtype.is_floating_point or dtype.is_complex or large
 
 
+class _FewChunks(TorchFunctionMode):
+    """FSDP cuts each weight into a part for every rank, and keeps one. Equal fakes will do."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.chunk and args and isinstance(args[0], FakeTensor):
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if caller.startswith("torch.distributed.") and args[0].numel():
+                return _chunks(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _chunks(whole: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    size = -(-whole.size(dim) // chunks)
+    full, rest = divmod(whole.size(dim), size)
+    last = [whole.narrow(dim, full * size, rest)] if rest else []
+    return (*[whole.narrow(dim, 0, size)] * full, *last)
+
+
 class RealBookkeeping(DispatchMode):
-    """In a step on fakes, lets DDP go on reading the real integers in which it notes used weights."""
+    """In a step on fakes, lets DDP read the real integers in which it notes used weights."""
 
     supports_higher_order_operators = True
 

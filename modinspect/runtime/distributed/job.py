@@ -6,6 +6,7 @@ runs on a second thread, which can then still gather, print and exit.
 
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import torch
@@ -39,6 +40,8 @@ from modinspect.runtime.step import Step
 from modinspect.summary import summarize
 
 log = logging.getLogger("modinspect")
+
+Result = TypeVar("Result")
 
 _FAILED = 2
 _GRACE_SECONDS = 10.0  # for a rank that is alive to see a timeout and say where it is
@@ -106,28 +109,40 @@ class Job:
             os._exit(code)
 
     def _leave_together(self, code: int) -> int:
-        """torchrun ends every rank as soon as one fails, so none may leave before rank 0 is done."""
+        """torchrun ends every rank as soon as one fails, so none may leave before rank 0."""
         sys.stderr.flush()
         if self.rank == 0:
             self._store.set("exit", str(code))
         self._store.wait(["exit"], timedelta(days=7))  # its output may be in a pager
         code = int(self._store.get("exit"))
-        with suppress(RuntimeError):
+        # Nor should the signal, sent when the quickest has left, replace the code of the others.
+        wait([self._on_main(lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN))], timeout=0.5)
+        with suppress(RuntimeError):  # the store may have gone with rank 0
             self._store.set(f"leaving/{self.rank}", "")
-        if self.rank == 0:
-            self._absent("leaving", _UNWINDING_SECONDS)  # the store may be in this process
+            self._absent("leaving", _GRACE_SECONDS)
         return code
+
+    def _on_main(self, task: Callable[[], Result]) -> Future[Result]:
+        done: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                done.set_result(task())
+            except Exception as error:
+                done.set_exception(error)
+
+        self._tasks.put(run)
+        return done
 
     def inspect(self, target: str, work: Callable[[], ModelReport]) -> ModelReport:
         """Do the work on every rank. Rank 0 gets the report on all of them."""
         if self._stuck_in is not None:
-            error = f"Not inspected, as a rank is still stuck in {self._stuck_in}."
+            error = f"Not inspected, as the ranks timed out in {self._stuck_in}."
             return ModelReport(target=target, error=error)
         self._targets += 1
         name = f"target {self._targets}"
         lockstep = Lockstep(dist.PrefixStore(name, self._store), self._timeout)
-        done: Future[ModelReport] = Future()
-        self._tasks.put(lambda: done.set_result(self._work(target, work, lockstep)))
+        done = self._on_main(lambda: self._work(target, work, lockstep))
         if self._ends_in_time(done, lockstep):
             report = with_ranks(done.result())
             outcome = outcome_of(report, lockstep, self.rank)
@@ -136,8 +151,9 @@ class Job:
         self._store.set(f"{name}/outcome/{self.rank}", msgspec.msgpack.encode(outcome))
 
         if self.rank == 0:
-            report = merge(report, self._gather(name, lockstep), self._timeout)
-            self._store.set(f"{name}/verdict", "halt" if lockstep.timed_out() else "go on")
+            outcomes, late = self._gather(name, lockstep), lockstep.timed_out()
+            report = merge(report, outcomes, self._timeout if late else None)
+            self._store.set(f"{name}/verdict", "halt" if late else "go on")
         patience = self._timeout + 3 * _GRACE_SECONDS
         if not wait_until(lambda: self._store.check([f"{name}/verdict"]), patience):
             raise SystemExit(f"rank 0 has not answered in {patience:g} s")
@@ -184,7 +200,7 @@ class Job:
             lockstep.time_out()
         absent = set(self._absent(prefix, _GRACE_SECONDS))
         return [
-            Outcome(stuck="and does not answer")
+            Outcome(stuck="without an answer")
             if rank in absent
             else msgspec.msgpack.decode(self._store.get(f"{prefix}/{rank}"), type=Outcome)
             for rank in range(self._world_size)

@@ -65,7 +65,10 @@ class Lockstep:
         self._meet("stepped")
 
     def on_any_rank(self, condition: bool) -> bool:
-        return str(True) in self._meet("asks", said=str(bool(condition)))
+        going_on = self.recorder  # it may be asked in the middle of a step
+        said = self._meet("asks", said=str(bool(condition)))
+        self.recorder = going_on
+        return str(True) in said
 
     def finish(self, error: str | None) -> None:
         self._meet("finished", error=error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -13,11 +13,17 @@ from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Placement, Ranks, Trail
 from modinspect.report.tensors import TensorRow
+from modinspect.rules.grouping import lineage
 from modinspect.rules.rank_divergence import first_difference
 from modinspect.wording import some
 
 if TYPE_CHECKING:
     from modinspect.runtime.distributed.lockstep import Lockstep
+
+_OUT_OF_STEP = (
+    "The ranks could not go on together, though their calls and parameters are alike. "
+    "Check that they are given the same options, and use the same process groups."
+)
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -75,13 +81,16 @@ def outcome_of(report: ModelReport, lockstep: Lockstep, rank: int) -> Outcome:
     )
 
 
-def merge(report: ModelReport, outcomes: Sequence[Outcome], timeout: float) -> ModelReport:
-    """`report` is rank 0's."""
+def merge(report: ModelReport, outcomes: Sequence[Outcome], waited: float | None) -> ModelReport:
+    """`report` is rank 0's. `waited` is the timeout, if it ran out."""
     stopped = any(outcome.stopped or outcome.stuck for outcome in outcomes)
-    divergence = _divergence(outcomes)
-    error = "\n".join([*_errors(outcomes), *_waits(outcomes, timeout)]) or None
+    divergence, in_step = _divergence(outcomes)
+    errors = _errors(outcomes)
+    if divergence and errors and not in_step:
+        stopped, errors = True, []  # DDP's constructor says the same, and names nothing
+    error = "\n".join([*errors, *_waits(outcomes, waited)]) or None
     if stopped and error is None:
-        error = divergence.message if divergence else _no_cause(timeout)
+        error = divergence.message if divergence else _OUT_OF_STEP
     notes = report.notes
     if divergence and error != divergence.message:
         notes += (divergence.message + (" This report is rank 0's." if report.totals else ""),)
@@ -90,7 +99,7 @@ def merge(report: ModelReport, outcomes: Sequence[Outcome], timeout: float) -> M
         measured = (outcome.bytes for outcome in outcomes)
         ranks = replace(ranks, rank_bytes=_preferring(measured, ranks.rank_bytes))
         ranks = replace(ranks, traffic={}) if stopped else ranks
-    findings = () if stopped else _findings(outcomes)
+    findings = () if stopped else _findings(outcomes, divergence)
     return replace(
         report,
         error=error,
@@ -105,12 +114,13 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks])}"
 
 
-def _divergence(outcomes: Sequence[Outcome]) -> Finding | None:
+def _divergence(outcomes: Sequence[Outcome]) -> tuple[Finding | None, bool]:
+    """The first, and whether the model was running."""
     for stage in sorted({stage for outcome in outcomes for stage in outcome.trails}):
         trails = {rank: o.trails[stage] for rank, o in enumerate(outcomes) if stage in o.trails}
         if finding := first_difference(trails):
-            return finding
-    return None
+            return finding, any(trail.root for trail in trails.values())
+    return None, False
 
 
 def _ranks_by(texts: Iterable[str | None]) -> dict[str, list[int]]:
@@ -128,11 +138,11 @@ def _errors(outcomes: Sequence[Outcome]) -> list[str]:
     ]
 
 
-def _waits(outcomes: Sequence[Outcome], timeout: float) -> list[str]:
-    stuck = _ranks_by(outcome.stuck for outcome in outcomes)
-    if not stuck:
+def _waits(outcomes: Sequence[Outcome], waited: float | None) -> list[str]:
+    if waited is None:
         return []
-    lines = [f"Gave up after {timeout:g} s. If a rank is only slow, raise --timeout."]
+    stuck = _ranks_by(outcome.stuck for outcome in outcomes)
+    lines = [f"Gave up after {waited:g} s. If a rank is only slow, raise --timeout."]
     lines += [f"Stuck: {name_ranks(ranks)}, {place}." for place, ranks in stuck.items()]
     waiting = _ranks_by(map(_waiting_in, outcomes))
     return lines + [f"Waiting: {name_ranks(ranks)}, {place}." for place, ranks in waiting.items()]
@@ -146,20 +156,23 @@ def _waiting_in(outcome: Outcome) -> str | None:
     return f"to {last.name}" + ("" if last.fqn is None else f" in {trail.call_name(last.fqn)}")
 
 
-def _no_cause(timeout: float) -> str:
-    return f"The ranks did not keep in step within {timeout:g} s. If one is slow, raise --timeout."
-
-
-def _findings(outcomes: Sequence[Outcome]) -> tuple[Finding, ...]:
-    """Rank 0's, then those that only other ranks have."""
-    found: dict[tuple[str, tuple[str, ...]], tuple[Finding, list[int]]] = {}
-    known = {(finding.rule, finding.subjects) for finding in outcomes[0].findings}
+def _findings(outcomes: Sequence[Outcome], divergence: Finding | None) -> tuple[Finding, ...]:
+    """Of all ranks. One that only some have, of a layer that only some call, is an echo."""
+    found: dict[Hashable, tuple[Finding, list[int]]] = {}
     for rank, outcome in enumerate(outcomes):
+        alike: Counter[Hashable] = Counter()
         for finding in outcome.findings:
-            if (key := (finding.rule, finding.subjects)) not in known:
-                found.setdefault(key, (finding, []))[1].append(rank)
-    others = (replace(f, message=f"On {name_ranks(r)}: {f.message}") for f, r in found.values())
-    return (*outcomes[0].findings, *others)
+            alike[key := (finding.rule, finding.subjects)] += 1
+            found.setdefault((key, alike[key]), (finding, []))[1].append(rank)
+    causes = set(divergence.subjects if divergence else ())
+    findings = []
+    for finding, ranks in found.values():
+        if len(ranks) == len(outcomes):
+            findings.append(finding)
+        elif not (causes and all(causes.intersection(lineage(s)) for s in finding.subjects)):
+            where = name_ranks(ranks)
+            findings.append(replace(finding, message=f"On {where}: {finding.message}"))
+    return tuple(findings)
 
 
 def _as_measured(row: TensorRow, outcomes: Sequence[Outcome]) -> TensorRow:

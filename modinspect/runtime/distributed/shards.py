@@ -1,5 +1,6 @@
 """Where the elements of a tensor lie, rank by rank."""
 
+import logging
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import prod
@@ -28,7 +29,7 @@ def sharded_entry(entry: Entry, tensor: Any, chunks: Callable[[Tensor], Iterator
         view=View(storage, 0, tensor.stride(), tensor.element_size()),
         placement=_placement(tensor),
         layout="meta" if local.is_meta else None,
-        read=None if hollow else lambda: chunks(tensor.detach().full_tensor()),
+        read=None if hollow else lambda: chunks(_gathered(tensor)),
     )
 
 
@@ -79,6 +80,16 @@ def shard_like(whole: Tensor, model_tensor: Any) -> Tensor:
     mesh, placements = model_tensor.device_mesh, model_tensor.placements
     with torch.no_grad():
         return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
+
+
+def _gathered(tensor: Any) -> Tensor:
+    # On a mesh of several axes torch advises how to gather faster, which is not for the user.
+    log = logging.getLogger("torch.distributed.tensor._redistribute")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        return tensor.detach().full_tensor()  # type: ignore[no-any-return]
+    finally:
+        log.disabled = was_disabled
 
 
 def _name(placement: Any) -> str:

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
-
 from modinspect.errors import InspectError
 from modinspect.runtime.distributed import collectives, private, session, wrappers
 from modinspect.runtime.distributed.hollow import RealBookkeeping, is_hollow
@@ -30,22 +28,19 @@ def distributed_step(step: Step) -> Iterator[Traffic]:
     ddps = list(filter(private.is_ddp, tree.wrappers)) if ours else []
     if step.options.fake:
         _refuse_real_shards(step, under_ddp=bool(ddps))
-    through_ddp = ddps and not any(map(wrappers.has_reduced, ddps))
+    reducing = step.loaded.through_wrappers and ddps and not any(map(wrappers.has_reduced, ddps))
     traffic = Traffic(step.recorder)
     with ExitStack() as stack:
         stack.enter_context(wrappers.fsdp_at_rest(tree))
         if ours and ours.lockstep:
             stack.enter_context(ours.lockstep.step(step))
-        if ddps:
-            step.loaded = replace(step.loaded, through_wrappers=True)
-            stack.enter_context(wrappers.ddp_reducing_once(tree, lambda: bool(step.backward_order)))
-            if step.options.fake and any(
-                ddp.find_unused_parameters or ddp.static_graph for ddp in ddps
-            ):
-                stack.enter_context(RealBookkeeping())
+        for ddp in ddps:
+            stack.enter_context(wrappers.reducing(ddp) if reducing else wrappers.stepped_over(ddp))
+        if reducing and step.options.fake:
+            stack.enter_context(RealBookkeeping())
         stack.enter_context(collectives.watching(traffic.note))
         yield traffic
-        if through_ddp and step.ran_backward and not traffic.has_backward():
+        if reducing and step.ran_backward and not traffic.has_backward():
             step.notes.append(_NEVER_REDUCED)
 
 

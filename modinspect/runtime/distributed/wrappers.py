@@ -1,7 +1,7 @@
 """FSDP and DDP keep state from step to step. Each inspected step starts and ends without any."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +15,7 @@ _reduced: WeakSet[Any] = WeakSet()
 
 
 def stand_ins(tree: Tree) -> dict[int, Tensor]:
-    """By id, each gathered parameter that FSDP runs with, and the sharded one that it stands for."""
+    """By id, each gathered parameter that FSDP runs with, and its sharded one."""
     sharded = filter(private.is_fsdp, tree.modules)
     return {key: own for module in sharded for key, own in private.fsdp_stand_ins(module).items()}
 
@@ -47,23 +47,24 @@ def fsdp_at_rest(tree: Tree) -> Iterator[None]:
 
 
 def has_reduced(ddp: Any) -> bool:
+    """A second step through DDP would rebuild its buckets, or raise about an unused parameter."""
     return ddp in _reduced
 
 
 @contextmanager
-def ddp_reducing_once(tree: Tree, went_backward: Callable[[], bool]) -> Iterator[None]:
-    """After one backward pass DDP is stepped over.
-
-    Its second step would rebuild the buckets, or raise about the unused parameter that lint has yet
-    to name.
-    """
-    wrappers = list(filter(private.is_ddp, tree.wrappers))
-    with ExitStack() as stack:
-        for ddp in wrappers:
-            stack.callback(private.rest_ddp, ddp)
-            if has_reduced(ddp):
-                vars(ddp)["forward"] = ddp.module
-                stack.callback(vars(ddp).pop, "forward")
+def reducing(ddp: Any) -> Iterator[None]:
+    _reduced.add(ddp)
+    try:
         yield
-    if went_backward():
-        _reduced.update(wrappers)
+    finally:
+        private.rest_ddp(ddp)
+
+
+@contextmanager
+def stepped_over(ddp: Any) -> Iterator[None]:
+    """DDP raises on the very faults that lint is to name, and on a second backward pass."""
+    vars(ddp)["forward"] = ddp.module
+    try:
+        yield
+    finally:
+        del vars(ddp)["forward"]
