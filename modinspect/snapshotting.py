@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from modinspect import formats, inspection
 from modinspect.baselines import Snapshot, snapshot_of
 from modinspect.errors import InspectError
@@ -39,7 +37,8 @@ def _run_file(target: str, options: Options) -> Snapshot:
 
 
 def run_for_snapshot(target: str, options: Options) -> Snapshot:
-    report = inspection.trace_model(target, replace(options, backward=False))
+    """A whole step, as lint runs one: without autograd, forward may fail or take another path."""
+    report = inspection.trace_model(target, options)
     if report.error:
         raise InspectError(report.error if target in report.error else f"{target}: {report.error}")
     return snapshot_of(report)

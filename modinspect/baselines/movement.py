@@ -38,12 +38,14 @@ def value_changes(
 ) -> tuple[list[Change], list[str], list[str]]:
     """What moved, the names that did not, and the names that have no values to compare."""
     pairs: dict[tuple[str, str], list[str]] = {}
+    changes, unchanged, unreadable = [], [], []
     for old_name, name in new_name.items():
-        old, new = before.entries[old_name], after.entries[name]
-        if old.shape == new.shape or None in (old.shape, new.shape):
+        old, new = before.entries.get(old_name), after.entries.get(name)
+        if old is None or new is None:  # it exists only once the model has run
+            unreadable.append(name)
+        elif old.shape == new.shape or None in (old.shape, new.shape):
             pairs.setdefault((old.name, new.name), []).append(name)
 
-    changes, unchanged, unreadable = [], [], []
     sizes = [prod(after.entries[name].shape or ()) for _, name in pairs]
     with progress("Comparing values", sum(sizes)) as advance:
         for ((old_name, name), names), size in zip(pairs.items(), sizes, strict=True):

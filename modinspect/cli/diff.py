@@ -11,7 +11,7 @@ from modinspect.garbage import collector_paused
 from modinspect.options import Options
 
 
-@command("init", "key", "fake", "device", *RUNNING, "all")
+@command("init", "key", "fake", "device", *RUNNING, "backward", "all")
 def diff(
     options: Options,
     output: Output,

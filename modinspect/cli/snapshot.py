@@ -13,7 +13,7 @@ from modinspect.options import Options
 from modinspect.wording import some
 
 
-@command(*LOADING, *RUNNING)
+@command(*LOADING, *RUNNING, "backward")
 def snapshot(
     options: Options,
     output: Output,

@@ -43,3 +43,13 @@ class AuxiliaryHead(nn.Module):
 
     def forward(self, x):
         return self.body(x) + self.aux(x) if self.training or self.always else self.body(x)
+
+
+class Forces(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.energy = nn.Linear(4, 1)
+
+    def forward(self, x):
+        x = x.requires_grad_()
+        return torch.autograd.grad(self.energy(x).square().sum(), x, create_graph=True)[0]

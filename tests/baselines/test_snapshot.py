@@ -91,6 +91,13 @@ def test_code_runs_in_the_mode_of_the_snapshot(cli):
     assert "newly called" in cli("diff", "eval.json", target, "--init", "always=True").out
 
 
+def test_a_forward_that_needs_autograd_matches_its_own_snapshot(cli):
+    target = f"{MODELS}:Forces"
+    assert cli("snapshot", target, "-o", "forces.json").code == 0
+    result = cli("lint", target, "--baseline", "forces.json", "--select", "baseline-drift")
+    assert result.code == 0, result
+
+
 def test_what_weights_cannot_tell_is_null(cli):
     save_file({"w": torch.ones(2)}, "w.safetensors")
     snapshot = cli("snapshot", "w.safetensors").json
