@@ -22,6 +22,10 @@ class Stray(Struct, frozen=True, kw_only=True):
     kind: Literal["module", "parameter", "tensor"]
     how: Literal["held", "computed", "plain", "nowhere", "late"] = "held"
 
+    @property
+    def made_in_forward(self) -> bool:
+        return self.how in ("nowhere", "late")
+
 
 class Cut(Struct, frozen=True, kw_only=True):
     """Why parameters that forward reads get no gradient, and the call in which it is lost."""
@@ -63,13 +67,10 @@ class Draw(Struct, frozen=True, kw_only=True):
 
 
 class Mixing(Struct, frozen=True, kw_only=True):
-    """The first call in which one sample changed another.
-
-    With `maybe_sequence_first`, the model is sound if its batch is the second axis.
-    """
+    """The first call in which one sample changed another."""
 
     fqn: str
-    maybe_sequence_first: bool
+    sure: bool  # False where the batch may as well be the second axis, which would be sound
 
 
 class Observations(Struct, frozen=True, kw_only=True):

@@ -16,8 +16,8 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
 
     BatchNorm in train mode is fine, as are outputs with no batch axis and scores between pairs of
     samples. The batch is the first axis of the first input. It is taken to be the second where
-    samples are independent along that, and it is the shorter of the two; if the inputs were
-    guessed and either could be meant, the finding is a note.
+    samples are independent along that, and it is the shorter of the two; where either could be
+    meant, with guessed inputs or a bare torch.nn layer, the finding is a note.
     """
     if (mixing := facts.seen.mixing) is None:
         return
@@ -25,7 +25,7 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
         "Changing one sample changes the output for another. "
         f"Samples first mix in {facts.call_name(mixing.fqn)}."
     )
-    if mixing.maybe_sequence_first:
+    if not mixing.sure:
         message += " That is sound only if the batch is the second axis of the input."
     yield Fault(
         subjects=(mixing.fqn,),
@@ -33,5 +33,5 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
         fix="Check batch_first=True on attention and recurrent layers, view() where permute() is "
         "meant, and dim=0.",
         owner=mixing.fqn,
-        severity="note" if mixing.maybe_sequence_first and facts.seen.guessed else None,
+        severity=None if mixing.sure else "note",
     )

@@ -7,7 +7,12 @@ from modinspect.rules.rule import Fault, rule
 _DROPOUT = ("dropout", "bernoulli", "attention")
 
 
-@rule("warning", needs="draws", yields_to=("unregistered-module", "unregistered-parameter"))
+@rule(
+    "warning",
+    needs="draws",
+    wants="read",
+    yields_to=("unregistered-module", "unregistered-parameter"),
+)
 def random_in_eval(facts: Facts) -> Iterator[Fault]:
     """An output that is random in eval mode.
 
@@ -20,6 +25,8 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
     Random numbers that do not change the output are fine. For a model that samples on purpose,
     list the call under `ignore-names`.
     """
+    # What forward builds, it also fills with random numbers.
+    built = {stray.owner: (stray.name,) for stray in facts.seen.read if stray.made_in_forward}
     for draws in grouped(facts.seen.draws, lambda draw: pattern(draw.fqn)):
         fqn, operator = draws[0].fqn, draws[0].operator or "Python's or numpy's generator"
         doubt = "" if draws[0].sure else " That is no fault if the graph was saved in train mode."
@@ -31,5 +38,6 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
             if any(word in operator for word in _DROPOUT)
             else "Draw only if self.training.",
             owner=fqn,
+            traces_to=built.get(fqn),
             severity="note" if doubt else None,
         )

@@ -24,17 +24,22 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]
-    for top, names in by_subtree(facts, unread):
-        where = "this saved graph" if seen.fixed_mode else "a training step"
-        message = f"Nothing in {where} reads {top}, so it gets no gradient and never trains."
-        if seen.left_out:
-            message += f" It may need an argument that the guess left out: {some(seen.left_out)}."
+    subtrees = by_subtree(facts, unread)
+    if unread and seen.left_out:
+        yield Fault(
+            subjects=tuple(unread),
+            message=f"With the guessed inputs, nothing reads {some([top for top, _ in subtrees])}. "
+            f"That may need an argument that the guess left out: {some(seen.left_out)}.",
+            fix="Give real inputs to be sure.",
+            owner=parent(subtrees[0][0]),
+            severity="note",
+        )
+        return
+    where = "this saved graph" if seen.fixed_mode else "a training step"
+    for top, names in subtrees:
         yield Fault(
             subjects=tuple(names),
-            message=message,
-            fix="Give real inputs to be sure."
-            if seen.left_out
-            else "Use it in forward, delete it, or freeze it with requires_grad_(False).",
+            message=f"Nothing in {where} reads {top}, so it gets no gradient and never trains.",
+            fix="Use it in forward, delete it, or freeze it with requires_grad_(False).",
             owner=parent(top),
-            severity="note" if seen.left_out else None,
         )

@@ -200,7 +200,7 @@ class PythonLayerDrop(TwoLayers):
 
 class BranchOnData(TwoLayers):
     def forward(self, x):
-        return self.a(x) if bool(x.sum() > 0) else self.b(x)
+        return self.a(x) if self.training and bool(x.sum() > 0) else self.b(x)
 
 
 class Experts(nn.Module):

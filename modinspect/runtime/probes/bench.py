@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from torch import Tensor, fx, jit
 from torch.nn.parameter import is_lazy
 
 from modinspect.options import Mode, Options
@@ -31,6 +31,9 @@ class Bench:
         self.has_values = not (options.fake or loaded.weightless(tree))
         sizes = (tensor.numel() for _, _, tensor in tree.tensors() if not is_lazy(tensor))
         self.is_large = sum(sizes) > _LARGE_ELEMENTS
+        self.has_graphs = any(
+            isinstance(m, jit.ScriptModule | fx.GraphModule) for m in tree.modules
+        )
         self.tensors = all_tensors((inputs.args, inputs.kwargs))
         self.leading = next((t for t in self.tensors if not t.is_nested and t.dim()), None)
         single = self.leading is not None and len(self.leading) == 1 and not loaded.fixed_mode

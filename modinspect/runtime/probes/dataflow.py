@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from modinspect.report.observations import Cause
 from modinspect.runtime.nested import all_tensors
@@ -112,8 +113,10 @@ class Dataflow:
         if random and _is_switched_on(operator, args, kwargs):
             self.draws.append(operation)
             self.tosses |= any(tensor.dim() <= 1 for tensor in outputs[:1])
-        if "batch_norm" in name and "no_training" not in name:
-            self.batch_statistics |= bool(_arguments(operator, args, kwargs).get("training", True))
+        if "batch_norm" in name and frame and "BatchNorm" in frame.type:
+            given = _arguments(operator, args, kwargs)
+            training = given.get("training", "no_training" not in name)
+            self.batch_statistics |= training and given.get("running_mean") is not None
 
 
 def tensors_in(values: tuple[Any, ...]) -> list[Tensor]:
@@ -158,13 +161,12 @@ def _why_grad_is_off() -> Cause | None:
     """Inside an autograd.Function it is always off, and gradients flow all the same."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not Step.call.__code__:
-        if frame.f_code is _APPLY:
-            function, given = frame.f_locals["cls"], all_tensors(frame.f_locals["args"])
-            if not any(tensor.requires_grad for tensor in given):
-                return "checkpoint" if "Checkpoint" in function.__name__ else "no_grad"
-            return None
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, FunctionCtx):
+                if any(context.needs_input_grad):  # type: ignore[attr-defined]
+                    return None
+                return "checkpoint" if "Checkpoint" in type(context).__name__ else "no_grad"
         frame = frame.f_back
     return "no_grad"
-
-
-_APPLY = torch.autograd.Function.apply.__code__

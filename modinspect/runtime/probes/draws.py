@@ -1,6 +1,6 @@
 """Randomness that changes the output in eval mode."""
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from modinspect.report.observations import Draw
 from modinspect.runtime.distributed import on_any_rank
@@ -28,7 +28,7 @@ def draws(bench: Bench, first: FirstStep) -> tuple[Draw, ...]:
 
 def require_eval(bench: Bench, first: FirstStep) -> None:
     """A saved graph ignores `eval()`. Only what it does can show that it was saved in training."""
-    if not _mode_unknown(bench):
+    if not (_mode_unknown(bench) or bench.has_graphs):
         return
     types = {op.frame.type for op in first.flow.draws if op.frame}
     if first.flow.batch_statistics or any(part in name for name in types for part in _OBEDIENT):
@@ -36,11 +36,11 @@ def require_eval(bench: Bench, first: FirstStep) -> None:
 
 
 def _mode_unknown(bench: Bench) -> bool:
-    """Tracing keeps the flag; exporting does not."""
+    """TorchScript's tracing keeps the flag. Exporting and torch.fx do not."""
     loaded = bench.loaded
-    return loaded.fixed_mode and (
-        loaded.format == "pt2" or getattr(loaded.module, "training", False)
-    )
+    if loaded.format == "pt2" or isinstance(loaded.module, fx.GraphModule):
+        return True
+    return loaded.fixed_mode and getattr(loaded.module, "training", False)
 
 
 def _varies(bench: Bench) -> bool:

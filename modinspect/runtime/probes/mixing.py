@@ -14,8 +14,9 @@ from modinspect.runtime.nested import named_tensors
 from modinspect.runtime.probes.bench import Bench, Unanswered, changed, is_own_code, plain
 from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
 from modinspect.runtime.recorder import Frame
-from modinspect.runtime.tree import Tree, type_name
+from modinspect.runtime.tree import Tree, type_name, unwrap
 
+_UNBATCHED = "the input has no batch axis"
 # torch's own layers, for which sequence first is the documented default.
 _SEQUENCE_FIRST = {
     name for name in nn.modules.__all__ if re.match("Transformer|Multihead|LSTM|GRU|RNN", name)
@@ -26,8 +27,7 @@ def mixing(bench: Bench, notes: list[str]) -> Mixing | None:
     leading = _batch(bench)
     before = bench.outputs(bench.inputs) or []
     for index in (0, len(leading) - 1):
-        inputs = with_sample_changed(bench, 0, index)
-        after = bench.outputs(inputs)
+        after = bench.outputs(with_sample_changed(bench, 0, index))
         if after is None:
             raise Unanswered("the model failed when one sample was changed")
         mixed = [
@@ -50,15 +50,25 @@ def mixing(bench: Bench, notes: list[str]) -> Mixing | None:
         return None
 
     either = _independent_along_second(bench, leading, [(n, before[n]) for n in mixed])
-    tree = Tree(bench.loaded.module)
-    stock = type_name(tree.modules[0]) in _SEQUENCE_FIRST and not is_own_code(tree.modules[0])
-    if either and (stock or leading.shape[0] > leading.shape[1]):
+    stock = _is_stock_sequence_layer(bench)
+    if either and leading.shape[0] + stock > leading.shape[1]:
         notes.append("The batch was taken to be the second axis of the input.")
         return None
-    fqn = _first_call(bench, inputs, len(leading), index)
-    if any("quantized" in type(m).__module__ for name, m in tree.named if name == fqn):
+    if larger is not None and len(leading) in leading.shape[1:]:
+        # With two axes of one length, a transpose would look like a sample's own row.
+        bench = Bench(bench.loaded, bench.options, with_one_more_sample(bench))
+    fqn = _first_call(bench, index)
+    module = dict(Tree(bench.loaded.module).named).get(fqn)
+    if "quantized" in type(module).__module__:
         raise Unanswered("dynamic quantization scales the whole batch together")
-    return Mixing(fqn=fqn, maybe_sequence_first=either)
+    if module is not None and re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", type_name(module)):
+        raise Unanswered(_UNBATCHED)
+    return Mixing(fqn=fqn, sure=not (either and (stock or bench.inputs.guess is not None)))
+
+
+def _is_stock_sequence_layer(bench: Bench) -> bool:
+    root = unwrap(bench.loaded.module)
+    return type_name(root) in _SEQUENCE_FIRST and not is_own_code(root)
 
 
 def _batch(bench: Bench) -> Tensor:
@@ -66,10 +76,13 @@ def _batch(bench: Bench) -> Tensor:
     if not bench.has_values:
         raise Unanswered("--fake has no values")
     if leading is None or (leading.dim() < 2 and leading.is_floating_point()):
-        raise Unanswered("the input has no batch axis")
+        raise Unanswered(_UNBATCHED)
+    if leading.dim() < 3 and _is_stock_sequence_layer(bench):
+        raise Unanswered(_UNBATCHED)
     if len(leading) < 2:
         raise Unanswered("the batch has one sample")
-    if any(_is_graph(tensor, len(leading)) for tensor in bench.tensors if tensor is not leading):
+    others = (tensor for tensor in bench.tensors if tensor is not leading)
+    if leading.dim() == 2 and any(_is_graph(tensor, len(leading)) for tensor in others):
         raise Unanswered("the inputs look like the nodes and edges of a graph")
     return leading
 
@@ -108,18 +121,25 @@ def _independent_along_second(
 
 class _Event(NamedTuple):
     fqn: str  # the call whose own work came just before it
+    call: str  # the one that begins or ends
     tensors: list[Tensor]
 
 
 class _Events(list[_Event]):
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.exited(frame.parent or frame, (args, kwargs))
+        self._add(frame.parent or frame, frame, (args, kwargs))
 
     def exited(self, frame: Frame, output: Any) -> None:
-        self.append(_Event(frame.fqn, [plain(t).clone() for _, t in named_tensors(output)]))
+        self._add(frame, frame, output)
+
+    def _add(self, worker: Frame, frame: Frame, values: Any) -> None:
+        tensors = [plain(tensor).clone() for _, tensor in named_tensors(values)]
+        self.append(_Event(worker.fqn, frame.fqn, tensors))
 
 
-def _first_call(bench: Bench, inputs: Inputs, size: int, index: int) -> str:
+def _first_call(bench: Bench, index: int) -> str:
+    size, inputs = len(_batch(bench)), with_sample_changed(bench, 0, index)
+
     def events(inputs: Inputs) -> Iterator[_Event]:
         seen = _Events()
         with bench.step("eval") as step:
@@ -137,6 +157,6 @@ def _first_call(bench: Bench, inputs: Inputs, size: int, index: int) -> str:
         return folded and int(changed(before, after).sum()) * size > before.numel()
 
     for old, new in zip(events(bench.inputs), events(inputs), strict=False):
-        if old.fqn != new.fqn or any(map(mixed, old.tensors, new.tensors)):
+        if old.call != new.call or any(map(mixed, old.tensors, new.tensors)):
             return old.fqn
     return ""

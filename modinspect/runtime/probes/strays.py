@@ -12,6 +12,7 @@ from modinspect.options import Mode
 from modinspect.report.observations import Stray
 from modinspect.runtime import distributed
 from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.probes.attributes import Attributes, Held
 from modinspect.runtime.probes.bench import Bench
 from modinspect.runtime.probes.dataflow import Dataflow, Source
@@ -39,8 +40,15 @@ def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> I
                 yield Stray(name=name, owner=owner, kind="tensor")
         elif key in constants and tensor.dim():
             yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
-        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad and _is_new(step, tensor):
             yield _stranger(step, source)
+
+
+def _is_new(step: Step, parameter: Tensor) -> bool:
+    """PEFT wraps the transpose of a frozen weight in a Parameter, only to keep its type."""
+    storages = storages_of(parameter)
+    others = (tensor for _, _, tensor in step.tree.tensors() if tensor is not parameter)
+    return not any(storage in storages for tensor in others for storage in storages_of(tensor))
 
 
 def _graph_constants(step: Step) -> dict[Any, str]:

@@ -18,7 +18,7 @@ def varied(bench: Bench, number: int) -> Inputs:
     if leading.is_floating_point():
         size = float(leading.detach().float().square().mean().sqrt()) or 1.0
         other = torch.randn(leading.shape, generator=generator) * size
-    elif bench.inputs.synthetic and leading.dtype != torch.bool:
+    elif bench.inputs.synthetic and leading.dtype in (torch.int32, torch.int64):
         other = torch.randint(
             int(leading.min()), int(leading.max()) + 1, leading.shape, generator=generator
         )
@@ -28,11 +28,12 @@ def varied(bench: Bench, number: int) -> Inputs:
 
 
 def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
-    """In the first tensor, and in those that are just like it."""
+    """In the first tensor, and in the arguments that are just like it."""
     leading, generator = bench.leading, _generator(bench, 0)
     assert leading is not None
     changes = {}
-    for tensor in bench.tensors:
+    arguments = (leading, *bench.inputs.args, *bench.inputs.kwargs.values())
+    for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
         if _is_plain(tensor) and (tensor.shape, tensor.dtype) == (leading.shape, leading.dtype):
             other = changes[id(tensor)] = tensor.detach().clone()
             sample, neighbour = other.select(axis, index), other.select(axis, index - 1)
