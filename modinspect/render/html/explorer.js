@@ -12,6 +12,7 @@ class Explorer {
     const metrics = this.metrics();
 
     const find = (selector) => article.querySelector(selector);
+    article.style.setProperty("--most-rows", Math.max(...forests.map(({ nodes }) => nodes.length)));
     this.tree = new TreeView(find(".tree"), this);
     this.chart = metrics.length ? new Chart(find(".chart"), this) : find(".chart").remove();
     this.details = find(".details");
