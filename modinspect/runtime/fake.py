@@ -1,8 +1,10 @@
 """Running on shapes alone: tensors that have a size, a dtype and a device, and no data."""
 
 import logging
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from modinspect.errors import InspectError, describe
 from modinspect.runtime import distributed, private
 from modinspect.runtime.drivers import script
 from modinspect.runtime.nested import all_tensors, map_tensors
-from modinspect.runtime.tree import Tree, is_cpp
+from modinspect.runtime.tree import is_cpp, own_tensors
 
 Built = TypeVar("Built")
 
@@ -43,11 +45,11 @@ def _meta_parameters() -> Callable[[nn.Module, str, nn.Parameter], None]:
     return empty
 
 
-def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
+def swap_in_fakes(modules: list[Any], device: torch.device) -> Any:
     """Give the model fake tensors, ties kept, and return their mode. The state guard undoes it."""
-    if any(map(is_cpp, tree.modules)):
+    if any(map(is_cpp, modules)):
         raise InspectError("--fake cannot replace the tensors of a C++ module. Run without it.")
-    held = (distributed.local_part(tensor) for _, _, tensor in tree.tensors())
+    held = (distributed.local_part(tensor) for module in modules for tensor in own_tensors(module))
     existing = (tensor.fake_mode for tensor in held if isinstance(tensor, private.FakeTensor))
     mode = next(existing, None) or private.FakeTensorMode(allow_non_fake_inputs=True)
     fakes: dict[int, tuple[Tensor, Tensor]] = {}
@@ -57,15 +59,17 @@ def swap_in_fakes(tree: Tree, device: torch.device) -> Any:
             fakes[id(tensor)] = tensor, as_fake(mode, tensor, device)
         return fakes[id(tensor)][1]
 
-    for module in tree.modules:
+    for module in modules:
         if isinstance(module, jit.ScriptModule):
             attributes = {k: v for k, v in script.attributes(module).items() if all_tensors(v)}
             script.set_attributes(module, map_tensors(swap, attributes))
             continue
-        for table in (private.own_parameters(module), private.own_buffers(module), vars(module)):
-            for name, value in list(table.items()):
-                if isinstance(value, Tensor) or (type(value) in (list, tuple) and value):
-                    table[name] = map_tensors(swap, value)
+        # The tables of parameters and buffers are dicts among the attributes.
+        for name, value in list(vars(module).items()):
+            if type(value) in (dict, OrderedDict):
+                value.update({k: map_tensors(swap, v) for k, v in value.items() if all_tensors(v)})
+            elif isinstance(value, Tensor | list | tuple) and all_tensors(value):
+                vars(module)[name] = map_tensors(swap, value)
     return mode
 
 
@@ -106,8 +110,9 @@ class _Stopgaps(private.DispatchMode):
             return NotImplemented  # a subclass, such as DTensor, goes first
         kwargs = kwargs or {}
         tensors = [value for value in args if isinstance(value, Tensor)]
-        if tensors and all(type(tensor) is Tensor and tensor.dim() == 0 for tensor in tensors):
-            # A traced graph computes its sizes as tensors, which must keep their values.
+        # A traced graph computes its sizes as tensors, and layer drop tosses a coin with one.
+        scalars = tensors and all(type(t) is Tensor and t.numel() == 1 for t in tensors)
+        if scalars or (operator is torch.ops.aten.rand.default and prod(args[0]) == 1):
             with private.outside_dispatch_modes():
                 return operator(*args, **kwargs)
         if operator is private.GROUPED_MATMUL and args[0].dtype != torch.bfloat16:

@@ -3,31 +3,27 @@
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
-import torch
 from torch import Tensor, jit, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime import private
+from modinspect.runtime.copies import Copies
 from modinspect.runtime.drivers import script
+from modinspect.runtime.naming import modules_in
 from modinspect.runtime.tree import Tree, is_cpp, own_tensors
 
-_CONTAINERS = frozenset({dict, OrderedDict, defaultdict, set, list, deque})
-_PLAIN_TENSORS = (Tensor, nn.Parameter)
-# Copying every weight would double the memory and the time. Few models write to one in forward.
-_COPY_ALL_UNDER_BYTES = 16 << 20
-_ALWAYS_COPY_UNDER_BYTES = 64 << 10
+_MUTABLE = frozenset({dict, OrderedDict, defaultdict, set, list, deque})
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 class Guard:
     """Notes a model's state when made, clears its gradients, and puts all back in `restore`."""
 
     def __init__(self, tree: Tree, *, values: bool = True) -> None:
-        self.lazy = [
-            tree.fqn(module)
-            for module in tree.modules
-            if isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
-        ]
+        self.modules = list(tree.modules)  # then those that they hold and do not register
+        self.lazy: list[nn.Module] = []
+        self._known = set(tree.names)
         self._attributes: list[tuple[dict[str, Any], dict[str, Any]]] = []
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
@@ -35,16 +31,18 @@ class Guard:
         self._modes: list[tuple[Any, bool]] = []
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         self._loose: list[Tensor] = []
-        for module in (*tree.wrappers, *tree.modules):
-            self._note_module(
-                module, self.lazy and tree.names.get(id(module), [None])[0] in self.lazy
-            )
+        for module in tree.wrappers:
+            self._note_module(module)
+        for module in self.modules:
+            self._note_module(module)
 
-        self._named = {id(tensor): (name, kind, tensor) for name, kind, tensor in tree.tensors()}
-        self._trainable = [(tensor, tensor.requires_grad) for _, _, tensor in self._named.values()]
+        named = {id(tensor): (name, kind, tensor) for name, kind, tensor in tree.tensors()}
+        self._trainable = [(tensor, tensor.requires_grad) for _, _, tensor in named.values()]
         for tensor, _ in self._trainable:
             self.clear_gradient(tensor)
-        self._values = _Values(self._named, self._loose, tree) if values else None
+        for module in self.modules[len(tree.modules) :]:
+            self._loose += [t for _, t in private.own_buffers(module).items() if t is not None]
+        self._copies = Copies(named, self._loose, tree) if values else None
 
     def clear_gradient(self, tensor: Tensor) -> None:
         """Also for leaves that the model does not register, as the backward pass finds them."""
@@ -73,7 +71,7 @@ class Guard:
             script.set_attributes(module, attributes)
         for module, training in self._modes:
             module.train(training)
-        changed = self._values.restore() if self._values else []
+        changed = self._copies.restore() if self._copies else []
         for tensor, trainable in self._trainable:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 tensor.requires_grad = trainable
@@ -81,85 +79,35 @@ class Guard:
             tensor.grad = gradient
         return changed
 
-    def _note_module(self, module: Any, lazy: object) -> None:
-        if not isinstance(module, nn.Module) or is_cpp(module):
-            self._modes.append((module, module.training))  # kept on the C++ side
-            return
+    def _note_module(self, module: Any) -> None:
+        lazy = isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
         if lazy:
-            # Its first run gives it its tensors and its class, which cannot be undone.
+            self.lazy.append(module)  # its first run gives it its tensors and its class, for good
+        if lazy or not isinstance(module, nn.Module) or is_cpp(module):
             self._modes.append((module, module.training))
             return
         attributes = vars(module)
         self._attributes.append((attributes, attributes.copy()))
+        tables = private.children(module), private.own_parameters(module)
         for value in attributes.values():
             kind = type(value)
-            if kind in _CONTAINERS:
-                if value:
-                    self._filled.append((value, value.copy()))
-                else:
+            if kind in _MUTABLE:
+                if not value:
                     self._empty.append(value)
-            elif kind is Tensor:
+                    continue
+                self._filled.append((value, value.copy()))
+            if kind is Tensor:
                 self._loose.append(value)
+            elif kind not in _SCALARS and value is not tables[0] and value is not tables[1]:
+                self._follow(value)
         if isinstance(module, jit.ScriptModule):
             saved = script.attributes(module)
             self._scripted.append((module, saved))
             self._loose.extend(value for value in saved.values() if type(value) is Tensor)
 
-
-class _Values:
-    """Copies of the tensors that a run may write to, and versions of the rest."""
-
-    def __init__(
-        self, named: dict[int, tuple[str, Any, Tensor]], loose: list[Tensor], tree: Tree
-    ) -> None:
-        tensors = {id(tensor): ("", "buffer", tensor) for tensor in loose} | named
-        usable = [entry for entry in tensors.values() if _has_values(entry[2])]
-        sizes = [tensor.nbytes for _, _, tensor in usable]
-        copy_all = sum(sizes) < _COPY_ALL_UNDER_BYTES
-        renormed = set() if copy_all else _renormed_weights(tree)
-
-        self._storages = [(tensor, tensor.data) for _, _, tensor in usable]
-        self._versions: list[tuple[str, Tensor, int]] = []
-        groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
-        for (name, kind, tensor), size, (_, data) in zip(
-            usable, sizes, self._storages, strict=True
-        ):
-            small = copy_all or size < _ALWAYS_COPY_UNDER_BYTES
-            if small or kind != "parameter" or id(tensor) in renormed:
-                groups[data.dtype, data.device].append(data)
-            else:
-                self._versions.append((name, tensor, private.version(tensor)))
-        self._copies = [(group, _flat_bytes(group).clone()) for group in groups.values()]
-
-    def restore(self) -> list[str]:
-        for tensor, data in self._storages:
-            if not tensor.is_set_to(data):
-                tensor.data = data
-        for group, saved in self._copies:
-            if not torch.equal(_flat_bytes(group), saved):
-                parts = saved.view(group[0].dtype).split([data.numel() for data in group])
-                for data, part in zip(group, parts, strict=True):
-                    if not torch.equal(_flat_bytes([data]), part.view(torch.uint8)):
-                        data.copy_(part.view(data.shape))
-        return [
-            name for name, tensor, before in self._versions if private.version(tensor) != before
-        ]
-
-
-def _has_values(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in _PLAIN_TENSORS
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_inference())
-        and tensor.numel() > 0
-    )
-
-
-def _flat_bytes(group: list[Tensor]) -> Tensor:
-    """As bytes, so that NaN equals itself."""
-    return private.concatenate_flat(group).resolve_conj().view(torch.uint8)
-
-
-def _renormed_weights(tree: Tree) -> set[int]:
-    tables = (m for m in tree.modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    return {id(table.weight) for table in tables if table.max_norm is not None}
+    def _follow(self, value: Any) -> None:
+        for _, held in modules_in(value):
+            if id(held) not in self._known and not isinstance(held, jit.ScriptModule):
+                strangers = [m for m in Tree(held).modules if id(m) not in self._known]
+                self._known.update(map(id, strangers))
+                self.modules += strangers

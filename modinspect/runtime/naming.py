@@ -80,10 +80,10 @@ def held_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     yield from ((name, child) for name, child in registered.items() if isinstance(child, nn.Module))
     for attribute, value in vars(module).items():
         if value is not registered:
-            yield from _modules_in(value, attribute, 0)
+            yield from modules_in(value, attribute)
 
 
-def _modules_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+def modules_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(value, nn.Module):
         yield path, value
     elif depth < _DEEPEST_HOLDER and isinstance(value, list | tuple | dict):
@@ -91,4 +91,4 @@ def _modules_in(value: Any, path: str, depth: int) -> Iterator[tuple[str, nn.Mod
         for index, (key, inner) in enumerate(items):
             if isinstance(inner, nn.Module | list | tuple | dict):
                 shown = repr(key) if isinstance(key, str | int) else index
-                yield from _modules_in(inner, f"{path}[{shown}]", depth + 1)
+                yield from modules_in(inner, f"{path}[{shown}]", depth + 1)

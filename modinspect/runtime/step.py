@@ -67,7 +67,7 @@ class Step:
             stack.enter_context(seeded(self.options.seed + 1, None if faked else self.device))
             self._set_mode(stack)
             if faked:
-                self.fake_mode = fake.swap_in_fakes(self.tree, self.device)
+                self.fake_mode = fake.swap_in_fakes(self._guard.modules, self.device)
             self._run_unfused(stack)
             self.names.add(self.tree, type_name(self.tree.modules[0]))
             stack.enter_context(script.watch(self.recorder, self.names, self.tree, self.notes))
@@ -219,6 +219,6 @@ class Step:
     def _restore(self) -> None:
         if changed := self._guard.restore():
             self.notes.append(f"The model wrote to {', '.join(changed)}, which stays changed.")
-        if self._guard.lazy:
-            names = ", ".join(name or self.label(None) for name in self._guard.lazy)
+        if lazy := [m for m in self._guard.lazy if id(m) in self.tree.names]:
+            names = ", ".join(self.tree.fqn(module) or self.label(None) for module in lazy)
             self.notes.append(f"Lazy modules are initialised by their first run: {names}.")

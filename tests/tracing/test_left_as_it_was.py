@@ -57,6 +57,18 @@ def test_model_inputs_and_random_state(options, width):
     assert x.grad is None and not x.any()
 
 
+@pytest.mark.parametrize("fake", [False, True])
+def test_a_module_that_is_held_and_not_registered(fake):
+    class Holds(nn.Linear):
+        def forward(self, x):
+            return self.extras["norm"](super().forward(x))
+
+    model, norm = Holds(4, 4), nn.BatchNorm1d(4)
+    model.extras, weight = {"norm": norm}, norm.weight
+    assert modinspect.trace(model, torch.randn(3, 4), fake=fake).backward == (0, 1)
+    assert norm.weight is weight and weight.grad is None and norm.num_batches_tracked == 0
+
+
 def test_a_large_table_with_max_norm():
     model = nn.Embedding(50_000, 100, max_norm=0.1)
     before = model.weight.clone()

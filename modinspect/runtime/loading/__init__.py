@@ -23,7 +23,8 @@ def load(target: Any, options: Options) -> Loaded:
     """`target` is what the command line takes, a path, a module or an exported program."""
     device = parse_device(options.device, available=not options.fake) if options.device else None
     if isinstance(target, nn.Module):
-        return _live(Loaded(module=target, format="module"), device, options)
+        traced = isinstance(target, torch.jit.TopLevelTracedModule)
+        return _live(Loaded(module=target, format="module", fixed_mode=traced), device, options)
     if type(target).__name__ == "ExportedProgram":
         from modinspect.runtime.loading.exported import from_program
 
