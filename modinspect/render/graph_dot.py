@@ -29,14 +29,25 @@ def _graph(model: ModelReport, display: Display) -> Iterator[str]:
     yield '  graph [fontname="Helvetica", fontsize=11, labeljust=l, color="#999999"];'
     yield '  node [shape=box, style=filled, fontname="Helvetica", fontsize=10, color="#777777"];'
     yield '  edge [color="#777777", arrowsize=0.6];'
-    yield from _clusters(model, list(nodes.values()))
+    # An edge from every gradient to the output would cross the page, and take dot minutes.
+    returned = (name for node in nodes.values() if node.op == "output" for name in node.inputs)
+    gradients = {name for name in returned if name in nodes and nodes[name].phase == "backward"}
+    yield from _clusters(model, list(nodes.values()), gradients)
     for node in nodes.values():
-        sources = (name for name in node.inputs if name in nodes)
-        yield from (f"  {_quoted(name)} -> {_quoted(node.name)};" for name in sources)
+        for name in node.inputs:
+            if name in nodes and not (node.op == "output" and name in gradients):
+                yield _edge(nodes[name], node)
     yield "}"
 
 
-def _clusters(model: ModelReport, nodes: list[Node]) -> Iterator[str]:
+def _edge(source: Node, user: Node) -> str:
+    """Backward flows up the page, which keeps it beside the forward of the same module."""
+    if source.phase == "backward" and source.op != "get_attr":
+        return f"  {_quoted(user.name)} -> {_quoted(source.name)} [dir=back];"
+    return f"  {_quoted(source.name)} -> {_quoted(user.name)};"
+
+
+def _clusters(model: ModelReport, nodes: list[Node], gradients: set[str]) -> Iterator[str]:
     types = {module.fqn: module.type for module in model.modules}
     members: defaultdict[str, list[Node]] = defaultdict(list)
     inside: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -47,7 +58,7 @@ def _clusters(model: ModelReport, nodes: list[Node]) -> Iterator[str]:
             fqn = owner(fqn)
 
     def cluster(fqn: str, indent: str) -> Iterator[str]:
-        yield from (indent + _node(node) for node in members[fqn])
+        yield from (indent + _node(node, node.name in gradients) for node in members[fqn])
         for child in inside[fqn]:
             yield f"{indent}subgraph {_quoted('cluster_' + child)} {{"
             title = f"{child} ({types[child]})" if child in types else child
@@ -58,13 +69,15 @@ def _clusters(model: ModelReport, nodes: list[Node]) -> Iterator[str]:
     return cluster("", "  ")
 
 
-def _node(node: Node) -> str:
+def _node(node: Node, gradient: bool) -> str:
     title = node.name if node.op == "placeholder" else operation(node)
     color = _COLORS.get(node.op) or (_BACKWARD if node.phase == "backward" else _FORWARD)
     if node.op == "get_attr" and node.target.startswith(("_param_constant", "_tensor_constant")):
         color = _LIFTED
     label = _label(title, *(numbers.shape(value.shape) for value in node.outputs[:1]))
-    return f'{_quoted(node.name)} [label={label}, fillcolor="{color}"];'
+    return (
+        f'{_quoted(node.name)} [label={label}, fillcolor="{color}"{", peripheries=2" * gradient}];'
+    )
 
 
 def _quoted(text: str) -> str:

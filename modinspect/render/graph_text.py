@@ -8,13 +8,10 @@ from modinspect.render.escape import printable
 from modinspect.render.graph_facts import operation, verdict
 from modinspect.render.names import matcher, qualified, root_class
 from modinspect.render.page import Block, hidden, notes, page, sentence
-from modinspect.render.style import painter
+from modinspect.render.style import painter, wrap
 from modinspect.render.table import Column, table
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
-from modinspect.wording import some
-
-_MOST_INPUTS = 8
 
 
 def render(report: Report, display: Display) -> str:
@@ -37,13 +34,15 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
 def _listing(nodes: Sequence[Node], root: str, display: Display) -> Block:
     """The nodes in order, under a heading wherever the module or the phase changes."""
     paint = painter(display)
-    rows: list[tuple[str, ...]] = []
+    lines = []
     for (fqn, phase), group in groupby(_with_places(nodes), lambda pair: pair[0]):
-        heading = paint(_module(root, fqn), "cyan")
-        rows.append((heading + paint(" (backward)", "yellow") * (phase == "backward"),))
-        rows += [("  " + printable(node.name), _formula(node), _shapes(node)) for _, node in group]
-    columns = [Column("Graph"), Column("", wraps=True), Column("result", style="dim", wraps=True)]
-    return table(columns, rows, display) if rows else []
+        heading = paint(_module(root, fqn), "bold")
+        lines.append(heading + paint(" (backward)", "yellow") * (phase == "backward"))
+        for _, node in group:
+            first, *rest = wrap(printable(_statement(node)), display.width - 6)
+            shown = ["  " + first, *("      " + line for line in rest)]
+            lines += [paint(line, "dim") for line in shown] if node.op == "get_attr" else shown
+    return lines
 
 
 def _with_places(nodes: Sequence[Node]) -> list[tuple[tuple[str | None, str | None], Node]]:
@@ -56,17 +55,17 @@ def _with_places(nodes: Sequence[Node]) -> list[tuple[tuple[str | None, str | No
     return placed[::-1]
 
 
-def _formula(node: Node) -> str:
+def _statement(node: Node) -> str:
+    if node.op == "output":
+        return f"return {node.arguments}"
+    named = node.name + (f": {_shapes(node)}" if node.outputs else "")
     if node.op == "get_attr":
-        return printable(f"self.{node.target}")
-    inputs = f"({some(node.inputs, _MOST_INPUTS)})" if node.op != "placeholder" else ""
-    return printable(operation(node) + inputs)
+        return f"{named} = self.{node.target}"
+    return f"{named} = {operation(node)}" + f"({node.arguments})" * (node.op != "placeholder")
 
 
 def _shapes(node: Node) -> str:
     """Of a node with several results, only the first: those in use have nodes of their own."""
-    if not node.outputs:
-        return ""
     first = node.outputs[0]
     dtype = "" if first.dtype == "float32" else f":{first.dtype}"
     return numbers.shape(first.shape) + dtype + ", …" * (len(node.outputs) > 1)

@@ -16,6 +16,7 @@ class Node(Struct, frozen=True, kw_only=True):
     target: str
     fqn: str | None
     phase: Phase | None
+    arguments: str = ""  # as Python, constants included
     inputs: tuple[str, ...] = ()
     outputs: tuple[Value, ...] = ()
 

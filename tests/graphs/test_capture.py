@@ -9,6 +9,12 @@ import modinspect
 from tests.graphs.models import AwkwardNames, PartlyNoGrad, Recurrent, Scored, Strays, Structured
 from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, Tied
 
+
+def slope(x, weight):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad((x @ weight).tanh().sum(), x, create_graph=True)[0]
+
+
 MODELS = {
     "residual": (Residual, (2, 3, 5, 5)),
     "encoder": (lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0), (3, 2, 4)),
@@ -16,6 +22,7 @@ MODELS = {
     "no_grad": (PartlyNoGrad, (2, 4)),
     "reentrant": (lambda: Checkpointed(True), (2, 4)),
     "checkpoint": (lambda: EndsInLayer(False), (2, 4)),
+    "own_gradient": (lambda: Apply(slope, (4, 4)), (2, 4)),
     "strays": (Strays, (4,)),
     "scripted": (lambda: torch.jit.script(Residual()), (2, 3, 5, 5)),
 }
@@ -113,6 +120,13 @@ def test_the_graph_is_called_as_the_model_is():
     expected.loss.backward()
     weight_gradient = joint(*args, labels=labels)[1]["layer.weight"]  # a loss takes no cotangent
     torch.testing.assert_close(weight_gradient, model.layer.weight.grad)
+
+
+def test_a_packed_sequence_goes_in_and_comes_out():
+    model, packed = nn.GRU(4, 3), nn.utils.rnn.pack_sequence([torch.randn(2, 4), torch.randn(1, 4)])
+    found = modinspect.graph(model, (packed,))(packed)
+    assert type(found[0]) is type(packed)
+    torch.testing.assert_close(found, model(packed))
 
 
 def test_an_input_that_requires_grad_gets_one():

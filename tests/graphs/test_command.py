@@ -32,6 +32,7 @@ def test_json_is_forward_only_unless_asked_and_the_same_each_time(cli):
         "target": "aten.embedding.default",
         "fqn": "emb",
         "phase": "forward",
+        "arguments": "emb_weight, ids",
         "inputs": ["emb_weight", "ids"],
         "outputs": [{"shape": [2, 4], "dtype": "float32"}],
     }
@@ -93,7 +94,8 @@ def test_graphviz_draws_a_cluster_for_each_module(cli, target, labels):
     assert {text.text for text in svg.iterfind(f".//{SVG}g[@class='cluster']/{SVG}text")} == labels
     nodes = cli("graph", target, "--backward", "--format", "json").model["nodes"]
     assert len(svg.findall(f".//{SVG}g[@class='node']")) == len(nodes)
-    assert len(svg.findall(f".//{SVG}g[@class='edge']")) == sum(len(n["inputs"]) for n in nodes)
+    edges = len(svg.findall(f".//{SVG}g[@class='edge']"))
+    assert edges + dot.count("peripheries=2") == sum(len(node["inputs"]) for node in nodes)
 
 
 def test_copying_a_placeholder(run_pass):

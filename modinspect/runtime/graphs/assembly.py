@@ -140,7 +140,8 @@ class Assembly:
         if isinstance(value, list):
             return list(parts.values())
         if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(parts.values())
+            items = tuple(parts.values())
+            return self._glue(type(value), items) if hasattr(value, "_fields") else items
         return [nodes[id(tensor)] for tensor in all_tensors(value)] or None
 
 

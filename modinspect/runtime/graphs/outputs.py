@@ -1,17 +1,22 @@
 """What a graph computes, before and after a pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
+from modinspect.errors import describe
 from modinspect.options import Options
 from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import dtype_name, named_tensors, shape_of
+from modinspect.runtime.nested import dtype_name, named_tensors, shape_of, value_of
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.step import Step
 
 Outputs = list[tuple[str | None, Tensor]]
+
+RESULTS = "modinspect_results"  # a key of node.meta
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-8}
 _USUAL_TOLERANCE = 1e-4
@@ -26,9 +31,29 @@ def outputs_of(
     how = Options(seed=options.seed, fake=captured.fake, device=options.device)
     with Step(Loaded(module=module, format="module"), how) as step:
         cotangents = [torch.randn(like.shape, dtype=like.dtype) for like in captured.cotangents]
-        output = step.forward(Inputs(args=(*captured.arguments, *cotangents)))
-        found = [(name, tensor.detach().clone()) for name, tensor in named_tensors(output)]
-    return found, step.error
+        prepared = step.prepare(Inputs(args=(*captured.arguments, *cotangents)))
+        run = _Run(module)
+        try:
+            output = run.run(*prepared.args)
+        except Exception as error:
+            return [], f"{run.reached} failed: {describe(error)}"
+        return [(name, tensor.detach().clone()) for name, tensor in named_tensors(output)], None
+
+
+class _Run(fx.Interpreter):
+    """Also notes the shapes that each node has now: a pass leaves `meta` out of date."""
+
+    reached = "Its start"
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.reached = f"Node {node.name}"
+        result = super().run_node(node)
+        node.meta[RESULTS] = tuple(value_of(tensor) for _, tensor in named_tensors(result))
+        return result
 
 
 def difference(expected: Outputs, found: Outputs) -> str | None:

@@ -19,8 +19,10 @@ def load_compiler() -> None:
 
 def make_fx(function: Callable[..., Any], tensors: list[Tensor]) -> fx.GraphModule:
     """A value that the model reads from a tensor, as in `.item()`, is fixed in the graph."""
-    tracer = need("torch.fx.experimental.proxy_tensor:make_fx")
-    return tracer(function, _error_on_data_dependent_ops=False)(*tensors)  # type: ignore[no-any-return]
+    make = need("torch.fx.experimental.proxy_tensor:make_fx")
+    # With no table at all, torch 2.14 turns `detach` into `alias`, which lets gradients through.
+    trace = make(function, decomposition_table={}, _error_on_data_dependent_ops=False)
+    return trace(*tensors)  # type: ignore[no-any-return]
 
 
 def running_tracer() -> Any:

@@ -6,19 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from modinspect.errors import InspectError
+from modinspect.errors import InspectError, describe
 from modinspect.report.cost import Phase
 from modinspect.runtime.graphs import private
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.operators.recomputing import Claim, Recomputing
 from modinspect.runtime.operators.watch import Owners
+from modinspect.runtime.private import in_backward
 from modinspect.runtime.step import Step
 
 
 class Origin(NamedTuple):
     claim: Claim | None  # None outside every call
     phase: Phase
+    by_autograd: bool  # in forward too, if the model asks for a gradient
     without_grad: bool
     in_function: bool  # in the forward of a custom autograd Function
 
@@ -41,7 +43,15 @@ class Recording:
         state = [tensor for _, _, tensor in step.tree.tensors()]
         given = all_tensors((prepared.args, prepared.kwargs))
         self.sources = list({id(tensor): tensor for tensor in (*given, *state)}.values())
-        self.raw = private.make_fx(self._traced(), self.sources)
+        try:
+            self.raw = private.make_fx(self._traced(), self.sources)
+        except InspectError:
+            raise
+        except Exception as error:
+            raise InspectError(
+                f"torch's make_fx cannot capture this model: {describe(error)}\n"
+                "`modinspect trace --ops` lists its operators without a graph."
+            ) from error
 
     def _traced(self) -> Callable[..., list[Tensor]]:
         def traced(*_: Tensor) -> list[Tensor]:
@@ -79,6 +89,7 @@ class Recording:
         self.origins[node] = Origin(
             claim=frame and self._recomputing.claim(frame, phase),
             phase=self._phase,
+            by_autograd=in_backward(),
             without_grad=self._phase == phase == "forward"
             and not (torch.is_grad_enabled() or custom),
             in_function=self._phase == "forward" and custom,

@@ -1,5 +1,7 @@
 """From a target to the report of `graph`."""
 
+import re
+
 from msgspec.structs import asdict, replace
 from torch import fx
 
@@ -8,12 +10,15 @@ from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
 from modinspect.report.model import Run
 from modinspect.runtime.graphs.capture import capture, load_with_inputs
+from modinspect.runtime.graphs.outputs import RESULTS
 from modinspect.runtime.graphs.passes import apply_pass, load_pass
 from modinspect.runtime.graphs.source import source_of
 from modinspect.runtime.graphs.tags import fqn_of
 from modinspect.runtime.nested import named_tensors, value_of
 from modinspect.summary import summarize
 from modinspect.targets import Code
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def graph_report(target: str, options: Options, code: Code | None, *, source: bool) -> GraphModel:
@@ -39,15 +44,17 @@ def graph_report(target: str, options: Options, code: Code | None, *, source: bo
 
 
 def _record(node: fx.Node) -> Node:
-    results = () if node.op == "output" else named_tensors(node.meta.get("val"))
+    captured = tuple(value_of(tensor) for _, tensor in named_tensors(node.meta.get("val")))
+    keywords = (f"{name}={value!r}" for name, value in node.kwargs.items())
     return Node(
         name=node.name,
         op=node.op,
         target=_target_name(node.target),
         fqn=fqn_of(node),
         phase=node.meta.get("phase"),
+        arguments=_ADDRESS.sub("", ", ".join([*map(repr, node.args), *keywords])),
         inputs=tuple(source.name for source in node.all_input_nodes),
-        outputs=tuple(value_of(tensor) for _, tensor in results),
+        outputs=() if node.op == "output" else node.meta.get(RESULTS, captured),
     )
 
 

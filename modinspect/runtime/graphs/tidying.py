@@ -18,15 +18,17 @@ def drop_bookkeeping(graph: fx.Graph, origins: Mapping[fx.Node, Origin]) -> None
     for node in reversed(graph.nodes):
         if node.op != "call_function":
             continue
-        if node.target is _DETACH and not any(
-            (user.op == "output" and origins[node].phase == "forward")
-            or (user in origins and origins[user].phase == "forward")
-            for user in node.users
-        ):
+        if node.target is _DETACH and not _cuts_gradient(node, origins):
             node.replace_all_uses_with(node.all_input_nodes[0])
         ours = origins[node].claim is None and not _writes(node)
         if not node.users and (ours or node.target in (_DETACH, operator.getitem)):
             graph.erase_node(node)
+
+
+def _cuts_gradient(detach: fx.Node, origins: Mapping[fx.Node, Origin]) -> bool:
+    """Whether it is the model's own: only autograd reads what autograd detached."""
+    readers = (origins.get(user) for user in detach.users)
+    return not origins[detach].by_autograd and not all(r and r.by_autograd for r in readers)
 
 
 def detach_as_no_grad_did(module: fx.GraphModule, without_grad: Container[fx.Node | None]) -> None:
