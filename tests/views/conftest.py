@@ -22,7 +22,6 @@ def browser():
 def visit(browser, tmp_path):
     """Open a report, or a page of HTML. Any error, dialog or request in it fails the test."""
     page, file, trouble = browser.new_page(), tmp_path / "report.html", []
-    page.set_default_timeout(15_000)
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(error.stack))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
