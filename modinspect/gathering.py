@@ -58,7 +58,11 @@ def gather(
             seen=Observations(unanswered=dict.fromkeys(get_args(Question), reason)),
         )
 
-    if stored is not None and (reason := _why_not_build(stored, options, static)):
+    if (
+        isinstance(path, Path)
+        and stored
+        and (reason := _why_not_build(path, stored, options, static))
+    ):
         empty = not (stored.entries or stored.modules or dangerous(stored.pickle_globals))
         return unbuilt(stored, reason, f"{name} holds no tensors." if empty else None)
     if static:
@@ -84,7 +88,7 @@ def gather(
     traced = None
     if baseline is not None and baseline.calls is not None:
         mode = next((mode for mode in get_args(Mode) if mode == baseline.mode), options.mode)
-        traced = replace(options, mode=mode, backward=False)
+        traced = replace(options, mode=mode)
     seen, ran = examine(loaded, options, inputs, questions, traced)
     # After the runs, which give a lazy module its shapes.
     inventory = loaded.inventory()
@@ -117,11 +121,14 @@ def _read(path: Path, options: Options, static: bool) -> Inventory | None:
     return formats.read_inventory(path, options.key)
 
 
-def _why_not_build(stored: Inventory, options: Options, static: bool) -> str | None:
+def _why_not_build(path: Path, stored: Inventory, options: Options, static: bool) -> str | None:
     if static:
         return STATIC
     if dangerous(stored.pickle_globals) and not (options.trust and stored.modules):
         return "the file is not safe to load"
     graph = any(name.startswith("torch.fx.") for name in stored.pickle_globals)
     runnable = options.model or stored.modules or graph or stored.format == "huggingface"
-    return None if runnable else _WEIGHTS_ONLY
+    if runnable:
+        return None
+    beside_config = (path.parent / "config.json").is_file()
+    return _WEIGHTS_ONLY + (", or lint the whole folder" if beside_config else "")

@@ -87,5 +87,6 @@ class Observations(Struct, frozen=True, kw_only=True):
     guessed: bool = False
     synthetic: bool = False  # the values of the inputs are random
     left_out: tuple[str, ...] = ()  # optional tensor arguments that a guess did not fill
+    ddp_told: bool = False  # the model is in a DDP with find_unused_parameters
     fixed_mode: bool = False
     scripted: bool = False

@@ -24,14 +24,15 @@ def duplicate_weights(facts: Facts) -> Iterator[Fault]:
     Tie them again before saving, or leave out one of the keys.
 
     Tensors under 64 KiB are passed over, as are buffers, masks, and constant tensors such as fresh
-    norm weights. In a model that is built from code, copies of one layer are fine too.
+    norm weights. Where the modules are known, copies of one layer, as `nn.TransformerEncoder`
+    makes them, are fine too.
     """
     shared = {name for group in facts.report.shared for name in group.names[1:]}
     groups = [[e for e in with_values(facts) if e.name not in shared and _is_large_weight(e)]]
     for key in (lambda entry: (entry.shape, entry.dtype)), _start, digest:
         groups = [same for group in groups for same in grouped(group, key) if same[1:]]
     groups = [same for same in groups if _varies(same[0])]
-    if facts.stored is None:
+    if facts.inventory.modules:
         groups = [same for same in groups if len({tuple(e.name.split(".")[-2:]) for e in same}) > 1]
     if groups:
         first, second, *_ = groups[0]

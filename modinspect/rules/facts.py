@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec import Struct
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.report.model import ModelReport
 from modinspect.report.observations import Observations
+from modinspect.sharing import Census
 
 if TYPE_CHECKING:
     from modinspect.baselines import Snapshot
@@ -36,11 +38,15 @@ class Facts(Struct, frozen=True, kw_only=True):
         """Each tensor once, from the file if the built model does not hold its values."""
         inventory, report = self.inventory, self.report
         misfit = self.mismatch is not None and (self.mismatch.missing or self.mismatch.misshapen)
-        if self.stored is not None and (misfit or not any(e.read for e in inventory.entries)):
-            from modinspect.sharing import Census
-
+        if self.stored is not None and (misfit or lacks_values(inventory.entries)):
             inventory, rows = self.stored, Census(self.stored.entries).rows()
         else:
             rows = report.tensors
         entries = {entry.name: entry for entry in reversed(inventory.entries)}
         return [entries[row.name] for row in rows]
+
+
+def lacks_values(entries: Sequence[Entry]) -> bool:
+    """A model that is built without weights may still have real buffers."""
+    weights = [entry for entry in entries if entry.kind in ("parameter", "unknown")]
+    return bool(weights) and not any(entry.read or 0 in (entry.shape or ()) for entry in weights)

@@ -41,10 +41,9 @@ def oversized_storage(facts: Facts) -> Iterator[Fault]:
 
 
 def _covered(entries: list[Entry]) -> int:
-    return covered(
-        [
-            (entry.view.offset, pattern_of(entry.shape, entry.view.strides, entry.view.itemsize))
-            for entry in entries
-            if entry.view and entry.shape is not None and 0 not in entry.shape
-        ]
-    )
+    footprints = [
+        (entry.view.offset, pattern_of(entry.shape, entry.view.strides, entry.view.itemsize))
+        for entry in entries
+        if entry.view and entry.shape is not None and 0 not in entry.shape
+    ]
+    return covered(footprints) if footprints else 0

@@ -5,13 +5,12 @@ from modinspect.rules.facts import Facts
 from modinspect.rules.grouping import grouped, lineage, parent, pattern
 from modinspect.rules.rule import CannotCheck, Fault, rule
 
-_CONTAINERS = ("ModuleList", "ModuleDict", "Sequential")
 _GRAPHS = ("torchscript", "pt2")
 
 
 @rule("warning")
 def repeated_layer(facts: Facts) -> Iterator[Fault]:
-    """One layer listed several times in a container.
+    """One layer listed several times in a ModuleList or Sequential.
 
     `nn.ModuleList([Block()] * 3)` is one block three times, with one set of weights. The model
     has a third of the parameters that it seems to have.
@@ -40,7 +39,7 @@ def repeated_layer(facts: Facts) -> Iterator[Fault]:
         if name in weights
         and types[name] != "PReLU"
         and first_names.get(parent(name), parent(name)) == parent(name)
-        and (name.rpartition(".")[2].isdecimal() or types.get(parent(name)) in _CONTAINERS)
+        and (name.rpartition(".")[2].isdecimal() or types.get(parent(name)) == "Sequential")
     ]
     repeats = [same for same in grouped(listed, lambda n: (parent(n), identity(n))) if same[1:]]
     for alike in grouped(repeats, lambda same: pattern(same[0])):

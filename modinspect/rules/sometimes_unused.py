@@ -17,8 +17,10 @@ def sometimes_unused(facts: Facts) -> Iterator[Fault]:
 
     Several steps run, with other seeds and varied inputs. An expert that none of them reached is
     reported here, and not as unused, where routing reached others of its kind. Stochastic depth
-    that masks a layer's output is fine.
+    that masks a layer's output is fine, and so is a model in a DDP that has been told.
     """
+    if facts.seen.ddp_told:
+        return
     gradients = facts.seen.gradients
     among = {*gradients.sometimes, *passed_over(facts)}
     if names := [row.name for row in facts.report.tensors if row.name in among]:

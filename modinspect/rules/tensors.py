@@ -1,7 +1,7 @@
 """What the rules about values have in common."""
 
 from modinspect.report.inventory import Entry
-from modinspect.rules.facts import Facts
+from modinspect.rules.facts import Facts, lacks_values
 from modinspect.rules.rule import CannotCheck
 
 
@@ -12,10 +12,10 @@ def is_parameter(entry: Entry) -> bool:
 
 
 def with_values(facts: Facts) -> list[Entry]:
-    entries = [entry for entry in facts.distinct() if entry.shape and 0 not in entry.shape]
-    if entries and not any(entry.read for entry in entries):
+    entries = facts.distinct()
+    if lacks_values(entries):
         raise CannotCheck("the tensors have no values")
-    return [entry for entry in facts.distinct() if entry.read]
+    return [entry for entry in entries if entry.read]
 
 
 def digest(entry: Entry) -> bytes:

@@ -108,7 +108,7 @@ CASES = [
     Case(o.python_noise, "g", "random-in-eval", ["middle"], "Python's"),
     Case(o.dropout_layers, ALL),
     Case(o.idle_draws, ALL),
-    Case(o.wrong_view, "steg", "batch-mixing", ["middle"], "mix in Between.middle"),
+    Case(o.wrong_view, "stg", "batch-mixing", ["middle"], "mix in Between.middle"),
     Case(o.softmax_over_the_batch, "steg", "batch-mixing", ["middle"]),
     Case(o.batch_norm, ALL),
     Case(o.Pairwise, ALL),

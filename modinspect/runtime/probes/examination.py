@@ -48,6 +48,7 @@ def examine(
         cycles=tuple(tree.cycles),
         held=Attributes(tree).strays(),
         own_code=frozenset(tree.fqn(module) for module in tree.modules if is_own_code(module)),
+        ddp_told=any(getattr(w, "find_unused_parameters", False) for w in tree.wrappers),
         fixed_mode=loaded.fixed_mode,
         scripted=any(isinstance(module, jit.ScriptModule) for module in tree.modules),
     )
@@ -88,7 +89,7 @@ class _Examination:
         probes: dict[Question, Callable[[], Any]] = {
             "gradients": lambda: gradients(self._bench, self._ran("train")),
             "draws": lambda: draws(self._bench, self._in_eval()),
-            "mixing": lambda: self._in_eval() and mixing(self._bench, self._notes),
+            "mixing": lambda: mixing(self._bench, self._in_eval(), self._notes),
             "read": self._strays,
             "non_finite": self._non_finite,
         }
@@ -173,5 +174,9 @@ class _Examination:
     def _non_finite(self) -> NonFinite | None:
         if not self._bench.has_values:
             raise Unanswered("--fake has no values")
-        suspects = (f for f in self._whose_forward_ran() if on_any_rank(not f.finite))
-        return next(filter(None, (non_finite(self._bench, f.mode) for f in suspects)), None)
+        for first in self._whose_forward_ran():
+            if on_any_rank(not first.finite):
+                found = non_finite(self._bench, first.mode)
+                if on_any_rank(found is not None):
+                    return found
+        return None

@@ -12,10 +12,12 @@ from modinspect.runtime.distributed import on_any_rank
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.nested import named_tensors
 from modinspect.runtime.probes.bench import Bench, Unanswered, changed, is_own_code, plain
+from modinspect.runtime.probes.first_step import FirstStep
 from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
 from modinspect.runtime.recorder import Frame
-from modinspect.runtime.tree import Tree, type_name, unwrap
+from modinspect.runtime.tree import type_name, unwrap
 
+_SCALED_BY_BATCH = re.compile(r"_dynamic|fake_quant|moving_avg_obs|quantized_(lstm|gru)")
 _UNBATCHED = "the input has no batch axis"
 # torch's own layers, for which sequence first is the documented default.
 _SEQUENCE_FIRST = {
@@ -23,47 +25,55 @@ _SEQUENCE_FIRST = {
 }
 
 
-def mixing(bench: Bench, notes: list[str]) -> Mixing | None:
+def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
     leading = _batch(bench)
     before = bench.outputs(bench.inputs) or []
     for index in (0, len(leading) - 1):
-        after = bench.outputs(with_sample_changed(bench, 0, index))
-        if after is None:
-            raise Unanswered("the model failed when one sample was changed")
-        mixed = [
-            number
-            for number, (old, new) in enumerate(zip(before, after, strict=False))
-            if old.shape[:1] == leading.shape[:1] and _spreads(old, new, len(leading), index)
-        ]
+        mixed = _outputs_mixed_by(bench, before, index)
         if on_any_rank(bool(mixed)):
             break
     else:
         return None
+    if any(_SCALED_BY_BATCH.search(operation.name) for operation in first.flow.operations):
+        raise Unanswered("quantization takes its scale from the whole batch")
 
-    again, larger = bench.outputs(bench.inputs), bench.outputs(with_one_more_sample(bench))
-    if again is None or any(changed(before[n], again[n]).any() for n in mixed):
+    more = with_one_more_sample(bench)
+    again, larger = bench.outputs(bench.inputs), bench.outputs(more)
+    if on_any_rank(again is None or any(changed(old, again[n]).any() for n, old in mixed.items())):
         raise Unanswered("the output differs from run to run, even with one seed")
     if larger is not None and len(larger) == len(before):
         # An axis that is as long as the batch by chance does not grow with it.
-        mixed = [n for n in mixed if len(larger[n]) == len(leading) + 1]
+        mixed = {n: old for n, old in mixed.items() if len(larger[n]) == len(leading) + 1}
     if not on_any_rank(bool(mixed)):
         return None
 
-    either = _independent_along_second(bench, leading, [(n, before[n]) for n in mixed])
+    either = _independent_along_second(bench, leading, mixed)
     stock = _is_stock_sequence_layer(bench)
-    if either and leading.shape[0] + stock > leading.shape[1]:
+    if on_any_rank(either and leading.shape[0] + stock > leading.shape[1]):
         notes.append("The batch was taken to be the second axis of the input.")
         return None
     if larger is not None and len(leading) in leading.shape[1:]:
         # With two axes of one length, a transpose would look like a sample's own row.
-        bench = Bench(bench.loaded, bench.options, with_one_more_sample(bench))
+        bench = Bench(bench.loaded, bench.options, more)
     fqn = _first_call(bench, index)
-    module = dict(Tree(bench.loaded.module).named).get(fqn)
-    if "quantized" in type(module).__module__:
-        raise Unanswered("dynamic quantization scales the whole batch together")
-    if module is not None and re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", type_name(module)):
+    layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
+    if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer):
         raise Unanswered(_UNBATCHED)
-    return Mixing(fqn=fqn, sure=not (either and (stock or bench.inputs.guess is not None)))
+    sure = not (either and (stock or bench.inputs.guess is not None))
+    return Mixing(fqn=fqn, sure=sure) if mixed else None
+
+
+def _outputs_mixed_by(bench: Bench, before: list[Tensor], index: int) -> dict[int, Tensor]:
+    """Those of the outputs `before`, by number, in which this sample reaches another."""
+    after = bench.outputs(with_sample_changed(bench, 0, index))
+    if on_any_rank(after is None):
+        raise Unanswered("the model failed when one sample was changed")
+    size = len(_batch(bench))
+    return {
+        number: old
+        for number, (old, new) in enumerate(zip(before, after or (), strict=False))
+        if old.shape[:1] == (size,) and _spreads(old, new, size, index)
+    }
 
 
 def _is_stock_sequence_layer(bench: Bench) -> bool:
@@ -79,7 +89,7 @@ def _batch(bench: Bench) -> Tensor:
         raise Unanswered(_UNBATCHED)
     if leading.dim() < 3 and _is_stock_sequence_layer(bench):
         raise Unanswered(_UNBATCHED)
-    if len(leading) < 2:
+    if on_any_rank(len(leading) < 2):
         raise Unanswered("the batch has one sample")
     others = (tensor for tensor in bench.tensors if tensor is not leading)
     if leading.dim() == 2 and any(_is_graph(tensor, len(leading)) for tensor in others):
@@ -104,19 +114,15 @@ def _spreads(before: Tensor, after: Tensor, size: int, index: int) -> bool:
     return bool(moved.any())
 
 
-def _independent_along_second(
-    bench: Bench, leading: Tensor, mixed: list[tuple[int, Tensor]]
-) -> bool:
+def _independent_along_second(bench: Bench, leading: Tensor, mixed: dict[int, Tensor]) -> bool:
     if leading.dim() < 2 + leading.is_floating_point():
         return False
-    if any(before.shape[:2] != leading.shape[:2] for _, before in mixed):
+    if on_any_rank(any(old.shape[:2] != leading.shape[:2] for old in mixed.values())):
         return False
-    if leading.shape[1] == 1:
-        return True
     after = bench.outputs(with_sample_changed(bench, 1, 0))
-    return after is not None and not any(
-        changed(before, after[number])[:, 1:].any() for number, before in mixed
-    )
+    if after is None or not mixed:
+        return False
+    return not any(changed(old, after[number])[:, 1:].any() for number, old in mixed.items())
 
 
 class _Event(NamedTuple):

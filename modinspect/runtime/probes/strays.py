@@ -59,7 +59,7 @@ def _graph_constants(step: Step) -> dict[Any, str]:
 
 def _stranger(step: Step, source: Source) -> Stray:
     """A Parameter that nothing held when forward began."""
-    frame = source.readers[0].frame
+    frame = source.readers[-1].frame  # the first may only initialise it
     calls = [each.fqn for each in frame.lineage()] if frame else []
     registered = {name for name, _ in step.tree.named}
     depth = next((depth for depth, fqn in enumerate(calls) if fqn in registered), 0)

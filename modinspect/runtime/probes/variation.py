@@ -36,7 +36,7 @@ def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
     for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
         if _is_plain(tensor) and (tensor.shape, tensor.dtype) == (leading.shape, leading.dtype):
             other = changes[id(tensor)] = tensor.detach().clone()
-            sample, neighbour = other.select(axis, index), other.select(axis, index - 1)
+            sample, neighbour = other.select(axis, index), other.select(axis, index - 1).clone()
             if tensor is not leading:
                 sample.copy_(neighbour)  # it may be a mask, which noise would spoil
             elif tensor.is_floating_point() or tensor.is_complex():
