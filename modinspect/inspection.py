@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from modinspect import launch
 from modinspect.errors import InspectError, describe
 from modinspect.options import Options
@@ -26,12 +28,20 @@ def report_each(
     reports = []
     for target, options in targets:
         try:
-            reports.append(report(target, options))
+            made = report(target, options)
         except Exception as error:
             log.debug("", exc_info=True)
             hint = "" if isinstance(error, InspectError) else "\nAdd --verbose for the traceback."
-            reports.append(ModelReport(target=target, error=describe(error) + hint))
+            made = ModelReport(target=target, error=describe(error) + hint)
+        reports.append(
+            replace(made, target=_as_text(made.target), error=made.error and _as_text(made.error))
+        )
     return tuple(reports)
+
+
+def _as_text(naming_files: str) -> str:
+    """In an ASCII locale a file's name holds raw bytes, which JSON cannot."""
+    return naming_files.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
 
 
 def target_name(target: Any) -> str:

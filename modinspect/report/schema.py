@@ -1,0 +1,28 @@
+"""The JSON Schema of every report: python -m modinspect.report.schema > docs/schema.json"""
+
+import msgspec
+
+from modinspect.report.changes import DiffReport
+from modinspect.report.graph_report import GraphModel
+from modinspect.report.printable import Printable
+
+
+class Report(Printable, frozen=True, kw_only=True):
+    """What trace, params, lint and graph print."""
+
+    models: tuple[GraphModel, ...]
+
+
+def schema_text() -> str:
+    references, definitions = msgspec.json.schema_components([Report, DiffReport])
+    schema = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A modinspect report",
+        "oneOf": references,
+        "$defs": definitions,
+    }
+    return msgspec.json.format(msgspec.json.encode(schema), indent=1).decode() + "\n"
+
+
+if __name__ == "__main__":
+    print(schema_text(), end="")

@@ -1,0 +1,110 @@
+"""What programs rely on. Add to these lists freely; taking anything away breaks a promise."""
+
+import inspect
+import json
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+import typer
+
+import modinspect
+from modinspect.cli import build_app
+from modinspect.options import Options
+from modinspect.render import RENDERERS
+from modinspect.report.schema import schema_text
+from tests.conftest import ROOT
+
+LOADING = "--model --init --key --import --trust --fake --device"
+RUNNING = "--input --value --input-file --mode --method --seed"
+RANKS, SHOWING = "--world-size --timeout", "--depth --filter --all"
+OUTPUT = "--output -o --verbose -v"
+BACKWARD = "--backward --no-backward"
+FLAGS = {
+    "trace": f"{LOADING} {RUNNING} {BACKWARD} --ops --cost --time {RANKS} {SHOWING} --format",
+    "params": f"--dedupe --tree --sort --stats --load {LOADING} {RANKS} {SHOWING} --format",
+    "lint": f"--static --select --ignore --fail-on --baseline {LOADING} {RUNNING} {RANKS} --all "
+    "--format",
+    "snapshot": f"--static {LOADING} {RUNNING} {BACKWARD}",
+    "diff": f"--values --init --key --fake --device {RUNNING} {BACKWARD} --all --format",
+    "graph": f"{BACKWARD} --pass {LOADING} {RUNNING} --filter --format",
+    "rule": "",
+}
+FORMATS = {
+    "trace": "text json html perfetto",
+    "params": "text json csv markdown html",
+    "lint": "text json github sarif junit markdown html",
+    "diff": "text json html",
+    "graph": "text json python dot",
+}
+CALLS = ["target", "args", "kwargs", "options"]
+API = {
+    "trace": CALLS,
+    "lint": CALLS,
+    "graph": CALLS,
+    "assert_clean": CALLS,
+    "params": ["target", "load", "stats", "options"],
+    "watch_graph": ["gm"],
+    "ModuleTracker": [],
+    "unique_state_dict": ["module", "keep_vars"],
+}
+KEYWORDS = """model init key imports trust fake device world_size timeout input value input_file
+    mode method backward seed ops cost time"""
+MODEL = "sample_models.tiny_lm:TinyLM"
+
+
+def test_command_line_options():
+    commands = typer.main.get_command(build_app()).commands
+    found = {
+        name: {f for p in command.params for f in (*p.opts, *p.secondary_opts) if f[0] == "-"}
+        for name, command in commands.items()
+    }
+    assert found == {name: set(f"{flags} {OUTPUT}".split()) for name, flags in FLAGS.items()}
+    assert {name: " ".join(formats) for name, formats in RENDERERS.items()} == FORMATS
+
+
+def test_python_api():
+    assert set(modinspect.__all__) == {*API, "InspectError"}
+    assert {n: list(inspect.signature(getattr(modinspect, n)).parameters) for n in API} == API
+    assert list(Options.__struct_fields__) == KEYWORDS.split()
+    with pytest.raises(TypeError, match="did you mean 'mode'"):
+        modinspect.trace(MODEL, mdoe="eval")
+
+
+def test_the_api_reads_a_file_without_torch(samples):
+    script = "import sys, modinspect; print(modinspect.params(sys.argv[1]).totals.unique, 'torch' in sys.modules)"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script, samples / "model.pt"], text=True
+    )
+    assert printed == "1360 False\n"
+
+
+def test_the_published_schema_is_current():
+    assert json.loads((ROOT / "docs/schema.json").read_text()) == json.loads(schema_text())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["trace", MODEL, "--ops", "--cost", "--time"],
+        ["trace", MODEL, "--input", "2x3:float32"],
+        ["trace", "missing.pt"],
+        ["params", "sample_models/model.pt", "--tree", "--stats"],
+        ["lint", "sample_models.tracking:DiscardsOne"],
+        ["graph", MODEL, "--backward"],
+        ["diff", MODEL, "sample_models.tracking:Twice", "--values"],
+    ],
+    ids=" ".join,
+)
+def test_reports_fit_the_published_schema(cli, arguments, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    schema = json.loads((ROOT / "docs/schema.json").read_text())
+    report = cli(*arguments, "--format", "json").json
+    jsonschema.validate(report, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(report | {"schema": "one"}, schema)
+
+
+def test_the_api_and_the_command_give_the_same_json(cli):
+    assert modinspect.trace(MODEL).to_json() == cli("trace", MODEL, "--format", "json").out
