@@ -86,7 +86,7 @@ class Linter:
         paths = {os.path.abspath(target) for target, _ in targets}
         everything = all(os.path.abspath(model.target) in paths for model in self._config.models)
         if everything and self._reports_stale and not any(m.error for m in (*models, last)):
-            file = self._config.file and self._config.file.as_posix()
+            file = self._config.file.as_posix() if self._config.file else None
             stale = self._suppressions.stale(self._checked - self._in_doubt, file)
             last = replace(last, findings=(*last.findings, *stale))
         return LintReport(models=(*models, last))

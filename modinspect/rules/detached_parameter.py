@@ -9,7 +9,7 @@ _FREEZE = "If it is not meant to train, freeze it with requires_grad_(False)."
 _WORDS: dict[Cause, tuple[str, str]] = {
     "discarded": (
         "the output of {call} is discarded: no tensor that the model returns is computed from it",
-        "Use that result, or remove the call.",
+        "Use that result as it is, not by way of numpy, tolist() or a new Parameter.",
     ),
     "detach": (
         "{call} cuts the graph with .detach(), .data or a copy such as torch.tensor(x)",

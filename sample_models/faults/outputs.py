@@ -168,6 +168,13 @@ class PooledLstm(nn.Module):
         return steps[:, -1], hidden
 
 
+class TwoTowers(Encoder):
+    """Takes a batch of width 4, and batch × sequence × 4."""
+
+    def forward(self, summary, sequence):
+        return summary + super().forward(sequence).mean(1)
+
+
 class ViewForTranspose(nn.Module):
     def forward(self, x):
         return x.t().reshape(x.shape)

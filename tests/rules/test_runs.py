@@ -65,6 +65,14 @@ def test_pooling_over_the_second_axis_shows_which_is_the_batch(shape):
     assert found(outputs.PooledLstm(batch_first=True), x) == []
 
 
+def test_mixing_in_a_second_input():
+    inputs = torch.randn(2, 4), torch.randn(2, 5, 4)
+    assert found(outputs.TwoTowers(), *inputs) == [
+        ("batch-mixing", "warning", ("layer.self_attn",))
+    ]
+    assert found(outputs.TwoTowers(batch_first=True), *inputs) == []
+
+
 def test_sequence_first_data_in_a_sequence_first_encoder_is_fine():
     assert found(outputs.Encoder(), torch.randn(5, 2, 4)) == []
     assert found(outputs.Encoder(), torch.randn(5, 1, 4)) == []

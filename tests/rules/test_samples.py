@@ -57,7 +57,7 @@ CASES = [
     Case(g.ProbeOnFrozenBackbone, ALL),
     Case(g.ProbeBesideTheLoss, ALL),
     Case(g.WrittenIntoASlice, ALL),
-    Case(g.LayerDrop, "sg", "sometimes-unused", B),
+    Case(g.LayerDrop, "sfg", "sometimes-unused", B),
     Case(g.PythonLayerDrop, "fg", "sometimes-unused", B),
     Case(g.BranchOnData, "s", "sometimes-unused", A + B),
     Case(g.Experts, "g", "sometimes-unused", layers(*(f"experts.{n}" for n in range(64)))),

@@ -136,7 +136,7 @@ def _about(operator: Any) -> tuple[str, bool, bool, bool]:
     return name, not _SHAPE_ONLY.fullmatch(name), known is not None and known.is_mutable, random
 
 
-def _arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def _arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     declared = schema(operator).arguments
     defaults = {each.name: each.default_value for each in declared if each.has_default_value()}
     return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs

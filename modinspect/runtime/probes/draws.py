@@ -1,11 +1,14 @@
 """Randomness that changes the output in eval mode."""
 
+from typing import Any
+
 from torch import Tensor, fx
 
 from modinspect.report.observations import Draw
 from modinspect.runtime.distributed import on_any_rank
 from modinspect.runtime.probes.bench import Bench, Unanswered, changed
-from modinspect.runtime.probes.first_step import FirstStep
+from modinspect.runtime.probes.first_step import FirstStep, python_random_state
+from modinspect.runtime.recorder import Frame
 
 _SEEDS = 16
 _SEEDS_IF_LARGE = 4
@@ -19,9 +22,10 @@ def draws(bench: Bench, first: FirstStep) -> tuple[Draw, ...]:
     found = {op.fqn: op.name for op in reversed(flow.draws) if op in counting}
     suspects: dict[str, str | None] = dict(reversed(found.items()))
     if bench.has_values:
-        suspects = suspects or dict(first.python_draws.fqns)
-        if not on_any_rank(bool(suspects)) or not _varies(bench):
+        if not on_any_rank(bool(suspects) or first.python_drew) or not _varies(bench):
             return ()
+        if on_any_rank(not suspects):
+            suspects |= _PythonDraws(bench).fqns
     sure = not _mode_unknown(bench) or any("Dropout" in f.type for f in first.step.recorder.frames)
     return tuple(Draw(fqn=fqn, operator=name, sure=sure) for fqn, name in suspects.items())
 
@@ -54,3 +58,21 @@ def _varies(bench: Bench) -> bool:
 
 def _differ(before: Tensor, after: Tensor) -> bool:
     return before.shape != after.shape or bool(changed(before, after).any())
+
+
+class _PythonDraws:
+    """Runs a step to find the calls that draw from Python's or numpy's generator."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.fqns: dict[str, None] = {}
+        with bench.step("eval") as step:
+            self._state = python_random_state()
+            step.recorder.listeners.append(self)
+            step.forward(bench.inputs)
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.exited(frame.parent or frame, None)
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        if (state := python_random_state()) != self._state:
+            self._state, self.fqns[frame.fqn] = state, None

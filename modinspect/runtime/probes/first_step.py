@@ -20,7 +20,6 @@ from modinspect.runtime.probes.cuts import Fates
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.probes.non_finite import is_finite
 from modinspect.runtime.probes.strays import strays_read
-from modinspect.runtime.recorder import Frame, Recorder
 from modinspect.runtime.step import Step
 
 
@@ -32,9 +31,9 @@ class FirstStep:
         with bench.step(mode) as step:
             self.step = step
             attributes, prepared = Attributes(step.tree), step.prepare(bench.inputs)
-            self.python_draws = _PythonDraws(step.recorder)
+            state = python_random_state()
             self.flow = flow = Dataflow(step, prepared)
-            step.recorder.listeners.remove(self.python_draws)
+            self.python_drew = python_random_state() != state
             self.forward_ran = step.error is None
             given = prepared.args, prepared.kwargs
             self.strays = tuple(strays_read(step, attributes, flow, given))
@@ -102,22 +101,7 @@ def _backward_counting(step: Step, output: Any) -> Counter[str]:
     return arrivals
 
 
-class _PythonDraws:
-    """Finds the calls that draw from Python's or numpy's global generator."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.fqns: dict[str, None] = {}
-        self._state = self._read()
-        recorder.listeners.append(self)
-
-    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.exited(frame.parent or frame, None)
-
-    def exited(self, frame: Frame, output: Any) -> None:
-        if (state := self._read()) != self._state:
-            self._state, self.fqns[frame.fqn] = state, None
-
-    @staticmethod
-    def _read() -> tuple[Any, ...]:
-        numpys: Any = np.random.get_state()
-        return random.getstate(), numpys[1].tobytes(), numpys[2:]
+def python_random_state() -> tuple[Any, ...]:
+    """Of Python's and numpy's global generators."""
+    numpys: Any = np.random.get_state()
+    return random.getstate(), numpys[1].tobytes(), numpys[2:]

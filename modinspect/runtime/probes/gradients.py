@@ -17,7 +17,7 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
     if not first.has_outputs:
         raise Unanswered("forward returns no tensor to start a backward pass from")
     by_route = {first.route: first.trained}
-    chancy = first.flow.tosses or first.flow.choices or first.python_draws.fqns
+    chancy = first.flow.tosses or first.flow.choices or first.python_drew
     for number in range(1, _MANY_STEPS_IF_LARGE if bench.is_large else _MANY_STEPS):
         if number >= _FEW_STEPS and not on_any_rank(bool(chancy) or len(by_route) > 1):
             break

@@ -83,7 +83,7 @@ def moved_by_forward(bench: Bench, mode: Mode) -> set[str]:
         prepared = step.prepare(bench.inputs)
         with _Moves(names) as moves:
             step.call(prepared)
-        return moves.moved | {each.name for each in held.values() if _script_moves(step, each)}
+        return {*moves.moved, *(each.name for each in held.values() if _script_moves(step, each))}
 
 
 def _script_moves(step: Step, held: Held) -> bool:

@@ -28,13 +28,13 @@ def varied(bench: Bench, number: int) -> Inputs:
 
 
 def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
-    """In the first tensor, and in the arguments that are just like it."""
+    """In the first tensor, and in the other arguments that have that axis too."""
     leading, generator = bench.leading, _generator(bench, 0)
     assert leading is not None
     changes = {}
     arguments = (leading, *bench.inputs.args, *bench.inputs.kwargs.values())
     for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
-        if _is_plain(tensor) and (tensor.shape, tensor.dtype) == (leading.shape, leading.dtype):
+        if _is_plain(tensor) and _goes_with(tensor, leading, axis):
             other = changes[id(tensor)] = tensor.detach().clone()
             sample, neighbour = other.select(axis, index), other.select(axis, index - 1).clone()
             if tensor is not leading:
@@ -53,6 +53,14 @@ def with_one_more_sample(bench: Bench) -> Inputs:
     assert bench.leading is not None
     batched = (t for t in bench.tensors if _is_plain(t) and t.shape[:1] == bench.leading.shape[:1])
     return _swapped(bench.inputs, {id(t): torch.cat([t, t[-1:]]).detach() for t in batched})
+
+
+def _goes_with(tensor: Tensor, leading: Tensor, axis: int) -> bool:
+    """A square one may be an attention mask, or a recurrent state with its batch second."""
+    if (tensor.shape, tensor.dtype) == (leading.shape, leading.dtype):
+        return True
+    oblong = tensor.dim() > 1 and tensor.shape[0] != tensor.shape[1]
+    return oblong and tensor.shape[: axis + 1] == leading.shape[: axis + 1]
 
 
 def _is_plain(tensor: Tensor) -> bool:
