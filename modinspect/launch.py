@@ -49,15 +49,27 @@ def across_ranks(inspect: Callable[Arguments, ModelReport]) -> Callable[Argument
     @wraps(inspect)
     def inspect_ranks(*args: Any, **kwargs: Any) -> ModelReport:
         target, options = args[:2]
-        work = partial(inspect, *args, **kwargs)
-        if options.world_size is not None:
-            _check_plan(options.world_size, fake=options.fake)
-            from modinspect.runtime.distributed.planning import plan
+        if options.world_size is None and _job is None:
+            return inspect(*args, **kwargs)
+        work = partial(_in_our_group, partial(inspect, *args, **kwargs))
+        if _job is not None and options.world_size is None:
+            return _job.inspect(str(target), work)
+        _check_plan(options.world_size, fake=options.fake)
+        from modinspect.runtime.distributed.planning import plan
 
-            return plan(options.world_size, work)
-        return work() if _job is None else _job.inspect(str(target), work)
+        return plan(options.world_size, work)
 
     return inspect_ranks
+
+
+def _in_our_group(work: Callable[[], ModelReport]) -> ModelReport:
+    try:
+        return work()
+    except InspectError as error:
+        if "process group twice" not in str(error):
+            raise
+        advice = "It is running already. Start it only `if not dist.is_initialized()`."
+        raise InspectError(f"{error}\n{advice}") from error
 
 
 def _check_plan(world_size: int, *, fake: bool) -> None:

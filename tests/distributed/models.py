@@ -1,6 +1,5 @@
 """Targets for the jobs. Each is built on every rank, inside the process group."""
 
-import os
 import sys
 import time
 
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -20,6 +20,8 @@ from sample_models.distributed import MLP_PLAN, Lopsided, ddp, deadlock, fsdp, t
 from sample_models.tiny_lm import TinyLM
 
 __all__ = ["ddp", "deadlock", "fsdp", "tensor_parallel"]
+
+UNEVEN = {"vocabulary": 51, "width": 7}
 
 
 def sharded(model, layers, **options):
@@ -36,7 +38,7 @@ def mesh():
 
 
 def uneven():
-    return fsdp(vocabulary=51, width=7)
+    return fsdp(**UNEVEN)
 
 
 def from_meta():
@@ -65,6 +67,18 @@ def grouped():
     return sharded(model, [[model.embed, model.head], model.extras["mix"], *model.layers])
 
 
+def hybrid(**sizes):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    model = TinyLM(**sizes)
+    return sharded(model, model.layers, mesh=grid)
+
+
+def tensor_parallel_on_a_slice(**sizes):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    model = TinyLM(**sizes)
+    return parallelize_module(model, grid["tp"], {"head": ColwiseParallel()})
+
+
 def tied_parallel():
     model = TinyLM()
     plan = {
@@ -82,9 +96,9 @@ def dtensor_output():
     return parallelize_module(model, mesh(), plan)
 
 
-def two_dimensions(vocabulary=50):
+def two_dimensions(**sizes):
     grid = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
-    model = TinyLM(vocabulary)
+    model = TinyLM(**sizes)
     for layer in model.layers:
         parallelize_module(layer, grid["tp"], MLP_PLAN)
     return sharded(model, model.layers, mesh=grid["dp"])
@@ -101,6 +115,24 @@ class Recomputed(TinyLM):
 def recomputed():
     model = Recomputed()
     return sharded(model, model.layers)
+
+
+def wrapped_layers():
+    """FSDP is on the wrappers, which have no name."""
+    model = TinyLM()
+    for index, layer in enumerate(model.layers):
+        model.layers[index] = checkpoint_wrapper(layer)
+    return sharded(model, model.layers)
+
+
+def left_on_meta():
+    with torch.device("meta"):
+        model = TinyLM()
+    return sharded(model, model.layers)
+
+
+def starts_twice():
+    dist.init_process_group("gloo")
 
 
 def convnet():
@@ -225,8 +257,12 @@ def frozen_on_one():
     return DDP(model)
 
 
+def wider_unsharded():
+    return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4 + 2 * dist.get_rank()))
+
+
 def wider_on_one():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4 + 2 * dist.get_rank()))
+    model = wider_unsharded()
     return sharded(model, model)
 
 
@@ -315,7 +351,7 @@ def mixes_on_one():
 
 
 def sleeps():
-    return on_rank(int(os.environ.get("SLEEPER", 1)), lambda: time.sleep(600))
+    return on_rank(0, lambda: time.sleep(600))
 
 
 def all_receive():
@@ -331,3 +367,15 @@ def saves(folder):
     model = uneven()
     dcp.save({"model": get_model_state_dict(model), "step": 7}, checkpoint_id=folder)
     return model
+
+
+def plain_for_checkpoint():
+    return TinyLM(**UNEVEN)
+
+
+def parallel_for_checkpoint():
+    return tensor_parallel(**UNEVEN)
+
+
+def ddp_for_checkpoint():
+    return ddp(**UNEVEN)

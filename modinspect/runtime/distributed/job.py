@@ -175,7 +175,6 @@ class Job:
                 log.debug("", exc_info=True)
                 failure = describe(error)
                 report = ModelReport(target=target, error=failure)
-        lockstep.recorder.reported(report.tensors)
         lockstep.finish(failure)
         return report
 

@@ -24,7 +24,7 @@ def plan(world_size: int, work: Callable[[], ModelReport]) -> ModelReport:
         report = with_ranks(work())
     ranks, notes = report.ranks, report.notes
     if ranks and report.totals and min(ranks.rank_bytes) == report.totals.bytes:
-        notes += (_NOT_SHARDED,) if world_size > 1 and not ranks.traffic else ()
+        notes += (_NOT_SHARDED,) if world_size > 1 and not (ranks.traffic or report.error) else ()
     return replace(report, notes=notes)
 
 

@@ -99,8 +99,11 @@ def is_ddp(module: Any) -> TypeGuard[nn.parallel.DistributedDataParallel]:
 
 def class_before_fsdp(cls: type) -> type:
     """`fully_shard` gives a module a new class, such as FSDPLinear(FSDPModule, Linear)."""
-    made = cls.__module__.startswith(("torch.distributed.", "abc")) and len(cls.__bases__) == 2
-    return cls.__bases__[1] if made and _is_fsdp_class(cls.__bases__[0], "FSDPModule") else cls
+    if len(cls.__bases__) != 2:
+        return cls
+    mixin, own = cls.__bases__
+    made = mixin.__module__.startswith("torch.distributed.")
+    return own if made and cls.__name__ in (f"FSDP{own.__name__}", f"DDP{own.__name__}") else cls
 
 
 def _groups(module: Any) -> list[Any]:

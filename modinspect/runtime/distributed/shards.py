@@ -37,7 +37,9 @@ def placed(entries: list[Entry]) -> list[Entry]:
     """Among ranks, a plain tensor is replicated: every rank has built its own."""
     if session.current is None:
         return entries
-    world_size = session.current.world_size
+    world_size, lockstep = session.current.world_size, session.current.lockstep
+    if lockstep is not None:
+        lockstep.recorder.listed(entries)
 
     def replicated(entry: Entry) -> Entry:
         if entry.placement is not None or entry.shape is None:

@@ -31,7 +31,7 @@ def distributed_step(step: Step) -> Iterator[Traffic]:
     reducing = step.loaded.through_wrappers and ddps and not any(map(wrappers.has_reduced, ddps))
     traffic = Traffic(step.recorder)
     with ExitStack() as stack:
-        stack.enter_context(wrappers.fsdp_at_rest(tree))
+        stack.enter_context(wrappers.fsdp_at_rest(step.loaded.module, tree))
         if ours and ours.lockstep:
             stack.enter_context(ours.lockstep.step(step))
         for ddp in ddps:

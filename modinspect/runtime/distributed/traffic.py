@@ -33,9 +33,10 @@ class Traffic:
         frame, phase = whose_work(self._recorder)
         modules: tuple[int, ...] = ()
         if group := private.issuer(private.is_fsdp_group):
-            modules = tuple(map(id, group.modules))
+            modules = tuple(id(unwrap(module)) for module in group.modules)
         elif (ddp := private.issuer(private.is_ddp)) is not None:
-            modules = () if frame and _within(frame, (id(unwrap(ddp)),)) else (id(unwrap(ddp)),)
+            inner = (id(unwrap(ddp)),)
+            modules = () if frame and _within(frame, inner) else inner
         elif frame is None and phase == "forward":
             return  # not the model's, such as gathering a weight to read it
         collective = Collective(name=request.name, phase=phase, bytes=request.bytes)

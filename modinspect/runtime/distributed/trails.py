@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.render import numbers
+from modinspect.report.inventory import Entry
 from modinspect.report.ranks import Issued, Trail
-from modinspect.report.tensors import TensorRow
 from modinspect.runtime.autograd_graph import nodes_between
 from modinspect.runtime.distributed import private
 from modinspect.runtime.distributed.collectives import Request
@@ -50,10 +50,11 @@ class TrailRecorder:
             # Its constructor fails on ranks that differ, and names no parameter.
             self._note_parameters(Tree(ddp))
 
-    def reported(self, rows: Iterable[TensorRow]) -> None:
-        weights = (row for row in rows if row.kind == "parameter")
-        described = {row.name: _describe(row.shape, row.dtype, row.trainable) for row in weights}
-        self._parameters = described or self._parameters
+    def listed(self, entries: Iterable[Entry]) -> None:
+        """For a model that is only counted, and so has no step to compare."""
+        if self.step is None:
+            weights = (entry for entry in entries if entry.kind == "parameter")
+            self._parameters = {e.name: _describe(e.shape, e.dtype, e.trainable) for e in weights}
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         pass

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from modinspect.errors import InspectError, describe
 from modinspect.runtime.distributed import private
@@ -16,7 +16,7 @@ _reduced: WeakSet[Any] = WeakSet()
 
 def stand_ins(tree: Tree) -> dict[int, Tensor]:
     """By id, each gathered parameter that FSDP runs with, and its sharded one."""
-    sharded = filter(private.is_fsdp, tree.modules)
+    sharded = filter(private.is_fsdp, (*tree.modules, *tree.wrappers))
     return {key: own for module in sharded for key, own in private.fsdp_stand_ins(module).items()}
 
 
@@ -29,14 +29,17 @@ def refuse_first_fsdp(tree: Tree) -> None:
 
 
 @contextmanager
-def fsdp_at_rest(tree: Tree) -> Iterator[None]:
+def fsdp_at_rest(root: nn.Module, tree: Tree) -> Iterator[None]:
     """Without a backward pass the root stays gathered, and after an error anything may."""
-    modules = list(filter(private.is_fsdp, tree.modules))
+    sharded = any(map(private.is_fsdp, (*tree.modules, *tree.wrappers)))
+    # Outermost first, which only torch's own walk gives when some are wrappers.
+    modules: list[Any] = list(filter(private.is_fsdp, root.modules())) if sharded else []
     try:
         for module in modules:
             private.start_fsdp(module)
     except (RuntimeError, ValueError, AssertionError) as error:
-        raise InspectError(f"FSDP cannot run this model: {describe(error)}") from error
+        advice = "\nTo work from shapes alone, add --fake." if "meta device" in str(error) else ""
+        raise InspectError(f"FSDP cannot run this model: {describe(error)}{advice}") from error
     for module in modules:
         module.reshard()
     try:

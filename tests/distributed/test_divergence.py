@@ -1,0 +1,55 @@
+"""Comparing trails, in cases that would take many ranks to stage."""
+
+from modinspect.report.findings import Finding
+from modinspect.report.model import ModelReport
+from modinspect.report.ranks import Issued, Trail
+from modinspect.rules.rank_divergence import first_difference, settled
+from modinspect.rules.suppressions import Suppressions
+
+
+def ran(*calls, **more):
+    return Trail(root="Net", calls=("", *calls), **{"trained": ()} | more)
+
+
+def difference(*trails):
+    return first_difference(dict(enumerate(trails)))
+
+
+def test_the_earliest_difference_of_any_rank_wins():
+    found = difference(ran("a", "b", "c"), ran("a", "b"), ran("a", "b", "c"), ran("a", "c"))
+    assert found.subjects == ("b", "c")
+    assert found.message.endswith("after Net.a: rank 0 calls Net.b, but rank 3 calls Net.c.")
+
+
+def test_a_rank_that_ends_early_differs_and_one_that_was_cut_short_does_not():
+    assert difference(ran("a"), ran("a", "b")).subjects == ("b",)
+    assert difference(ran("a", trained=None, error="raised"), ran("a", "b")) is None
+
+
+def test_the_order_of_parameters_matters():
+    first, second = Trail(parameters={"a": "4", "b": "4"}), Trail(parameters={"b": "4", "a": "4"})
+    assert difference(first, second).subjects == ("a", "b")
+    assert "absent on rank 1" in difference(first, Trail(parameters={"a": "4"})).message
+
+
+def test_collectives_matter_only_in_a_deadlock():
+    small, large = Issued("all-reduce", 4, "a"), Issued("all-reduce", 8, "a")
+    assert difference(ran("a", collectives=(small,)), ran("a", collectives=(large,))) is None
+    alone = difference(ran("a"), ran("a", collectives=(small,), blocked=True))
+    assert "rank 0 starts no more collectives" in alone.message
+
+
+def test_an_excused_divergence_that_stopped_the_ranks_is_not_a_pass():
+    found = Finding(
+        rule="rank-divergence", severity="error", subjects=("a.b",), message="m", fix=""
+    )
+    report = ModelReport(target="t", error="m", findings=(found,))
+    rules = ["rank-divergence", "over-budget"]
+    judged = settled(report, rules, Suppressions({}))
+    assert (judged.error, judged.findings) == (None, (found,))
+    assert [skipped.rule for skipped in judged.skipped] == ["over-budget"]
+    for excused in (
+        settled(report, rules, Suppressions({"rank-divergence": ["a"]})),
+        settled(report, ["over-budget"], Suppressions({})),
+    ):
+        assert (excused.error, excused.findings) == ("m", ())
