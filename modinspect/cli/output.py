@@ -94,9 +94,9 @@ def complain(message: str, label: str = "error") -> None:
 @contextmanager
 def model_output_to_stderr() -> Iterator[TextIO]:
     """Yield the real standard output, while all that a model prints goes to standard error."""
-    stdout = sys.stdout
+    stdout: TextIO = sys.stdout
     with redirect_stdout(sys.stderr):
-        if stdout is not sys.__stdout__:
+        if sys.__stdout__ is None or stdout is not sys.__stdout__:
             yield stdout
             return
         # TorchScript and C++ print straight to descriptor 1.

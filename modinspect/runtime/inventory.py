@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, View
 from modinspect.report.tensors import Kind, ModuleInfo
@@ -73,7 +73,7 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
         trainable=tensor.requires_grad,
         has_grad=_has_grad(tensor) if gradients else None,
     )
-    if isinstance(tensor, UninitializedTensorMixin):
+    if is_lazy(tensor):
         return replace(entry, layout="lazy")
     if tensor.is_nested:
         return replace(entry, layout="nested")
@@ -87,7 +87,9 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
         return distributed.sharded_entry(entry, tensor, _chunks)
 
     size = tensor.element_size()
-    view = View(private.storage_id(tensor), tensor.storage_offset() * size, tensor.stride(), size)
+    view = View(
+        private.storage_id(tensor), int(tensor.storage_offset()) * size, tensor.stride(), size
+    )
     if isinstance(tensor, private.FakeTensor):
         return replace(entry, view=view)
     if tensor.is_meta:

@@ -25,7 +25,7 @@ class Request(NamedTuple):
 Listener = Callable[[Request], None]
 
 # (name, the argument that has the size, whether that is only one rank's part) -> operators
-_OPERATORS = {
+_OPERATORS: dict[str, dict[tuple[str, int | None, bool], str]] = {
     "c10d": {
         ("all-gather", 0, False): "allgather_ _allgather_base_ allgather_coalesced_ "
         "allgather_into_tensor_coalesced_",

@@ -29,7 +29,7 @@ def build_hollow(build: Callable[[], Built]) -> Built:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     replaced: dict[int, tuple[Tensor, nn.Parameter]] = {}
 
-    def hollow(module: nn.Module, name: str, given: nn.Parameter | None) -> nn.Parameter | None:
+    def hollow(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
         if type(given) is not nn.Parameter or is_lazy(given):
             return None
         if id(given) not in replaced:

@@ -22,6 +22,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 from msgspec.structs import replace
+from torch.distributed.rendezvous import rendezvous
 
 from modinspect.errors import InspectError, describe
 from modinspect.launch import VARIABLES
@@ -42,6 +43,8 @@ from modinspect.summary import summarize
 log = logging.getLogger("modinspect")
 
 Result = TypeVar("Result")
+
+_PrefixStore: Any = dist.PrefixStore  # type: ignore[attr-defined]
 
 _FAILED = 2
 _GRACE_SECONDS = 10.0  # for a rank that is alive to see a timeout and say where it is
@@ -64,11 +67,11 @@ class Job:
 
     def _join(self, device: str | None) -> None:
         patience = timedelta(seconds=self._timeout)
-        store, self.rank, self._world_size = next(dist.rendezvous("env://", timeout=patience))
+        store, self.rank, self._world_size = next(rendezvous("env://", timeout=patience))
         # One store outlives restarts, and serves each command of a script.
         attempt = f"modinspect/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
         run = store.add(f"{attempt}/runs of {self.rank}", 1)
-        self._store = dist.PrefixStore(f"{attempt}/{run}", store)
+        self._store = _PrefixStore(f"{attempt}/{run}", store)
         self._store.set(f"joined/{self.rank}", "")
         if absent := self._absent("joined", self._timeout):
             raise TimeoutError(f"{name_ranks(absent)} did not start in {self._timeout:g} s.")
@@ -79,7 +82,7 @@ class Job:
         self._use_gpu()
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
-            store=dist.PrefixStore("group", self._store.clone()),
+            store=_PrefixStore("group", self._store.clone()),
             rank=self.rank,
             world_size=self._world_size,
             # Ours must run out first: it can say what each rank was doing.
@@ -141,7 +144,7 @@ class Job:
             return ModelReport(target=target, error=error)
         self._targets += 1
         name = f"target {self._targets}"
-        lockstep = Lockstep(dist.PrefixStore(name, self._store), self._timeout)
+        lockstep = Lockstep(_PrefixStore(name, self._store), self._timeout)
         done = self._on_main(lambda: self._work(target, work, lockstep))
         if self._ends_in_time(done, lockstep):
             report = with_ranks(done.result())

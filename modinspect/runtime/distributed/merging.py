@@ -77,7 +77,7 @@ def outcome_of(report: ModelReport, lockstep: Lockstep, rank: int) -> Outcome:
         trails=lockstep.trails,
         findings=report.findings,
         tensor_bytes={r.name: r.placement.rank_bytes[rank] for r in report.tensors if r.placement},
-        bytes=report.ranks and report.ranks.rank_bytes[rank],
+        bytes=report.ranks.rank_bytes[rank] if report.ranks else None,
     )
 
 
