@@ -1,5 +1,7 @@
 """TorchScript archives and .pt2 files."""
 
+import zipfile
+
 import pytest
 import torch
 from torch import nn
@@ -67,3 +69,24 @@ def test_pt2_equals_the_loaded_program(tmp_path):
     types = {module.fqn: module.type for module in report.modules}
     assert (types[""], types["blocks.0"], types["head"]) == ("Tied", "BatchNorm1d", "Linear")
     assert "torch.LongStorage" in formats.pickle_globals(path)  # from its sample inputs
+
+
+def test_pt2_with_a_pickled_weight(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = nn.Linear(2, 3, bias=False)
+    model.weight = nn.Parameter(TwoTensor(torch.ones(3, 2), torch.ones(3, 2)))
+    torch.export.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "model.pt2")
+    (row,) = report_on(tmp_path / "model.pt2").tensors
+    assert (row.kind, row.layout, row.numel, row.bytes) == ("parameter", "TwoTensor", 6, 48)
+    assert f"{TwoTensor.__module__}.TwoTensor" in formats.pickle_globals(tmp_path / "model.pt2")
+
+
+def test_pt2_with_its_weights_in_one_state_dict_as_older_torch_saved_them(tmp_path, save):
+    model, path = nn.BatchNorm1d(3).eval(), tmp_path / "model.pt2"
+    torch.export.save(torch.export.export(model, (torch.ones(2, 3),)), path)
+    state = dict(model.state_dict(keep_vars=True), weight=nn.Parameter(torch.arange(3.0)))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.write(save(state), "model/data/weights/model.pt")
+    assert_same(entries_of(path), torch.export.load(path).state_dict)
+    assert (report_on(path).totals.unique, report_on(path).totals.buffers) == (6, 7)
