@@ -29,8 +29,12 @@ def is_strided_shard(placement: Any) -> bool:
 
 def forget_sharding_plans() -> None:
     """DTensor's caches hold meshes, and through them the names of process groups."""
-    if "torch.distributed.tensor" in sys.modules:
-        need("torch.distributed.tensor.debug:_clear_sharding_prop_cache")()
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    if hasattr(torch._C, "_clear_DTensor_sharding_propagator_cache"):
+        torch._C._clear_DTensor_sharding_propagator_cache()
+    planner = need("torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator")
+    planner.propagate_op_sharding.cache.cache_clear()
 
 
 def forget_fakes(mode: Any) -> None:
