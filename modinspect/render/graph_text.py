@@ -45,7 +45,7 @@ def _listing(nodes: Sequence[Node], root: str, display: Display) -> Block:
     return lines
 
 
-def _with_places(nodes: Sequence[Node]) -> list[tuple[tuple[str | None, str | None], Node]]:
+def _with_places(nodes: Sequence[Node]) -> Sequence[tuple[tuple[str | None, str | None], Node]]:
     """An attribute stands with the operator after it, which is the first to read it."""
     placed, place = [], None
     for node in reversed(nodes):

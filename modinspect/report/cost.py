@@ -7,7 +7,7 @@ from msgspec import Struct
 Phase = Literal["forward", "backward"]
 
 
-class Operator(Struct, frozen=True, kw_only=True):
+class Operator(Struct, frozen=True, kw_only=True, gc=False):
     """One ATen operator that ran, with its tensors' shapes and the parameters it read."""
 
     name: str
@@ -18,21 +18,21 @@ class Operator(Struct, frozen=True, kw_only=True):
     before: int | None = None  # the id of the child call that it ran just ahead of, if any
 
 
-class Flops(Struct, frozen=True):
+class Flops(Struct, frozen=True, gc=False):
     """A multiply-add counts 2. `backward` is null where no backward pass ran."""
 
     forward: int
     backward: int | None
 
 
-class Memory(Struct, frozen=True):
+class Memory(Struct, frozen=True, gc=False):
     """Bytes of outputs, and bytes saved for backward (each storage once, parameters apart)."""
 
     output: int
     saved: int | None  # null where no backward pass was asked for
 
 
-class Span(Struct, frozen=True):
+class Span(Struct, frozen=True, gc=False):
     """Seconds, from the start of the measured step."""
 
     start: float

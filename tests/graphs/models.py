@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from tests.operators.models import Tied
+from tests.operators.models import Apply, Tied
 
 OUTSIDE = torch.arange(4.0)
 
@@ -87,3 +87,20 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.gru(self.lstm(x)[0])[0]
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def rounding():
+    def quantize(x, weight):
+        return StraightThrough.apply(x * weight) * torch.tensor([1.0, 2.0])
+
+    return Apply(quantize, (2,)), torch.ones(2)

@@ -6,7 +6,15 @@ import torch
 from torch import nn
 
 import modinspect
-from tests.graphs.models import AwkwardNames, PartlyNoGrad, Recurrent, Scored, Strays, Structured
+from tests.graphs.models import (
+    AwkwardNames,
+    PartlyNoGrad,
+    Recurrent,
+    Scored,
+    Strays,
+    Structured,
+    rounding,
+)
 from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, Tied
 
 
@@ -120,6 +128,12 @@ def test_the_graph_is_called_as_the_model_is():
     expected.loss.backward()
     weight_gradient = joint(*args, labels=labels)[1]["layer.weight"]  # a loss takes no cotangent
     torch.testing.assert_close(weight_gradient, model.layer.weight.grad)
+
+
+def test_the_joint_graph_has_a_custom_functions_own_backward():
+    model, x = rounding()
+    _, found = modinspect.graph(model, x, backward=True)(x, torch.ones(2))
+    torch.testing.assert_close(found, {"weights.0": torch.tensor([1.0, 2.0])})
 
 
 def test_a_packed_sequence_goes_in_and_comes_out():

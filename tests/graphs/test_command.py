@@ -47,6 +47,12 @@ def test_text_points_out_what_was_lifted(cli):
     assert "_tensor_constant2 (_tensor_constant1), _tensor_constant3 (read in Strays)." in text
 
 
+def test_a_literal_is_told_from_a_stray_and_a_custom_function_is_pointed_out(cli):
+    text = " ".join(cli("graph", "tests.graphs.models:rounding").out.split())
+    assert "makes from Python values were lifted into the graph: _tensor_constant0" in text
+    assert "A custom autograd Function is inlined in Apply." in text
+
+
 def test_filter(cli):
     out = cli("graph", TIED, "--filter", "head").out
     assert "aten.mm(relu, t_2)" in out

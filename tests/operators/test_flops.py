@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -170,6 +172,21 @@ def test_only_the_branch_taken_counts(cost):
     program = torch.export.export(Branches(), (torch.ones(3, 3),))
     counts = [cost(program, sign * torch.ones(3, 3)).calls[0].flops.forward for sign in (1, -1)]
     assert counts == [54, 108]
+
+
+def test_work_on_another_thread_is_not_left_out_in_silence(cost):
+    class Threaded(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self[0], x).result()
+
+    report = cost(Threaded(nn.Linear(4, 4)), torch.ones(4))
+    assert "Operators on other threads are not seen or counted: those of 0." in report.notes
+
+
+def test_a_tensor_subclass_counts_as_the_operators_that_it_becomes(cost):
+    ragged = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(1, 4)], layout=torch.jagged)
+    assert cost(nn.Linear(4, 4), ragged).calls[0].flops == Flops(2 * 3 * 16, 2 * 3 * 16)
 
 
 def test_backward_is_null_where_none_ran(cost):

@@ -88,7 +88,7 @@ class Assembly:
 
     def _add_operator(self, node: fx.Node) -> None:
         origin = self._recording.origins[node]
-        made = tags(origin.claim and origin.claim.frame, origin.phase)
+        made = tags(origin.frame, origin.phase)
         copy = self._graph.node_copy(node, lambda source: self._copy_of(source, made))
         copy.meta.update(made)
         self._copies[node] = copy

@@ -46,20 +46,23 @@ def compare(before: list[Sketch], graph: fx.Graph) -> tuple[list[Edit], dict[str
     origins |= {now: old[was] for now, was in same.items()}
     edits = []
     for node in after:
-        if node.name not in same:
+        if node.name not in same and node.op == "output":
+            edits.append(Edit(action="replace", node=node.name, fqn=node.fqn))
+        elif node.name not in same:
             fqn = origins[node.name].fqn if node.fqn is None and node.name in origins else node.fqn
             edits.append(Edit(action="create", node=node.name, fqn=fqn))
         for was in replaced.get(node.name, ()):
             edits.append(Edit(action="replace", node=was, fqn=old[was].fqn, by=node.name))
     kept = set(same.values())
-    edits += [Edit(action="erase", node=n.name, fqn=n.fqn) for n in before if n.name not in kept]
+    gone = (node for node in before if node.name not in kept and node.op != "output")
+    edits += [Edit(action="erase", node=node.name, fqn=node.fqn) for node in gone]
     return edits, origins
 
 
 class _Matching:
     """Pairs nodes by what they do and where they stand, since a rebuilt graph renumbers names.
 
-    It spreads along edges from the nodes that are sure: inputs, attributes and the output.
+    It spreads along edges from the nodes that are sure: inputs and attributes.
     """
 
     def __init__(self, before: list[Sketch], after: list[Sketch]) -> None:
@@ -70,9 +73,10 @@ class _Matching:
 
         self._pair_exact(before, after)
         self._spread([(was, now) for now, was in self.same.items()])
-        for was, now in [(before[-1].name, after[-1].name)] + [(n, n) for n in self._new]:
-            if was in self._old and self._pair(was, now):
-                self._spread([(was, now)])
+        # What is still apart is the output, or lies between two changes. Names are the last clue.
+        for name in reversed(self._new):
+            if name in self._old and self._pair(name, name):
+                self._spread([(name, name)])
 
     def _pair_exact(self, before: list[Sketch], after: list[Sketch]) -> None:
         """The same operator on the same arguments, all the way back."""

@@ -14,6 +14,7 @@ from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.operators.recomputing import Claim, Recomputing
 from modinspect.runtime.operators.watch import Owners
 from modinspect.runtime.private import in_backward
+from modinspect.runtime.recorder import Frame
 from modinspect.runtime.step import Step
 
 
@@ -23,6 +24,10 @@ class Origin(NamedTuple):
     by_autograd: bool  # in forward too, if the model asks for a gradient
     without_grad: bool
     in_function: bool  # in the forward of a custom autograd Function
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.claim.frame if self.claim else None
 
 
 class Recording:
@@ -87,7 +92,7 @@ class Recording:
         frame, phase = self._owners.now()
         custom = not (private.forward_ad_enabled() or torch.is_inference_mode_enabled())
         self.origins[node] = Origin(
-            claim=frame and self._recomputing.claim(frame, phase),
+            claim=self._recomputing.claim(frame, phase) if frame else None,
             phase=self._phase,
             by_autograd=in_backward(),
             without_grad=self._phase == phase == "forward"

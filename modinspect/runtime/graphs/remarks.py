@@ -1,9 +1,10 @@
 """Where a captured graph is not simply the model."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from modinspect.runtime.graphs.assembly import Assembly
 from modinspect.runtime.graphs.recording import Recording
@@ -11,32 +12,26 @@ from modinspect.runtime.step import Step
 from modinspect.runtime.tree import Tree, join
 from modinspect.wording import some
 
-_LIFTED = {
-    "_param_constant": "Parameters that no module registers",
-    "_tensor_constant": "Tensors that are no parameters, buffers or inputs",
-}
+_COPIES_LITERAL = torch.ops.aten.lift_fresh_copy.default
 
 
 def remarks(step: Step, recording: Recording, assembly: Assembly) -> Iterator[str]:
     attributes = assembly.attributes
     places = _places(step.tree) if attributes.lifted else {}
-    holders = assembly.module.graph.find_nodes(op="get_attr")
-    readers = {node.target: f"read in {node.meta['fqn'] or step.label(None)}" for node in holders}
-    for stem, what in _LIFTED.items():
-        lifted = [
-            f"{target} ({places.get(id(value)) or readers[target]})"
-            for target, value in attributes.lifted.items()
-            if target.startswith(stem) and target in readers
-        ]
-        if lifted:
-            yield f"{what} were lifted into the graph: {some(lifted, 12)}."
+    lifted = defaultdict(list)
+    for node in assembly.module.graph.find_nodes(op="get_attr"):
+        if isinstance(value := attributes.lifted.get(node.target), Tensor):
+            place = places.get(id(value)) or f"read in {node.meta['fqn'] or step.label(None)}"
+            lifted[_kind(node, value)].append(f"{node.target} ({place})")
+    for kind, names in sorted(lifted.items()):
+        yield f"{kind} were lifted into the graph: {some(names, 8)}."
     if attributes.renamed:
         renamed = [f"{name} as {target}" for name, target in attributes.renamed.items()]
         yield f"A GraphModule cannot take every name. It holds {some(renamed)}."
 
     def calls_of(nodes: list[fx.Node]) -> str:
-        claims = (recording.origins[node].claim for node in nodes)
-        return some(list(dict.fromkeys(step.label(claim and claim.frame) for claim in claims)))
+        labels = (step.label(recording.origins[node].frame) for node in nodes)
+        return some(list(dict.fromkeys(labels)))
 
     reads = torch.Tag.data_dependent_output
     if found := [n for n in recording.origins if reads in getattr(n.target, "tags", ())]:
@@ -52,9 +47,17 @@ def remarks(step: Step, recording: Recording, assembly: Assembly) -> Iterator[st
         )
 
 
+def _kind(holder: fx.Node, value: Tensor) -> str:
+    if isinstance(value, nn.Parameter):
+        return "Parameters that no module registers"
+    if holder.users and all(user.target is _COPIES_LITERAL for user in holder.users):
+        return "Tensors that forward makes from Python values"
+    return "Tensors that are no parameters, buffers or inputs"
+
+
 def _places(tree: Tree) -> dict[int, str]:
     """Where modules hold unregistered tensors, by id()."""
-    places = {}
+    places: dict[int, str] = {}
     for module in reversed(tree.modules):
         for name, value in vars(module).items() if isinstance(module, nn.Module) else ():
             path = join(tree.fqn(module), name)

@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def graph_report(target: str, options: Options, code: Code | None, *, source: bool) -> GraphModel:
     """`code` names a pass. The nodes are then those that it left."""
-    transform = code and load_pass(code)
+    transform = load_pass(code) if code else None
     loaded, inputs = load_with_inputs(target, options, None)
     captured = capture(loaded, inputs, options)
     report = GraphModel(**asdict(summarize(target, loaded.inventory())))

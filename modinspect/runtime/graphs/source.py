@@ -17,7 +17,8 @@ def source_of(module: fx.GraphModule) -> str:
     """fx's own code, with its imports, and a comment wherever the module changes."""
     code = module.graph.python_code("self")
     nodes = {node.name: node for node in module.graph.nodes}
-    lines, place = [], None
+    lines: list[str] = []
+    place = None
     for line in code.src.strip().splitlines():
         assigned = _ASSIGNED.match(line)
         node = assigned and nodes.get(assigned[1])
@@ -46,10 +47,8 @@ def _comment_above_attributes(lines: list[str], comment: str) -> None:
 
 
 def _import(name: str, value: Any) -> str:
-    if isinstance(value, ModuleType):
-        return f"import {value.__name__}" + f" as {name}" * (name != value.__name__)
     if isinstance(value, float):
         return f"from math import {'nan' if math.isnan(value) else 'inf'}"
-    return f"from {value.__module__} import {value.__name__}" + f" as {name}" * (
-        name != value.__name__
-    )
+    home = "" if isinstance(value, ModuleType) else f"from {value.__module__} "
+    alias = "" if name == value.__name__ else f" as {name}"
+    return f"{home}import {value.__name__}{alias}"

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 from modinspect.report.model import ModelReport
 from modinspect.runtime.inputs import Inputs
@@ -21,6 +22,7 @@ def measure(
 ) -> ModelReport:
     """`trace(run)` opens a step, has `run` take it forward and backward, and reports on it."""
 
+    @collector_paused()
     def metered(*, saved: bool) -> ModelReport:
         meter = Meter(ops=options.ops, cost=options.cost, saved=saved)
         return meter.added_to(trace(meter.run))

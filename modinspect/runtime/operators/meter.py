@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from threading import get_ident
 from typing import Any
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import After, Args, Kwargs, OperatorWatch, operator_name
 from modinspect.runtime.recorder import Frame
 from modinspect.runtime.step import Step
+from modinspect.wording import some
 
 Sizes = Iterable[tuple[int, int]]  # a call's id, and an amount of its own
 
@@ -33,10 +35,12 @@ class Meter:
         self._flops: dict[Phase, list[tuple[Claim, int]]] = {"forward": [], "backward": []}
         self._uncounted: set[str] = set()
         self._outputs: Sizes = ()
+        self._threads = _OtherThreads()
         self._saved: Sizes | None = None
 
     def run(self, step: Step, inputs: Inputs) -> None:
         prepared, recorder = step.prepare(inputs), step.recorder
+        recorder.listeners.append(self._threads)
         after: list[After] = [self._count] if self._cost else []
         if self._ops:
             self._listing = Listing(recorder, step.tree, self._recomputing)
@@ -48,6 +52,9 @@ class Meter:
             step.backward(output)
 
     def added_to(self, report: ModelReport) -> ModelReport:
+        if fqns := list(self._threads.fqns):
+            note = f"Operators on other threads are not seen or counted: those of {some(fqns)}."
+            report = replace(report, notes=(*report.notes, note))
         if self._listing is not None:
             ops = self._listing.by_call()
             calls = tuple(replace(call, ops=tuple(ops[call.id])) for call in report.calls)
@@ -108,6 +115,21 @@ class Meter:
             uncounted=tuple(sorted(self._uncounted)),
         )
         return replace(report, calls=tuple(measured), cost=cost)
+
+
+class _OtherThreads:
+    """A recorder's listener. A dispatch mode holds only on the thread that entered it."""
+
+    def __init__(self) -> None:
+        self._home = get_ident()
+        self.fqns: dict[str, None] = {}
+
+    def entered(self, frame: Frame, args: Args, kwargs: Kwargs) -> None:
+        if get_ident() != self._home:
+            self.fqns[frame.fqn] = None
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        pass
 
 
 def _records(

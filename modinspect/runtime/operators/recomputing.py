@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
+from msgspec import Struct
 
 from modinspect.report.cost import Phase
 from modinspect.runtime import private
 from modinspect.runtime.recorder import Frame
 
 
-class Claim:
+class Claim(Struct, gc=False):
     """The call that some work belongs to. Read `frame` once the step is over."""
 
-    __slots__ = ("frame",)
-
-    def __init__(self, frame: Frame) -> None:
-        self.frame = frame
+    frame: Frame
 
 
 class Recomputing:

@@ -1,6 +1,5 @@
 """How long each call takes, in a step of its own with no dispatch mode."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -67,9 +66,6 @@ class _Stopwatch:
         prepared = step.prepare(inputs)
         step.recorder.listeners.append(self)
         with self._cleanup:
-            if gc.isenabled():
-                gc.disable()  # a collection would look like a slow layer
-                self._cleanup.callback(gc.enable)
             self._read()
             output = step.call(prepared)
             self._hook_nodes(output, 0, None)

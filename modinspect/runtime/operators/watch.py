@@ -65,7 +65,7 @@ class OperatorWatch(DispatchMode):
         self._saw_subclass = False
         self._only = only
         # By id, as hashing an operator runs Python.
-        self._reported: set[int] = set()
+        self._reported: dict[int, Callable[..., Any]] = {}
         self._unreported: dict[int, Callable[..., Any]] = {}
 
     def __torch_dispatch__(
@@ -86,7 +86,7 @@ class OperatorWatch(DispatchMode):
         frame, phase = self._owners.now()
         for warn in self._before:
             warn(operator, args, kwargs, frame, phase)
-        result = operator(*args, **kwargs)
+        result = self._reported[id(operator)](*args, **kwargs)
         for tell in self._after:
             tell(operator, args, kwargs, result, frame, phase)
         return result
@@ -100,10 +100,9 @@ class OperatorWatch(DispatchMode):
             self._unreported[key] = operator
         elif plain and private.is_composite(operator):
             self._unreported[key] = self._watching(partial(private.decompose, operator))
-        elif self._only(operator):
-            self._reported.add(key)
         else:
-            self._unreported[key] = private.kernel(operator) if plain else operator
+            table = self._reported if self._only(operator) else self._unreported
+            table[key] = private.kernel(operator) if plain else operator
 
     def _watching(self, argument: Any) -> Any:
         if not callable(argument):

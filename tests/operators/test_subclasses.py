@@ -1,0 +1,39 @@
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from modinspect.options import Options
+from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.loading import load
+from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.step import Step
+
+
+@pytest.fixture
+def sharded():
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    # Sizes that no other test has: DTensor plans an operator only the first time.
+    model = nn.Sequential(nn.Linear(7, 26, bias=False), nn.Linear(26, 7, bias=False))
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    yield parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("desugar", "width"), [(True, 13), (False, 26)])
+def test_listeners_see_either_the_shards_or_the_whole(sharded, desugar, width):
+    products, options = [], Options(backward=False)
+
+    def note(operator, args, kwargs, result, frame, phase):
+        if operator_name(operator) == "aten.mm":
+            products.append((frame.fqn, tuple(args[1].shape)))
+
+    with (
+        Step(load(sharded, options), options) as step,
+        OperatorWatch(step.recorder, after=[note], desugar=desugar),
+    ):
+        step.forward(Inputs(args=(torch.ones(3, 7),))).wait()
+    assert products == [("0", (7, width)), ("1", (width, 7))]
