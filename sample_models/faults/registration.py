@@ -169,6 +169,18 @@ class TensorMovedByForward(PlainTensor):
         return self.a(x) * self.w[:4].to(x.device)
 
 
+class AnchorsMovedByForward(PlainTensor):
+    """As torchvision's SSD does: work on the CPU, and move the result."""
+
+    def forward(self, x):
+        return self.a(x) * torch.cat([self.w[:2], torch.ones(2)]).to(x.device)
+
+
+class OnlyTheResultIsMoved(PlainTensor):
+    def forward(self, x):
+        return (self.a(x) * self.w).to(x.device)
+
+
 class TensorNeverRead(PlainTensor):
     def forward(self, x):
         return self.a(x)

@@ -84,6 +84,8 @@ CASES = [
     Case(r.ScalarAttribute, ALL),
     Case(r.TensorsMadeInForward, "tefg"),
     Case(r.TensorMovedByForward, ALL),
+    Case(r.OnlyTheResultIsMoved, "fg", "unregistered-tensor", ["w"]),
+    Case(r.AnchorsMovedByForward, "efg"),
     Case(r.TensorNeverRead, ALL),
     Case(r.one_layer_three_times, ALL, "repeated-layer", ["layers.0", "layers.1", "layers.2"]),
     Case(r.one_block_twice, ALL, "repeated-layer", ["0", "2"]),

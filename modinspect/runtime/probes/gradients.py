@@ -6,11 +6,11 @@ from modinspect.runtime.probes.bench import Bench, Unanswered
 from modinspect.runtime.probes.first_step import FirstStep, route, with_gradients
 from modinspect.runtime.probes.variation import varied
 
-_FEW_STEPS = 3
-# Enough to see, 29 times in 30, a single layer that is dropped with probability 0.1.
-_MANY_STEPS = 32
+# The fewest, and the most where chance may steer forward: enough to see, 29 times in 30,
+# a single layer that is dropped with probability 0.1.
+_STEPS = 3, 32
 # A large model has many layers to drop, and each step is slow.
-_MANY_STEPS_IF_LARGE = 6
+_STEPS_IF_LARGE = 1, 6
 
 
 def gradients(bench: Bench, first: FirstStep) -> Gradients:
@@ -18,8 +18,9 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
         raise Unanswered("forward returns no tensor to start a backward pass from")
     by_route = {first.route: first.trained}
     chancy = first.flow.tosses or first.flow.choices or first.python_drew
-    for number in range(1, _MANY_STEPS_IF_LARGE if bench.is_large else _MANY_STEPS):
-        if number >= _FEW_STEPS and not on_any_rank(bool(chancy) or len(by_route) > 1):
+    fewest, most = _STEPS_IF_LARGE if bench.is_large else _STEPS
+    for number in range(1, most):
+        if number >= fewest and not on_any_rank(bool(chancy) or len(by_route) > 1):
             break
         inputs = varied(bench, number)
         with bench.step("train", number) as step:

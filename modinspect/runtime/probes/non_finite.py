@@ -72,14 +72,15 @@ def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
 class _Tracer:
     def __init__(self) -> None:
         self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
+        self._bad_weights: list[_Origin] = []
 
     def start(self, tensor: Tensor, name: str | None, *, may_be_mask: bool) -> None:
         if not is_finite(tensor):
-            origin = _held(tensor)
-            fqn = (name or "").rpartition(".")[0]
-            self._set(
-                tensor, origin._replace(mask=origin.mask and may_be_mask, fqn=fqn, tensor=name)
-            )
+            mask, fqn = may_be_mask and _is_mask(tensor), (name or "").rpartition(".")[0]
+            origin = _Origin(_has_nan(tensor), mask, fqn, tensor=name)
+            self._set(tensor, origin)
+            if not may_be_mask:
+                self._bad_weights.append(origin)
 
     def origin(self, tensor: Tensor) -> _Origin | None:
         return next(filter(None, map(self._origins.get, storages_of(tensor))), None)
@@ -96,7 +97,9 @@ class _Tracer:
             inputs = [t for t in tensors_in((*args, *kwargs.values())) if not is_finite(t)]
             # A plain attribute has no origin. If it is no mask, its first reader stands for it.
             masks = [_held(t) for t in inputs if t is not tensor and _is_mask(t)]
-            earlier = list(filter(None, map(self.origin, inputs))) or masks
+            # FSDP reads a gathered copy of a weight, which has none either.
+            copied = self._bad_weights if any(t is not tensor for t in inputs) else []
+            earlier = list(filter(None, map(self.origin, inputs))) or masks or copied
             cause = max(earlier, key=lambda origin: (origin.nan, not origin.mask), default=None)
             nan, masked = _has_nan(tensor), _is_mask(tensor)
             if cause is None or (cause.mask and not masked):

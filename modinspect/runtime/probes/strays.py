@@ -81,7 +81,8 @@ def moved_by_forward(bench: Bench, mode: Mode) -> set[str]:
         held = Attributes(step.tree).tensors
         names = {key: each.name for key, each in held.items()} | _graph_constants(step)
         prepared = step.prepare(bench.inputs)
-        with _Moves(names) as moves:
+        placed = [tensor for _, _, tensor in step.tree.tensors()]
+        with _Moves(names, placed + all_tensors((prepared.args, prepared.kwargs))) as moves:
             step.call(prepared)
         return {*moves.moved, *(each.name for each in held.values() if _script_moves(step, each))}
 
@@ -96,10 +97,12 @@ def _script_moves(step: Step, held: Held) -> bool:
 class _Moves(TorchFunctionMode):
     """On the device that it already is on, `.to()` runs no operator. Only this mode sees it."""
 
-    def __init__(self, names: dict[int, str]) -> None:
+    def __init__(self, names: dict[int, str], placed: list[Tensor]) -> None:
+        """`placed` are on the model's device wherever that is, as is all that is made from them."""
         super().__init__()
         self.moved: set[str] = set()
         self._behind = {key: {name} for key, name in names.items()}
+        self._placed = set(map(id, placed))
         self._alive: list[Tensor] = []
 
     def __torch_function__(
@@ -107,14 +110,15 @@ class _Moves(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        tensors = all_tensors((args, kwargs))
-        names = {name for tensor in tensors for name in self._behind.get(id(tensor), ())}
-        if names and _minds_the_device(function, args, kwargs):
+        given, made = list(map(id, all_tensors((args, kwargs)))), all_tensors(result)
+        names = {name for key in given for name in self._behind.get(key, ())}
+        self._alive += made
+        if _minds_the_device(function, args, kwargs):
             self.moved |= names
-        elif names and all(id(tensor) in self._behind or not tensor.dim() for tensor in tensors):
-            for tensor in all_tensors(result):
-                self._alive.append(tensor)
-                self._behind[id(tensor)] = names
+        if not self._placed.isdisjoint(given):
+            self._placed.update(map(id, made))
+        else:
+            self._behind |= dict.fromkeys(map(id, made), names)
         return result
 
 
