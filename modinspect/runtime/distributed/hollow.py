@@ -26,6 +26,7 @@ _MOST_REAL_INTEGERS = 1 << 20
 
 
 def build_hollow(build: Callable[[], Built]) -> Built:
+    private.allow_collectives_on_fakes()
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     replaced: dict[int, tuple[Tensor, nn.Parameter]] = {}
 

@@ -76,6 +76,12 @@ def finished_work(result: list[Tensor]) -> Any:
     return need("torch._C._distributed_c10d:_create_work_from_future")(future).boxed()
 
 
+def allow_collectives_on_fakes() -> None:
+    """torch 2.9 has their kernels in a module that it does not import."""
+    if not need("torch._C:_dispatch_has_kernel_for_dispatch_key")("c10d::broadcast_", "Meta"):
+        need("torch.distributed._tools.fake_collectives:collective_ops")
+
+
 def fake_store() -> Any:
     """Importing it also registers the backend called `fake`."""
     return need("torch.testing._internal.distributed.fake_pg:FakeStore")()
