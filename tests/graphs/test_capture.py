@@ -96,6 +96,7 @@ def test_strays_are_lifted_once_each_under_free_names():
         "_tensor_constant2",
         "_tensor_constant3",
     ]
+    assert "_param_constant1 (loose[0])" in gm.meta["notes"][0]
     assert gm._param_constant1 is model.loose[0]
     assert gm._tensor_constant2 is model._tensor_constant1
     assert (dir(model), list(model.state_dict())) == before

@@ -155,6 +155,15 @@ def test_what_a_pass_broke(run_pass, name, code, sentence):
     assert sentence in result.out
 
 
+def test_the_sample_pass_is_placed_in_each_layer(cli, samples):
+    gelu_to_relu = f"{samples}/graph_passes.py:gelu_to_relu"
+    result = cli("graph", samples / "model.pt", "--pass", gelu_to_relu, "--format", "json")
+    assert result.code == 1
+    assert [(action, fqn) for action, _, fqn in brief(result)] == [
+        (action, f"layers.{n}.mlp.1") for n in range(3) for action in ("create", "replace", "erase")
+    ]
+
+
 def test_fake_tensors_never_pass_for_a_match(run_pass):
     result = run_pass("relu_to_tanh", "--fake", "--backward", "--format", "json")
     assert (result.code, result.model["check"]["outputs_match"]) == (0, None)

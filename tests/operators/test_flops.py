@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from modinspect.report.cost import Flops
+from sample_models.resnet import resnet18
 from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, by_name
 
 
@@ -38,9 +39,8 @@ def test_each_layer_has_its_value_on_paper(cost, kind):
     assert calls[""].flops == by_torch(Residual(), x)
 
 
-@pytest.mark.vision
 def test_resnet18(cost):
-    model = pytest.importorskip("torchvision").models.resnet18()
+    model = resnet18()
     report = cost(model, torch.randn(1, 3, 224, 224))
     assert report.calls[0].flops.forward == 3_628_146_688
     downsample = by_name(report)["layer2.0.downsample"].flops

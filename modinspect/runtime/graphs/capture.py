@@ -33,7 +33,9 @@ class Captured(NamedTuple):
 
 def graph_of(target: Any, options: Options, given: Inputs | None = None) -> fx.GraphModule:
     """The joint graph if `options.backward`. It holds the model's own tensors, not copies."""
-    return capture(*load_with_inputs(target, options, given), options).module
+    captured = capture(*load_with_inputs(target, options, given), options)
+    captured.module.meta["notes"] = captured.notes
+    return captured.module
 
 
 def load_with_inputs(target: Any, options: Options, given: Inputs | None) -> tuple[Loaded, Inputs]:

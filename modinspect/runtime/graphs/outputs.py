@@ -36,7 +36,7 @@ def outputs_of(
         try:
             output = run.run(*prepared.args)
         except Exception as error:
-            return [], f"{run.reached} failed: {describe(error)}"
+            return [], f"{run.reached} failed: {describe(error).splitlines()[0]}"
         return [(name, tensor.detach().clone()) for name, tensor in named_tensors(output)], None
 
 

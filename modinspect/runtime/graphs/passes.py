@@ -70,7 +70,7 @@ def apply_pass(
         result.graph.lint()
         result.recompile()
     except Exception as broken:
-        error = describe(broken)
+        error = describe(broken).splitlines()[0]  # the rest is the graph
     else:
         found, error = outputs_of(result, captured, options)
     problem = f"the graph no longer runs. {error}" if error else difference(expected, found)
