@@ -74,7 +74,10 @@ class BackwardPass:
 
     def run(self, roots: list[Tensor], cotangents: list[Tensor]) -> None:
         def begin() -> list[Tensor]:
-            self._task, self._planned = private.graph_task_id(), private.planned_nodes()
+            self._task, self._planned = (
+                private.graph_task_id(),
+                private.planned_nodes()[1:],
+            )  # after _Start
             for node in self._planned:
                 if type(node) is private.AccumulateGrad:
                     self._on_leaf(node.variable)

@@ -141,6 +141,12 @@ def script_methods(module: Any) -> dict[str, Any]:
     return {name: module._c._get_method(name) for name in module._c._method_names()}
 
 
+def script_method(module: Any, name: str) -> Any:
+    """Or its first overload, as a recurrent layer has. None if there is neither."""
+    methods = script_methods(module)
+    return methods.get(name) or methods.get(f"{name}__0")
+
+
 def script_class(module: Any) -> str:
     return module._c._type().qualified_name()  # type: ignore[no-any-return]
 

@@ -15,7 +15,7 @@ from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import distributed, fake, private
 from modinspect.runtime.backward import BackwardPass, backward_roots
-from modinspect.runtime.drivers import cpp, eager, fx, script
+from modinspect.runtime.drivers import control_flow, cpp, eager, fx, script
 from modinspect.runtime.guard import Guard
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
@@ -204,7 +204,10 @@ class Step:
         )
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.enable_grad())
-        if private.compiler_is_loaded():
+        branches = control_flow.is_used(self.tree)
+        if branches:
+            stack.enter_context(control_flow.AsPython())
+        if branches or private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks")

@@ -104,6 +104,24 @@ def test_an_instance_of_a_script_class_is_passed_over():
     assert report.backward == (0, 1)
 
 
+def test_a_scripted_recurrent_layer_as_the_root():
+    report = modinspect.trace(torch.jit.script(nn.LSTM(4, 6)))
+    assert (report.error, report.backward) == (None, (0,))
+
+
+@pytest.mark.parametrize(("value", "taken"), [(1.0, "a"), (-1.0, "b")])
+def test_cond_and_while_loop_show_what_ran(value, taken):
+    class Chooses(scriptable.Forking):
+        def forward(self, x):
+            x = torch.cond(x.sum() > 0, lambda x: self.a(x), lambda x: self.b(x), (x,))
+            count = torch.tensor(0)
+            return torch.while_loop(lambda n, x: n < 2, lambda n, x: (n + 1, self.b(x)), (count, x))
+
+    report = modinspect.trace(Chooses(), torch.full((2, 4), value))
+    assert [call.fqn for call in report.calls] == ["", taken, "b", "b"]
+    assert {row.name[0] for row in report.tensors if row.has_grad} == {taken, "b"}
+
+
 def test_a_frozen_module_says_what_it_cannot_show(tmp_path):
     model = nn.Sequential(nn.Linear(7, 5), nn.ReLU(), nn.Linear(5, 2)).eval()
     path = saved(torch.jit.freeze(torch.jit.script(model)), tmp_path)

@@ -48,7 +48,7 @@ class Signature(Struct, frozen=True):
 
 def signature_of(root: nn.Module, method: str) -> Signature:
     if isinstance(root, jit.ScriptModule):
-        arguments = private.script_methods(root)[method].schema.arguments[1:]
+        arguments = private.script_method(root, method).schema.arguments[1:]
         described = ", ".join(f"{argument.name}: {argument.type}" for argument in arguments)
         return Signature(f"{method}({described})", tuple(map(_script_argument, arguments)))
     if is_cpp(root):

@@ -54,7 +54,10 @@ class Loaded(Struct, frozen=True, kw_only=True):
         root = unwrap(self.module)
         if isinstance(root, jit.ScriptModule):
             known = list(private.script_methods(root))
-            if name not in known:
+            method = private.script_method(root, name)
+            if method is not None and method.name != name:
+                name = method.name
+            elif method is None:
                 choice = f"Choose with --method: {', '.join(known)}." if known else "It has none."
                 raise InspectError(f"{type_name(root)} has no method {name}. {choice}")
         elif not callable(getattr(root, name, None)):
