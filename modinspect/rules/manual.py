@@ -19,8 +19,10 @@ names, see the [config](config.md); for exit codes and formats, see [CI](ci.md).
 
 The rules marked "code" need a model that can be built: a class or function, TorchScript, a pickled
 module, an exported program, a Hugging Face folder, or weights with `--model`. The others read a
-file without torch, and are all that `--static` runs. A file whose loading would run its own Python
-is only read, until `--import` or `--trust` allows more.
+file without torch, and are all that `--static` runs; of those, `storage-only-tie` and
+`repeated-layer` need a file that records its modules, and `checkpoint-mismatch` needs the model
+built. A file whose loading would run its own Python is only read, until `--import` or `--trust`
+allows more.
 
 - Gradient rules run in train mode, over several seeds and varied inputs. With a batch of one,
   BatchNorm stays in eval mode. `random-in-eval` and `batch-mixing` run in eval mode. The same

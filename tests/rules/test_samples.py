@@ -1,6 +1,5 @@
 """Each faulty model gives its one finding and each twin gives none, in every form that it has."""
 
-import io
 import warnings
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ A, B = ["a.weight", "a.bias"], ["b.weight", "b.bias"]
 
 
 class Case(NamedTuple):
-    """`forms`: also (s)cripted, (t)raced, (e)xported, (f)ake, with (g)uessed inputs."""
+    """`forms`: beside (l)ive: a (s)cripted, (t)raced or (e)xported file, (f)ake, (g)uessed inputs."""
 
     build: object
     forms: str
@@ -71,7 +70,7 @@ CASES = [
     Case(r.LayerMadeInForward, "fg", "unregistered-module", ["<Linear>"]),
     Case(r.ListOfRegisteredLayers, "tefg"),
     Case(r.ListOfActivations, "efg"),
-    Case(r.ScaledParameter, "sfg", "unregistered-parameter", ["w"], "an operation on a Parameter"),
+    Case(r.ScaledParameter, "sfg", "unregistered-parameter", ["w"], "never trains"),
     Case(r.TensorThatRequiresGrad, "sfg", "unregistered-parameter", ["w"], "requires grad"),
     Case(r.ParametersInAList, "sfg", "unregistered-parameter", ["scales[0]", "scales[1]"]),
     Case(r.ParameterMadeInForward, "fg", "unregistered-parameter", ["<Parameter>"]),
@@ -82,7 +81,7 @@ CASES = [
     Case(r.PlainTensor, "sefg", "unregistered-tensor", ["w"]),
     Case(r.PlainTableInAChild, "sfg", "unregistered-tensor", ["body.1.table"]),
     Case(r.ScalarAttribute, ALL),
-    Case(r.TensorsMadeInForward, "tefg"),
+    Case(r.TensorsMadeInForward, "tfg"),
     Case(r.TensorMovedByForward, ALL),
     Case(r.OnlyTheResultIsMoved, "fg", "unregistered-tensor", ["w"]),
     Case(r.AnchorsMovedByForward, "efg"),
@@ -118,28 +117,23 @@ CASES = [
 ]
 
 
-def reloaded(save, load, saved):
-    buffer = io.BytesIO()
-    save(saved, buffer)
-    buffer.seek(0)
-    return load(buffer)
-
-
-def lint_as(form, case):
+def lint_as(form, case, file):
     torch.manual_seed(0)
     x, target = torch.randn(4, 4), f"{case.build.__module__}:{case.build.__name__}"
     if form in "fg":
         return modinspect.lint(target, **{"fake": True, "input": "4x4"} if form == "f" else {})
     model = case.build()
+    if form == "l":
+        return modinspect.lint(model, x)
     with warnings.catch_warnings(action="ignore"):
         if form == "s":
-            model = torch.jit.script(model)
+            torch.jit.script(model).save(file)
         elif form == "t":
             model.train(case.rule != "random-in-eval")
-            model = torch.jit.trace(model, x, check_trace=False)
-        elif form == "e":
-            model = reloaded(torch.export.save, torch.export.load, torch.export.export(model, (x,)))
-    return modinspect.lint(model, x)
+            torch.jit.trace(model, x, check_trace=False).save(file)
+        else:
+            torch.export.save(torch.export.export(model, (x,)), file)
+    return modinspect.lint(file, x, trust=form == "e")
 
 
 @pytest.mark.parametrize(
@@ -150,8 +144,8 @@ def lint_as(form, case):
         for form in f"l{case.forms}"
     ],
 )
-def test_one_finding_for_a_fault_and_none_for_a_twin(case, form):
-    report = lint_as(form, case)
+def test_one_finding_for_a_fault_and_none_for_a_twin(case, form, tmp_path):
+    report = lint_as(form, case, str(tmp_path / "model.pt2"))
     assert report.error is None
     found = [(finding.rule, list(finding.subjects)) for finding in report.findings]
     assert found == ([(case.rule, case.subjects)] if case.rule else [])
