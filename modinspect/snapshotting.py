@@ -20,8 +20,7 @@ def take_snapshot(target: str, options: Options, *, static: bool = False) -> Sna
     if not static and parsed.is_dir() and describes_model(parsed):
         return _run_file(target, options)
     inventory = formats.read_inventory(parsed, options.key)
-    is_graph = any(name.startswith("torch.fx.") for name in inventory.pickle_globals)
-    if not static and (inventory.modules or is_graph):
+    if not static and inventory.holds_code:
         return _run_file(target, options)
     if not inventory.entries and not inventory.modules:
         raise InspectError(f"{target} holds no tensors.")

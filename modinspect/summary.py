@@ -1,6 +1,8 @@
 """An inventory, counted: the part of a report that every command has."""
 
-from modinspect.report.inventory import Inventory
+from msgspec.structs import replace
+
+from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.model import ModelReport
 from modinspect.sharing import Census
 from modinspect.wording import some
@@ -25,3 +27,23 @@ def summarize(target: str, inventory: Inventory, *, subtrees: bool = False) -> M
         file_bytes=inventory.file_bytes,
         notes=notes,
     )
+
+
+def with_subtrees(report: ModelReport) -> ModelReport:
+    """Count subtrees from a finished report's rows, unless elements are shared between rows."""
+    if report.subtrees or not report.totals:
+        return report
+    census = Census(
+        Entry(
+            name=name,
+            kind=row.kind,
+            shape=row.shape,
+            dtype=row.dtype,
+            nbytes=row.bytes,
+            identity=row.name,
+        )
+        for row in report.tensors
+        for name in (row.name, *row.aliases)
+    )
+    exact = census.totals() == report.totals
+    return replace(report, subtrees=census.by_subtree()) if exact else report

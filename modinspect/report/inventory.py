@@ -61,6 +61,15 @@ class Inventory(Struct, frozen=True, kw_only=True):
     declared_ties: tuple[tuple[str, ...], ...] = ()  # by metadata, whether stored or not
     notes: tuple[str, ...] = ()  # what the format cannot tell, or a choice that was made
 
+    @property
+    def holds_graph(self) -> bool:
+        """A pickled GraphModule is source text, so its modules show only once it is loaded."""
+        return any(name.startswith("torch.fx.") for name in self.pickle_globals)
+
+    @property
+    def holds_code(self) -> bool:
+        return bool(self.modules) or self.holds_graph
+
 
 class Mismatch(Struct, frozen=True, kw_only=True):
     """How stored weights fit the model that they were loaded into."""

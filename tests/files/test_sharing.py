@@ -5,9 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import modinspect
 from modinspect.errors import InspectError
+from modinspect.listing import list_model
+from modinspect.options import Options
 from modinspect.report.inventory import Entry, View
 from modinspect.sharing import Census
+from modinspect.summary import with_subtrees
+from sample_models.tiny_lm import TinyLM
 
 
 def view(name, shape, strides, offset=0, storage=0, itemsize=4, kind="unknown", **more):
@@ -160,3 +165,11 @@ def test_each_subtree_counts_its_own_ties_once():
         ("a.y", 4, 4),
         ("b", 4, 4),
     ]
+
+
+def test_subtrees_from_a_finished_report_are_exact_or_absent():
+    model = TinyLM()
+    counted = list_model(model, Options(), subtrees=True).subtrees
+    assert set(with_subtrees(modinspect.params(model).models[0]).subtrees) == set(counted)
+    model.head.weight = torch.nn.Parameter(model.embed.weight.data[:10])
+    assert with_subtrees(modinspect.params(model).models[0]).subtrees == ()

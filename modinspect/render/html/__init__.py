@@ -14,6 +14,7 @@ from modinspect.render.escape import printable
 from modinspect.render.html.content import change_sheet, model_sheet
 from modinspect.report.changes import DiffReport
 from modinspect.report.model import Report
+from modinspect.summary import with_subtrees
 
 # Joined, in this order, into the page's one script.
 _SCRIPTS = ("text", "forest", "tree", "chart", "details", "table", "explorer", "main")
@@ -24,7 +25,7 @@ def render(report: Report | DiffReport, display: Display) -> str:
     if isinstance(report, DiffReport):
         sheets = [change_sheet(report)]
     else:
-        sheets = [model_sheet(model, report.command) for model in report.models]
+        sheets = [model_sheet(with_subtrees(model), report.command) for model in report.models]
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     jinja = Environment(
         autoescape=True,

@@ -42,7 +42,7 @@ def load_file(path: Path, options: Options) -> Loaded:
         return load_archive(path, stored, options)
     if format == "pickle" and stored.modules:
         raise InspectError(f"{path} was written by pickle.dump. Save the model with torch.save.")
-    if format in _PICKLES and (stored.modules or pickles.may_hide_a_model(stored)):
+    if format in _PICKLES and (stored.holds_code or not stored.entries):
         return pickles.load_module(path, stored, options)
     pickles.refuse_dangerous(path, stored, options)
     if describes_model(path.parent):

@@ -20,14 +20,6 @@ from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.trust import Policy
 from modinspect.wording import some
 
-_GRAPH_MODULE = "torch.fx.graph_module."
-
-
-def may_hide_a_model(stored: Inventory) -> bool:
-    """Whether only loading can show what the file holds."""
-    graph = any(name.startswith(_GRAPH_MODULE) for name in stored.pickle_globals)
-    return graph or not stored.entries
-
 
 def refuse_dangerous(path: Path, stored: Inventory, options: Options) -> None:
     """Weights are read without unpickling, but a file like this should not pass in silence."""
@@ -69,7 +61,7 @@ def _refuse_unknown(path: Path, stored: Inventory, policy: Policy) -> None:
         return
     command = f"modinspect trace {shlex.quote(str(path))}"
     lines = [f"{path} was not loaded: that would run {some(refused, 12)}."]
-    if stored.modules and not dangerous(refused) and not may_hide_a_model(stored):
+    if stored.modules and not dangerous(refused) and not stored.holds_graph:
         lines.append(f"If those are your classes, say where they are: {command} --import FILE.py")
     lines.append(f"If you trust the file to run its own Python: {command} --trust")
     raise Refused("\n".join(lines))
