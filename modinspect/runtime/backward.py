@@ -74,10 +74,8 @@ class BackwardPass:
 
     def run(self, roots: list[Tensor], cotangents: list[Tensor]) -> None:
         def begin() -> list[Tensor]:
-            self._task, self._planned = (
-                private.graph_task_id(),
-                private.planned_nodes()[1:],
-            )  # after _Start
+            self._task = private.graph_task_id()
+            self._planned = private.planned_nodes()[1:]  # the first is _Start's own
             for node in self._planned:
                 if type(node) is private.AccumulateGrad:
                     self._on_leaf(node.variable)

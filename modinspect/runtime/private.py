@@ -129,6 +129,7 @@ def compiler_is_loaded() -> bool:
 
 # TorchScript
 
+TracedModule: Any = need("torch.jit._trace:TopLevelTracedModule")
 optimized_execution: Any = need("torch.jit:optimized_execution")
 
 

@@ -2,6 +2,7 @@ from itertools import combinations, product
 from math import prod
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -9,6 +9,7 @@ from torch import nn
 from modinspect.errors import InspectError
 from modinspect.options import Options
 from modinspect.progress import progress
+from modinspect.runtime import private
 from modinspect.runtime.loading import hub
 from modinspect.runtime.loading.code import load_code
 from modinspect.runtime.loading.files import load_file
@@ -23,7 +24,7 @@ def load(target: Any, options: Options) -> Loaded:
     """`target` is what the command line takes, a path, a module or an exported program."""
     device = parse_device(options.device, available=not options.fake) if options.device else None
     if isinstance(target, nn.Module):
-        traced = isinstance(target, torch.jit.TopLevelTracedModule)
+        traced = isinstance(target, private.TracedModule)
         return _live(Loaded(module=target, format="module", fixed_mode=traced), device, options)
     if type(target).__name__ == "ExportedProgram":
         from modinspect.runtime.loading.exported import from_program

@@ -20,7 +20,8 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
         import_source(source)
     try:
         # Under --fake too: on the meta device, the constants in its code would lose their values.
-        module = load_marked(path, "cpu")
+        with path.open("rb") as file:
+            module = load_marked(file, "cpu")
     except RuntimeError as error:
         hint = "\nIf a library defines that operator, add --import LIBRARY."
         unknown = "Unknown builtin op" in str(error) or "Unknown type name" in str(error)
