@@ -16,7 +16,7 @@ A, B = ["a.weight", "a.bias"], ["b.weight", "b.bias"]
 
 
 class Case(NamedTuple):
-    """`forms`: beside (l)ive: a (s)cripted, (t)raced or (e)xported file, (f)ake, (g)uessed inputs."""
+    """`forms`: live, and a (s)cripted, (t)raced or (e)xported file, (f)ake, or (g)uessed."""
 
     build: object
     forms: str

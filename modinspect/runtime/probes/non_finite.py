@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.options import Mode
 from modinspect.report.observations import NonFinite
+from modinspect.runtime.distributed import on_any_rank
 from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
@@ -52,6 +53,8 @@ def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
             output = step.call(prepared)
             if mode == "train":
                 step.backward(output)
+        if on_any_rank(bool(tracer.bad_weights)) and not tracer.bad_weights:
+            return None  # the rank that holds that part of the weight will name it
         ends: list[tuple[str | None, Tensor]] = [(None, t) for t in all_tensors(output)]
         ends += [(name, t.grad) for name, _, t in named if t.is_leaf and t.grad is not None]
         for gradient, tensor in ends:
@@ -72,7 +75,7 @@ def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
 class _Tracer:
     def __init__(self) -> None:
         self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
-        self._bad_weights: list[_Origin] = []
+        self.bad_weights: list[_Origin] = []
 
     def start(self, tensor: Tensor, name: str | None, *, may_be_mask: bool) -> None:
         if not is_finite(tensor):
@@ -80,7 +83,7 @@ class _Tracer:
             origin = _Origin(_has_nan(tensor), mask, fqn, tensor=name)
             self._set(tensor, origin)
             if not may_be_mask:
-                self._bad_weights.append(origin)
+                self.bad_weights.append(origin)
 
     def origin(self, tensor: Tensor) -> _Origin | None:
         return next(filter(None, map(self._origins.get, storages_of(tensor))), None)
@@ -98,7 +101,7 @@ class _Tracer:
             # A plain attribute has no origin. If it is no mask, its first reader stands for it.
             masks = [_held(t) for t in inputs if t is not tensor and _is_mask(t)]
             # FSDP reads a gathered copy of a weight, which has none either.
-            copied = self._bad_weights if any(t is not tensor for t in inputs) else []
+            copied = self.bad_weights if any(t is not tensor for t in inputs) else []
             earlier = list(filter(None, map(self.origin, inputs))) or masks or copied
             cause = max(earlier, key=lambda origin: (origin.nan, not origin.mask), default=None)
             nan, masked = _has_nan(tensor), _is_mask(tensor)

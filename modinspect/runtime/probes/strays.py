@@ -27,7 +27,7 @@ def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> I
     """Call inside the step, after forward."""
     expected = before.accounted | distributed.stand_ins(step.tree).keys()
     expected |= set(map(id, all_tensors(given)))
-    constants = _graph_constants(step)
+    constants, strangers = _graph_constants(step), []
     for key, source in flow.sources.items():
         tensor = source.tensor
         if key in expected:
@@ -40,15 +40,16 @@ def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> I
                 yield Stray(name=name, owner=owner, kind="tensor")
         elif key in constants and tensor.dim():
             yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
-        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad and _is_new(step, tensor):
-            yield _stranger(step, source)
-
-
-def _is_new(step: Step, parameter: Tensor) -> bool:
-    """PEFT wraps the transpose of a frozen weight in a Parameter, only to keep its type."""
-    storages = storages_of(parameter)
-    others = (tensor for _, _, tensor in step.tree.tensors() if tensor is not parameter)
-    return not any(storage in storages for tensor in others for storage in storages_of(tensor))
+        elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            strangers.append(source)
+    if strangers:
+        # PEFT wraps the transpose of a frozen weight in a Parameter, only to keep its type.
+        old = (tensor for _, _, tensor in step.tree.tensors() if id(tensor) in before.accounted)
+        known = {storage for tensor in old for storage in storages_of(tensor)}
+        new = [source for source in strangers if known.isdisjoint(storages_of(source.tensor))]
+        registered = {name for name, _ in step.tree.named}
+        late = {id(tensor): name for name, _, tensor in Tree(step.loaded.module).tensors()}
+        yield from (_stranger(source, registered, late.get(id(source.tensor))) for source in new)
 
 
 def _graph_constants(step: Step) -> dict[Any, str]:
@@ -57,11 +58,10 @@ def _graph_constants(step: Step) -> dict[Any, str]:
     return {entry.identity: entry.name for entry in named if "lifted_tensor" not in entry.name}
 
 
-def _stranger(step: Step, source: Source) -> Stray:
+def _stranger(source: Source, registered: set[str], late_name: str | None) -> Stray:
     """A Parameter that nothing held when forward began."""
     frame = source.readers[-1].frame  # the first may only initialise it
     calls = [each.fqn for each in frame.lineage()] if frame else []
-    registered = {name for name, _ in step.tree.named}
     depth = next((depth for depth, fqn in enumerate(calls) if fqn in registered), 0)
     owner = calls[depth] if calls else ""
     if depth:
@@ -69,9 +69,10 @@ def _stranger(step: Step, source: Source) -> Stray:
         return Stray(
             name=name, owner=owner, kind="module", how="nowhere" if "<" in name else "late"
         )
-    for name, _, tensor in Tree(step.loaded.module).tensors():
-        if tensor is source.tensor:
-            return Stray(name=name, owner=name.rpartition(".")[0], kind="parameter", how="late")
+    if late_name is not None:
+        return Stray(
+            name=late_name, owner=late_name.rpartition(".")[0], kind="parameter", how="late"
+        )
     return Stray(name=join(owner, "<Parameter>"), owner=owner, kind="parameter", how="nowhere")
 
 
