@@ -41,7 +41,7 @@ _DANGEROUS = re.compile(
 _WEIGHTS_ONLY = re.compile(
     r"""_codecs\.encode | builtins\.(bytearray|complex|set) | collections\.(Counter|OrderedDict)
     | torch\.(cuda\.)?(sparse\.)?\w*(Storage|Tensor) | torch\.storage\.(Unt|T)ypedStorage
-    | torch\.(Size|device|bool|per_(channel|tensor)_\w+|(bfloat|float|complex|q?u?int|bits)\d\w*)
+    | torch\.(Size|device|bool|per_(channel|tensor)_\w+|(b?float|b?complex|q?u?int|bits)\d\w*)
     | torch\._utils\._rebuild_\w+ | torch\._tensor\._rebuild_from_type_v2
     | torch\.nn\.parameter\.Parameter | torch\.serialization\._get_layout""",
     re.VERBOSE,
