@@ -99,6 +99,8 @@ def _options(given: dict[str, Any]) -> Options:
         if name in ("input", "imports"):
             several = isinstance(value, list | tuple) and not any(type(v) is int for v in value)
             fields[name] = tuple(map(str, value if several else [value]))
+        elif name == "model" and not isinstance(value, str | None):
+            raise TypeError("beside a file of weights, model= names code, such as 'net.py:Net'")
         elif name in ("device", "input_file") and value is not None:
             fields[name] = str(value)
     if fields.get("mode") not in (None, "train", "eval"):

@@ -1,5 +1,7 @@
 """The errors that a user is meant to read."""
 
+import re
+
 
 class InspectError(Exception):
     """The job could not be done. The message names the cause and the next step."""
@@ -16,6 +18,8 @@ def describe(error: BaseException) -> str:
     lines = [line.rstrip() for line in str(error).splitlines() if line.strip()]
     if lines and "in the TorchScript interpreter" in lines[0]:
         # TorchScript puts its own traceback first and the cause last.
-        return lines[-1].removeprefix("builtins.")
+        starts = (n for n, line in enumerate(lines) if re.match(r"[\w.]*(Error|Exception):", line))
+        cause = lines[max(starts, default=-1) :][:4]
+        return "\n".join(cause).removeprefix("builtins.")
     name = type(error).__name__
     return f"{name}: " + "\n".join(line[:400] for line in lines[:4]) if lines else name

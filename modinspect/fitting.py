@@ -1,7 +1,7 @@
 """How the names in a checkpoint relate to the names in a model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from modinspect.report.inventory import Mismatch
 from modinspect.wording import some
@@ -32,10 +32,18 @@ def without_wrappers(
     return names, tuple(stripped)
 
 
+def enclosing_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
+    """The prefix under which a wrapper, such as a LightningModule, stored all the model's names."""
+    first, stored = next(iter(wanted), ""), set(keys)
+    prefixes = [key.removesuffix(first) for key in keys if key.endswith(f".{first}")]
+    whole = [prefix for prefix in prefixes if all(prefix + name in stored for name in wanted)]
+    return min(whole, key=lambda prefix: "ema" in prefix.lower(), default="")
+
+
 def likely_renames(
-    unexpected: Sequence[str], missing: Sequence[str]
+    unexpected: Mapping[str, object], missing: Mapping[str, object]
 ) -> tuple[tuple[str, str], ...]:
-    """Pairs of a prefix in the file and one in the model, with the same names under both."""
+    """Pairs of a prefix in the file and one in the model, with like names and shapes under both."""
     in_file, in_model = _by_prefix(unexpected), _by_prefix(missing)
     model_prefixes = defaultdict(list)
     for prefix, rest in in_model.items():
@@ -45,12 +53,12 @@ def likely_renames(
     taken: set[str] = set()
     for prefix in sorted(in_file, key=lambda prefix: (-len(in_file[prefix]), -len(prefix))):
         rest = in_file[prefix]
-        if prefix + rest[0] in explained:
+        if prefix + rest[0][0] in explained:
             continue
-        free = (new for new in model_prefixes[frozenset(rest)] if new + rest[0] not in taken)
+        free = (new for new in model_prefixes[frozenset(rest)] if new + rest[0][0] not in taken)
         if (new := next(free, None)) is not None:
-            explained.update(prefix + name for name in rest)
-            taken.update(new + name for name in rest)
+            explained.update(prefix + name for name, _ in rest)
+            taken.update(new + name for name, _ in rest)
             renames.append(_without_common_end(prefix, new))
     return tuple(dict.fromkeys(renames))
 
@@ -62,11 +70,11 @@ def _without_common_end(old: str, new: str) -> tuple[str, str]:
     return "".join(f"{part}." for part in before), "".join(f"{part}." for part in after)
 
 
-def _by_prefix(names: Sequence[str]) -> dict[str, list[str]]:
+def _by_prefix(shapes: Mapping[str, object]) -> dict[str, list[tuple[str, object]]]:
     under = defaultdict(list)
-    for name in names:
+    for name, shape in shapes.items():
         for cut in [0, *(at + 1 for at, character in enumerate(name) if character == ".")]:
-            under[name[:cut]].append(name[cut:])
+            under[name[:cut]].append((name[cut:], shape))
     return under
 
 

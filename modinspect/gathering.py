@@ -109,7 +109,7 @@ def gather(
         config=config,
         baseline=baseline,
         against=options.model,
-        mismatch=loaded.mismatch,
+        mismatch=loaded.mismatch and (loaded.mismatch.as_stored or loaded.mismatch),
         seen=seen,
         among_ranks=launch.is_joined(),
     )
@@ -126,9 +126,7 @@ def _why_not_build(path: Path, stored: Inventory, options: Options, static: bool
         return STATIC
     if dangerous(stored.pickle_globals) and not (options.trust and stored.modules):
         return "the file is not safe to load"
-    graph = any(name.startswith("torch.fx.") for name in stored.pickle_globals)
-    runnable = options.model or stored.modules or graph or stored.format == "huggingface"
-    if runnable:
+    if options.model or stored.holds_code or stored.format == "huggingface":
         return None
     beside_config = (path.parent / "config.json").is_file()
     return _WEIGHTS_ONLY + (", or lint the whole folder" if beside_config else "")

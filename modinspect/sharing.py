@@ -47,6 +47,13 @@ class Census:
     def totals(self) -> Totals:
         return _totals(self._names)
 
+    def trainable(self) -> int | None:
+        """The stored elements that require gradients. None where that is not recorded."""
+        weights = [(entry, tensor) for entry, tensor in self._names if entry.kind in _WEIGHTS]
+        if any(entry.trainable is None or entry.kind == "unknown" for entry, _ in weights):
+            return None
+        return _union(dict.fromkeys(tensor for entry, tensor in weights if entry.trainable))[0]
+
     def count(self) -> int:
         return len(self._tensors)
 

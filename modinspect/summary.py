@@ -19,6 +19,7 @@ def summarize(target: str, inventory: Inventory, *, subtrees: bool = False) -> M
         section=inventory.section,
         sections=inventory.sections,
         totals=census.totals(),
+        trainable=census.trainable(),
         tensors=census.rows(),
         shared=census.groups(),
         dtypes=census.by_dtype(),

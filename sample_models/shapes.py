@@ -106,6 +106,41 @@ class Bare(nn.Module):
         return x @ self.w
 
 
+class UserAndItem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.users, self.items, self.out = nn.Embedding(9, 4), nn.Embedding(5, 4), nn.Linear(8, 1)
+
+    def forward(self, user, item):
+        return self.out(torch.cat([self.users(user), self.items(item)], dim=1))
+
+
+class Conditional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.out = nn.Embedding(10, 10), nn.Linear(110, 3)
+
+    def forward(self, noise, labels):
+        return self.out(torch.cat([self.classes(labels), noise], dim=1))
+
+
+class Video(nn.Conv2d):
+    def forward(self, x):
+        batch, frames, channels, height, width = x.shape
+        return self._conv_forward(
+            x.view(batch * frames, channels, height, width), self.weight, None
+        )
+
+
+class ChannelsLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return self.conv(x.permute(0, 3, 1, 2))
+
+
 class Impossible(nn.Linear):
     def forward(self, x, scale: float):
         if x.shape[0] != 77:

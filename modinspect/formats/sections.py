@@ -26,7 +26,7 @@ _LIKE_A_MODEL = re.compile(r"model|state_?dict|weights|params")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow")
 _PROGRESS = re.compile(r"epoch|step|iter")
 _TRAINING_STATE = re.compile(
-    r"optim(?!ized)|(^|_)opt\d*($|_)|scheduler|grad_?scaler|(^|_)rng|random_state"
+    r"optim(?!ized)|(^|_)opt\d*($|_)|scheduler|grad_?scaler|scaler_state|(^|_)rng|random_state"
     r"|^(amp|scaler|callbacks|loops|hyper_parameters|hparams|args|cfg|config|extra_state)$"
 )
 _MAX_DEPTH = 4
@@ -62,9 +62,11 @@ class _Part(Struct, eq=False):
         return named and not (type(self.node) in (list, tuple) and all(map(is_single, self.node)))
 
     @property
-    def preference(self) -> tuple[bool, int, bool]:
+    def preference(self) -> tuple[bool, int, bool, bool]:
         known = _MODEL_NAMES.index(self.word) if self.word in _MODEL_NAMES else len(_MODEL_NAMES)
-        return bool(_AVERAGED.search(self.word)), known, not self.is_named_as_model
+        # A name that only resembles a model's, such as loss_weights, counts for less than contents.
+        whole = _from_state_dict(self.node) or bool(self.contents.modules)
+        return bool(_AVERAGED.search(self.word)), known, not whole, not self.is_named_as_model
 
 
 def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inventory:

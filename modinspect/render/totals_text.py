@@ -17,6 +17,8 @@ def totals_table(model: ModelReport, display: Display) -> Block:
         ("named", f"{totals.named:,}", "parameters, counted under every name"),
         ("unique", bold, "parameters, each stored element once"),
     ]
+    if model.trainable is not None and model.trainable != totals.unique:
+        rows.append(("trainable", f"{model.trainable:,}", "of those"))
     if totals.buffers:
         rows.append(("buffers", f"{totals.buffers:,}", "elements, not among the parameters"))
     rows.append(("bytes", f"{totals.bytes:,}", f"{numbers.size(totals.bytes)} in all tensors"))
@@ -30,6 +32,8 @@ def _on_disk(model: ModelReport, tensor_bytes: int) -> str:
     """Where the file's size comes from."""
     assert model.file_bytes is not None
     text, extra = numbers.size(model.file_bytes), model.file_bytes - tensor_bytes
+    if model.run or model.unused is not None:
+        return text  # a built model's tensors need not be the file's, nor of the same dtype
     if extra < 0:
         return f"{text}, less than the tensors take in memory"
     others = sum(section.bytes for section in model.sections if section.key != model.section)

@@ -13,6 +13,7 @@ from modinspect.render.subtree_text import subtree_table
 from modinspect.render.tensor_text import name_list, shared_table, tensor_table
 from modinspect.render.totals_text import rank_table, totals_table
 from modinspect.report.model import ModelReport, Report
+from modinspect.wording import some
 
 
 def render(report: Report, display: Display) -> str:
@@ -43,6 +44,13 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
 def _never_ran(model: ModelReport, display: Display) -> Block:
     root = root_class(model)
     names = list(filter(matcher(display.filter, root), model.uncalled))
-    return name_list("Never ran", names, display, lambda fqn: qualified(root, fqn)) + hidden(
-        len(names), len(model.uncalled), "uncalled module", display, depth=False
-    )
+    owners = {
+        name.rpartition(".")[0]
+        for row in model.tensors
+        if row.has_grad
+        for name in (row.name, *row.aliases)
+    }
+    listed = name_list("Never ran", names, display, lambda fqn: qualified(root, fqn))
+    if used := [fqn for fqn in names if fqn in owners]:
+        listed += sentence(f"Not called, but their weights are used: {some(used, 3)}", display)
+    return listed + hidden(len(names), len(model.uncalled), "uncalled module", display, depth=False)

@@ -28,6 +28,7 @@ class ModelReport(Struct, frozen=True, kw_only=True):
     section: str | None = None
     error: str | None = None
     totals: Totals | None = None
+    trainable: int | None = None  # of `totals.unique`
     tensors: tuple[TensorRow, ...] = ()
     shared: tuple[ShareGroup, ...] = ()
     calls: tuple[Call, ...] = ()

@@ -17,10 +17,9 @@ from modinspect.runtime.recorder import Frame, Recorder
 
 def backward_roots(output: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Where the backward pass starts, and the cotangent of each: the loss, or every output."""
-    if isinstance(output, Mapping):
-        loss = output.get("loss")
-    else:
-        loss = None if isinstance(output, Tensor) else getattr(output, "loss", None)
+    loss = None
+    with suppress(KeyError, AttributeError):
+        loss = output.get("loss") if isinstance(output, Mapping) else output.loss
     if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
         return [loss], [torch.ones_like(loss)]
     # Not `output.sum()`: after a LayerNorm or a softmax, its gradient is exactly zero.

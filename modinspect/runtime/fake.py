@@ -122,9 +122,13 @@ class _Stopgaps(private.DispatchMode):
         return operator(*args, **kwargs)
 
 
+def needs_values(error: BaseException | None) -> bool:
+    return type(error).__name__ in private.DATA_DEPENDENT_ERRORS
+
+
 def explain(error: BaseException) -> str:
     cause = describe(error)
-    if any(name in cause for name in private.DATA_DEPENDENT_ERRORS):
+    if needs_values(error):
         operator = cause.rpartition(" ")[2]
         return f"it depends on a tensor's values ({operator}), which --fake does not have."
     if cause == "RuntimeError:":  # TorchScript drops the message of an error raised in Python

@@ -34,9 +34,11 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
 
 def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
     infos = []
+    classes = {type(module) for module in tree.modules}
+    sources = {cls: class_source(distributed.class_before_fsdp(cls)) for cls in classes}
     for module in tree.modules:
         fqn, *aliases = tree.names[id(module)]
-        file, line = class_source(distributed.class_before_fsdp(type(module)))
+        file, line = sources[type(module)]
         infos.append(
             ModuleInfo(fqn=fqn, type=type_name(module), aliases=(*aliases,), file=file, line=line)
         )
@@ -58,7 +60,7 @@ def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> 
         identity=id(tensor),
         trainable=trainable,
         has_grad=_has_grad(tensor) if gradients else None,
-        shared_memory=tensor.is_cpu and tensor.is_shared(),
+        shared_memory=tensor.is_cpu and tensor.untyped_storage().is_shared(),
         read=partial(_chunks, tensor),
     )
 

@@ -32,7 +32,8 @@ class Names:
                 self.by_id[id(module)] = Name(
                     weakref.ref(module), tree.fqn(module), type_name(module), root
                 )
-        self.hide(tree.wrappers)
+        guards = (m for m in tree.modules if type(m).__name__ == private.EXPORT_GUARDS)
+        self.hide([*tree.wrappers, *guards])
 
     def hide(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:

@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -55,6 +57,15 @@ def all_tensors(value: Any) -> list[Tensor]:
     return found
 
 
+def plain_objects(value: Any) -> Iterator[Any]:
+    """What `map_tensors` passes on as it is."""
+    if _is_container(value):
+        for _, inner in _members(value):
+            yield from plain_objects(inner)
+    elif not isinstance(value, (Tensor, *_OPAQUE)):
+        yield value
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of the containers around changed tensors. One tensor given twice stays one."""
     changed: dict[int, Tensor] = {}
@@ -70,7 +81,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
             return copy.copy(item) if type(item) in (list, dict) else item
         if isinstance(item, tuple) and hasattr(item, "_make"):
             return item._make(map(visit, item))
-        if isinstance(item, tuple | list):
+        if isinstance(item, tuple | list | deque):
             return type(item)([visit(inner) for inner in item])
         if isinstance(item, Mapping) and not hasattr(item, "__setitem__"):
             return {key: visit(inner) for key, inner in item.items()}
@@ -107,14 +118,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _is_container(item: Any) -> bool:
-    return isinstance(item, tuple | list | Mapping) or (
+    return isinstance(item, tuple | list | deque | Mapping) or (
         dataclasses.is_dataclass(item) and not isinstance(item, type)
     )
 
 
 def _members(item: Any) -> Iterable[tuple[str | None, Any]]:
-    if isinstance(item, tuple | list):
-        return zip(getattr(item, "_fields", [None] * len(item)), item, strict=True)
+    if isinstance(item, tuple | list | deque | set):
+        fields = getattr(item, "__match_args__", ())  # of a named tuple
+        return zip(fields if len(fields) == len(item) else [None] * len(item), item, strict=True)
     if isinstance(item, Mapping):
         # The text of any other key may hold an address, which would differ from run to run.
         return [(str(k) if isinstance(k, str | int) else None, v) for k, v in item.items()]
@@ -122,6 +134,11 @@ def _members(item: Any) -> Iterable[tuple[str | None, Any]]:
         return ()
     if dataclasses.is_dataclass(item):
         return [(field.name, getattr(item, field.name, None)) for field in dataclasses.fields(item)]
-    slots = getattr(type(item), "__slots__", ())
-    held = {name: getattr(item, name, None) for name in slots if not name.startswith("__")}
-    return (held | getattr(item, "__dict__", {})).items()
+    # Not through getattr, which an object may answer in any way.
+    held = dict(vars(item)) if type(item).__dictoffset__ else {}
+    for base in type(item).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                with suppress(AttributeError):
+                    held[name] = slot.__get__(item)
+    return held.items()

@@ -44,6 +44,10 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
+    return tensor._backward_hooks
+
+
 def after_accumulate_hooks(tensor: Tensor) -> dict[Any, Any] | None:
     return tensor._post_accumulate_grad_hooks
 
@@ -77,6 +81,10 @@ def weights_only_globals() -> dict[str, Any]:
 
 
 # Modules. The C++ frontend's and TorchScript's have the same three tables, as live views.
+
+
+def is_initialised(module: nn.Module) -> bool:
+    return hasattr(module, "_modules")
 
 
 def children(module: Any) -> Any:
@@ -121,6 +129,10 @@ WRAPPERS = {
         "_checkpoint_wrapped_module"
     ),
 }
+
+
+# What `ExportedProgram.module()` adds to check its inputs.
+EXPORT_GUARDS = "GuardsFn"
 
 
 def compiler_is_loaded() -> bool:

@@ -1,13 +1,17 @@
 """Where a module's class is defined."""
 
+import inspect
 import linecache
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from traceback import StackSummary
 from types import FunctionType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def class_source(cls: type) -> tuple[str | None, int | None]:
@@ -18,12 +22,14 @@ def class_source(cls: type) -> tuple[str | None, int | None]:
 def is_installed(cls: type) -> bool:
     """Whether the class comes from a library, and so is not the user's to edit."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    return file is None or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    if file is None:
+        return cls.__module__ != "__main__"  # a notebook's classes have no file
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
 
 
 def user_line(stack: StackSummary) -> str | None:
     """The innermost place in the user's own code, such as `model.py:12`."""
-    not_theirs = ("<", str(Path(__file__).parents[1]), sys.base_prefix + os.sep + "lib")
+    not_theirs = ("<", str(Path(__file__).parents[1]), _STANDARD_LIBRARY)
     for frame in reversed(stack):
         if "-packages" not in frame.filename and not frame.filename.startswith(not_theirs):
             return f"{os.path.relpath(frame.filename)}:{frame.lineno}"
@@ -47,3 +53,23 @@ def _locate(cls: type, folder: str) -> tuple[str | None, int | None]:
         depth = cls.__module__.count(".") + 1 + (Path(file).stem == "__init__")
         return "/".join(Path(file).parts[-depth:]), line
     return Path(os.path.relpath(file, folder)).as_posix(), line
+
+
+def _find_names(cls: type) -> dict[str, frozenset[str]]:
+    names: dict[str, frozenset[str]] = {}
+    for base in reversed(cls.__mro__):
+        if not base.__module__.startswith("torch."):
+            for name, member in vars(base).items():
+                # A library's base class has many methods that no forward pass reaches.
+                if isinstance(member, FunctionType) and (
+                    name == "forward" or not is_installed(base)
+                ):
+                    decorated = (
+                        ("no_grad",) if "decorate_context" in member.__code__.co_name else ()
+                    )
+                    names[name] = frozenset((*inspect.unwrap(member).__code__.co_names, *decorated))
+    return names
+
+
+# The globals and attributes that each method of a class mentions: a cheap hint at what it does.
+names_in_methods: Callable[[type], dict[str, frozenset[str]]] = cache(_find_names)

@@ -11,10 +11,11 @@ from modinspect.runtime.tree import Tree, is_cpp, join
 
 def unique_state_dict(module: nn.Module, keep_vars: bool = False) -> dict[str, Any]:
     """The state dict with each tensor once, under its first name."""
-    unique: dict[str, Any] = OrderedDict()
+    state, unique = _state_with_variables(module), OrderedDict[str, Any]()
+    vars(unique).update(getattr(state, "__dict__", {}))  # the layers' versions, for loading
     seen = set()
     # Detaching makes a new object each time, so identity is compared before it.
-    for name, value in _state_with_variables(module).items():
+    for name, value in state.items():
         if not isinstance(value, Tensor):
             unique[name] = value
         elif id(value) not in seen:

@@ -3,6 +3,7 @@
 import logging
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
@@ -20,10 +21,10 @@ from modinspect.runtime.guard import Guard
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.naming import Names
-from modinspect.runtime.nested import map_tensors
+from modinspect.runtime.nested import map_tensors, plain_objects
 from modinspect.runtime.randomness import seeded
 from modinspect.runtime.recorder import Frame, Recorder
-from modinspect.runtime.source import user_line
+from modinspect.runtime.source import names_in_methods, user_line
 from modinspect.runtime.tree import Tree, is_container, type_name
 
 log = logging.getLogger("modinspect")
@@ -39,12 +40,15 @@ class Step:
     An error in the model does not raise: it ends up in `error`, and on the failing call.
     """
 
-    def __init__(self, loaded: Loaded, options: Options) -> None:
+    def __init__(self, loaded: Loaded, options: Options, in_eval: Sequence[Any] = ()) -> None:
+        """The modules `in_eval` are in eval mode whatever the model is in."""
+        self._in_eval = in_eval
         self.loaded = loaded
         self.options = options
         self.tree = Tree(loaded.module)
         self.recorder = Recorder(keep_failures=True)
         self.names = Names()
+        self.control_flow = control_flow.AsPython()
         self.fake_mode: Any = None
         self.exception: BaseException | None = None
         self.error: str | None = None
@@ -66,8 +70,12 @@ class Step:
             # Not the inputs' seed: equal draws would make the cotangent a copy of the input.
             stack.enter_context(seeded(self.options.seed + 1, None if faked else self.device))
             self._set_mode(stack)
+            for module in self._in_eval:
+                module.training = False
             if faked:
                 self.fake_mode = fake.swap_in_fakes(self._guard.modules, self.device)
+            tables = map(private.own_buffers, self.tree.modules)
+            self._buffers = [(t, t.copy()) for t in tables if type(t) is dict and t]
             self._run_unfused(stack)
             self.names.add(self.tree, type_name(self.tree.modules[0]))
             stack.enter_context(script.watch(self.recorder, self.names, self.tree, self.notes))
@@ -95,6 +103,7 @@ class Step:
             return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
 
         args, kwargs = map_tensors(copy, (inputs.args, inputs.kwargs))
+        self._guard.note_inputs(list(plain_objects((args, kwargs))))
         return Inputs(args=args, kwargs=kwargs)
 
     def forward(self, inputs: Inputs) -> Any:
@@ -106,7 +115,7 @@ class Step:
         root = self.tree.modules[0]
         try:
             with torch.set_grad_enabled(self.options.backward or self._fuses_without_grad()):
-                if self.options.method == "forward":
+                if self.options.method == "forward" and not _bypasses_hooks(type(root)):
                     return method(*prepared.args, **prepared.kwargs)
                 self.recorder.enter("", type_name(root), prepared.args, prepared.kwargs, id(root))
                 output = method(*prepared.args, **prepared.kwargs)
@@ -142,7 +151,10 @@ class Step:
 
     def inventory(self) -> Inventory:
         """Call inside the block, while the gradients of this step are still there."""
-        return self.loaded.inventory(self.tree, gradients=self.ran_backward)
+        for table, before in self._buffers:
+            table.update(before)  # a cache that forward has filled is not the model's size
+        grew = len(self.names.by_id) > len(self.tree.modules)  # forward may build layers
+        return self.loaded.inventory(None if grew else self.tree, gradients=self.ran_backward)
 
     def uncalled(self) -> tuple[str, ...]:
         """Modules that never ran, nor did anything inside them."""
@@ -206,7 +218,7 @@ class Step:
         stack.enter_context(torch.enable_grad())
         branches = control_flow.is_used(self.tree)
         if branches:
-            stack.enter_context(control_flow.AsPython())
+            stack.enter_context(self.control_flow)
         if branches or private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(warnings.catch_warnings())
@@ -225,3 +237,9 @@ class Step:
         if lazy := [m for m in self._guard.lazy if id(m) in self.tree.names]:
             names = ", ".join(self.tree.fqn(module) or self.label(None) for module in lazy)
             self.notes.append(f"Lazy modules are initialised by their first run: {names}.")
+
+
+def _bypasses_hooks(cls: type) -> bool:
+    """A class may define `__call__` to go straight to its forward."""
+    names = names_in_methods(cls).get("__call__")
+    return names is not None and not any("call" in name for name in names)

@@ -35,7 +35,7 @@ def misfit(loaded: Loaded) -> str | None:
     mismatch = loaded.mismatch
     if mismatch is None or not (mismatch.missing or mismatch.misshapen):
         return None
-    lines = ["The weights do not fit the model.", *fitting.explain(mismatch)]
+    lines = ["The weights do not fit the model.", *fitting.explain(mismatch), *loaded.notes]
     return "\n".join([*lines, "Check --model, --init and --key."])
 
 

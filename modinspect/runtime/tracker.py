@@ -7,7 +7,7 @@ from modinspect.report.calls import Call
 from modinspect.runtime import private
 from modinspect.runtime.drivers import eager
 from modinspect.runtime.naming import Names
-from modinspect.runtime.recorder import Recorder
+from modinspect.runtime.recorder import Frame, Recorder
 
 
 class ModuleTracker:
@@ -18,11 +18,13 @@ class ModuleTracker:
         self._recorder = Recorder()
         self._hooks = ExitStack()
         self._depth = 0
+        self._holders: dict[int, Frame] = {}
+        self._indexed = 0
 
     @property
     def parents(self) -> set[str]:
         """`"Global"`, and the name of each call that the current work belongs to."""
-        frame = self._recorder.current() if self._depth else None
+        frame = (self._recorder.current() or self._accumulating()) if self._depth else None
         parents = {"Global"}
         if frame is not None:
             lineage = frame.lineage()
@@ -40,9 +42,22 @@ class ModuleTracker:
         """The calls since the block began, in order of entry, as a report has them."""
         return self._recorder.calls()
 
+    def _accumulating(self) -> Frame | None:
+        """In a hook on a parameter: the latest call of the nearest module that holds it."""
+        node = private.running_node()
+        if type(node) is not private.AccumulateGrad:
+            return None
+        fresh = self._recorder.frames[self._indexed :]
+        self._indexed += len(fresh)
+        for frame in fresh:
+            if (module := self._names.by_id[frame.source].module()) is not None:
+                self._holders |= dict.fromkeys(map(id, module.parameters()), frame)
+        return self._holders.get(id(node.variable))
+
     def __enter__(self) -> Self:
         if not self._depth:
             self._names, self._recorder = Names(), Recorder()
+            self._holders, self._indexed = {}, 0
             self._hooks.enter_context(eager.watch(self._recorder, self._names, new_roots=True))
         self._depth += 1
         return self

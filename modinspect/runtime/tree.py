@@ -11,7 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from modinspect.report.tensors import Kind
 from modinspect.runtime import distributed, private
 
-CONTAINERS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
+CONTAINERS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict", private.EXPORT_GUARDS)
 
 
 class Tree:

@@ -119,3 +119,10 @@ def test_a_checkpoint_that_holds_itself(save):
     checkpoint = {"model": {"w": torch.ones(2)}, "epoch": 1}
     checkpoint["self"] = checkpoint["model"]["up"] = checkpoint
     assert list(entries_of(save(checkpoint))) == ["w"]
+
+
+@pytest.mark.parametrize("side", ["scaler_state_dict", "loss_weights", "model_params"])
+def test_a_real_state_dict_beats_a_name_that_resembles_one(side, tmp_path):
+    held = {side: {"a": torch.ones(1)}, "actor": torch.nn.Linear(3, 3).state_dict(), "epoch": 1}
+    torch.save(held, tmp_path / "m.pt")
+    assert formats.read_inventory(tmp_path / "m.pt").section == "actor"

@@ -48,6 +48,10 @@ SAVERS = {
     "state dict": prefixed(""),
     "data parallel": prefixed("module."),
     "compiled and parallel": prefixed("_orig_mod.module."),
+    "inside a lightning module": prefixed("model."),
+    "the second of two models": lambda model, path: torch.save(
+        {"critic": nn.Linear(2, 2).state_dict(), "actor": model.state_dict()}, path
+    ),
     "compiled layer": compiled_layer,
     "training checkpoint": training_checkpoint,
     "old format": lambda m, p: torch.save(m.state_dict(), p, _use_new_zipfile_serialization=False),
@@ -78,6 +82,12 @@ def test_a_mismatch_is_explained(cli, tmp_path):
     assert "Missing from the file: extras.mix.weight, extras.mix.bias" in result.err
     assert "embed.weight (60x8 in the file, 50x8 in the model)" in result.err
     assert "blend.* in the file to extras.mix.* in the model" in result.err
+
+
+def test_lint_reports_the_prefix_that_a_trace_looks_under(tmp_path):
+    prefixed("model.")(TinyLM(), tmp_path / "w.pt")
+    (finding,) = modinspect.lint(tmp_path / "w.pt", model=MODEL).findings
+    assert finding.rule == "checkpoint-mismatch" and "model.* in the file" in finding.message
 
 
 def test_weights_with_no_code(cli, tmp_path):

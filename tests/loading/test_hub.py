@@ -106,6 +106,7 @@ def test_peft_shows_what_is_trainable(fake, tmp_path):
         report = modinspect.trace(target, fake=fake)
         assert [row.name for row in report.tensors if row.trainable] == trainable
         assert [row.name for row in report.tensors if row.has_grad] == trainable
+        assert f"{model.get_nb_trainable_parameters()[0]}  of those" in str(report)
 
 
 def test_mixtral_without_weights(tmp_path):

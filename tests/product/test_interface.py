@@ -7,6 +7,7 @@ import sys
 
 import jsonschema
 import pytest
+import torch
 import typer
 
 import modinspect
@@ -73,7 +74,8 @@ def test_python_api():
 
 
 def test_the_api_reads_a_file_without_torch(samples):
-    script = "import sys, modinspect; print(modinspect.params(sys.argv[1]).totals.unique, 'torch' in sys.modules)"
+    script = "import sys, modinspect; report = modinspect.params(sys.argv[1]); "
+    script += "print(report.totals.unique, 'torch' in sys.modules)"
     printed = subprocess.check_output(
         [sys.executable, "-c", script, samples / "model.pt"], text=True
     )
@@ -104,6 +106,12 @@ def test_reports_fit_the_published_schema(cli, arguments, monkeypatch):
     jsonschema.validate(report, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(report | {"schema": "one"}, schema)
+
+
+def test_json_holds_any_name():
+    model = torch.nn.ModuleDict({"\ud800é\x1b": torch.nn.Linear(1, 1)})
+    (listed,) = json.loads(modinspect.params(model).to_json().encode())["models"]
+    assert listed["tensors"][0]["name"] == "\ud800é\x1b.weight"
 
 
 def test_the_api_and_the_command_give_the_same_json(cli):

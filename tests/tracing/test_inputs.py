@@ -28,6 +28,10 @@ GUESSES = {
     "patches": (shapes.Patches, [(2, 3, 96, 96)]),
     "short context": (shapes.ShortContext, [(2, None)]),
     "unpacks": (shapes.Unpacks, [(2, None, 6)]),
+    "user and item": (shapes.UserAndItem, [(2,), (2,)]),
+    "conditional": (shapes.Conditional, [(2, 100), (2,)]),
+    "video": (lambda: shapes.Video(3, 4, 3), [(2, None, 3, 32, 32)]),
+    "channels last": (shapes.ChannelsLast, [(2, 32, 32, 3)]),
     "bare": (shapes.Bare, [(2, 13)]),
     "fixed length": (shapes.bag_of_positions, [(2, 5)]),
     "transformer": (lambda: nn.Transformer(8, 2, 1, 1, 8), [(None, 2, 8)] * 2),
@@ -64,9 +68,19 @@ def test_no_guess_runs(cli, samples):
 
 @pytest.mark.parametrize(
     "typed",
-    ["1x3x9x9", "1,3,9,9", "(1, 3, 9, 9)", "[1,3,9,9,]", "1X3×9*9", " 1 3 9 9 ", "input=1x3x9x9:f32",
-     "torch.Size([1, 3, 9, 9])", "input = 1 x 3 x 9 x 9 : torch.float", "'1x3x9x9:Float32'"],
-)  # fmt: skip
+    [
+        "1x3x9x9",
+        "1,3,9,9",
+        "(1, 3, 9, 9)",
+        "[1,3,9,9,]",
+        "1X3×9*9",
+        " 1 3 9 9 ",
+        "input=1x3x9x9:f32",
+        "torch.Size([1, 3, 9, 9])",
+        "input = 1 x 3 x 9 x 9 : torch.float",
+        "'1x3x9x9:Float32'",
+    ],
+)
 def test_shapes_as_people_type_them(typed):
     (value,) = modinspect.trace(nn.Conv2d(3, 1, 3), input=typed).calls[0].inputs
     assert (value.shape, value.dtype) == ((1, 3, 9, 9), "float32")

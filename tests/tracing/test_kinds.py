@@ -79,9 +79,8 @@ def test_an_error_inside_torchscript_marks_its_call():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Linear(5, 1))))
     report = modinspect.trace(model, features())
     assert [call.fqn for call in report.calls if call.error] == ["0.1"]
-    assert report.error == (
-        "Sequential.0.1 failed: RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x4 and 5x1)"
-    )
+    cause = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x4 and 5x1)"
+    assert report.error == f"Sequential.0.1 failed: {cause}"
 
 
 def test_a_live_scripted_module_keeps_its_state():
@@ -104,6 +103,18 @@ def test_an_instance_of_a_script_class_is_passed_over():
     assert report.backward == (0, 1)
 
 
+def test_lint_on_forms_whose_mode_is_not_a_plain_flag():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    modinspect.assert_clean(torch.jit.script(model), torch.ones(1, 4))
+    modinspect.assert_clean(torch.jit.freeze(torch.jit.script(model.eval())), features())
+
+
+def test_an_exported_module_has_no_guard_among_its_calls():
+    module = torch.export.export(tracking.Twice(), (features(),)).module()
+    report = modinspect.trace(module, features())
+    assert ([call.fqn for call in report.calls], report.uncalled) == (["", "fc", "fc"], ())
+
+
 def test_a_scripted_recurrent_layer_as_the_root():
     report = modinspect.trace(torch.jit.script(nn.LSTM(4, 6)))
     assert (report.error, report.backward) == (None, (0,))
@@ -120,6 +131,7 @@ def test_cond_and_while_loop_show_what_ran(value, taken):
     report = modinspect.trace(Chooses(), torch.full((2, 4), value))
     assert [call.fqn for call in report.calls] == ["", taken, "b", "b"]
     assert {row.name[0] for row in report.tensors if row.has_grad} == {taken, "b"}
+    modinspect.assert_clean(Chooses(), torch.full((2, 4), value))
 
 
 def test_a_frozen_module_says_what_it_cannot_show(tmp_path):

@@ -1,4 +1,5 @@
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ class Restless(nn.Module):
         self.fc.weight.data.mul_(0.5)
         self.fc.bias.data = self.fc.bias.data + 1
         self.fc.register_forward_hook(lambda *_: None)
+        self.fc.weight.register_hook(lambda grad: None)
         return self.fc(self.drop(self.norm(x + self.table(torch.tensor([0, 1])))))
 
 
@@ -34,7 +36,9 @@ def state_of(model):
     tensors = model.state_dict(keep_vars=True)
     return {
         "values": {name: tensor.tolist() for name, tensor in tensors.items()},
-        "objects": [(id(t), t.data_ptr(), id(t.grad)) for t in tensors.values()],
+        "objects": [
+            (id(t), t.data_ptr(), id(t.grad), bool(t._backward_hooks)) for t in tensors.values()
+        ],
         "gradients": [t.grad.tolist() for t in tensors.values() if t.grad is not None],
         "modules": [(m.training, sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()],
         "plain": (model.plain.tolist(), model.runs, list(model.history)),
@@ -69,6 +73,12 @@ def test_a_module_that_is_held_and_not_registered(fake):
     assert norm.weight is weight and weight.grad is None and norm.num_batches_tracked == 0
 
 
+def test_a_buffer_of_one_strided_element():
+    model = nn.Linear(4, 4)
+    model.register_buffer("place", torch.arange(10).view(1, 10)[:, 3])
+    assert modinspect.trace(model, torch.ones(2, 4)).error is None
+
+
 def test_a_large_table_with_max_norm():
     model = nn.Embedding(50_000, 100, max_norm=0.1)
     before = model.weight.clone()
@@ -76,15 +86,51 @@ def test_a_large_table_with_max_norm():
     assert torch.equal(model.weight, before)
 
 
-def test_a_write_to_a_weight_too_large_to_copy_is_reported():
-    class Clips(nn.Linear):
+def test_a_large_codebook_updated_through_data():
+    class Quantizer(nn.Linear):
         def forward(self, x):
-            with torch.no_grad():
-                self.weight.clamp_(-0.01, 0.01)
+            self.weight.data.mul_(0.9)
             return super().forward(x)
 
-    report = modinspect.trace(Clips(2500, 2000), torch.ones(1, 2500))
+    model = Quantizer(2500, 2000)
+    before = model.weight.clone()
+    assert modinspect.trace(model, torch.ones(1, 2500)).notes == ()
+    assert torch.equal(model.weight, before)
+
+
+@pytest.mark.parametrize("reach", [lambda w: w.data, lambda w: w.detach()])
+def test_an_unforeseen_write_to_a_large_weight_is_reported(reach):
+    model = nn.Linear(2500, 2000)
+    model.register_forward_pre_hook(lambda module, _: (reach(module.weight).mul_(0.9), None)[1])
+    report = modinspect.trace(model, torch.ones(1, 2500))
     assert report.notes == ("The model wrote to weight, which stays changed.",)
+
+
+def test_state_inside_containers_objects_and_inputs():
+    class Cache:
+        def __init__(self):
+            self.keys, self.count = [], torch.zeros(1)
+
+    class Remembers(nn.Linear):
+        def forward(self, x, given):
+            for cache in (self.cache, given):
+                cache.keys.append(x)
+                cache.count += 1
+            self.history["loss"].append(torch.rand(1, generator=self.generator))
+            self.counts["runs"] += 1
+            self.array += 1
+            self.observed.resize_(3).fill_(1)
+            return super().forward(x)
+
+    model, given = Remembers(4, 4), Cache()
+    model.cache, model.history, model.counts = Cache(), {"loss": []}, Counter(runs=1)
+    model.array, model.generator = np.zeros(2), torch.Generator().manual_seed(1)
+    model.register_buffer("observed", torch.zeros(0))
+    state = model.generator.get_state()
+    assert modinspect.trace(model, (torch.ones(2, 4), given)).error is None
+    assert [(cache.keys, cache.count) for cache in (model.cache, given)] == [([], 0)] * 2
+    assert (model.history, model.counts, model.observed.shape) == ({"loss": []}, {"runs": 1}, (0,))
+    assert not model.array.any() and torch.equal(model.generator.get_state(), state)
 
 
 def test_an_optimizer_in_a_gradient_hook_does_not_step():

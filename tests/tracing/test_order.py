@@ -1,5 +1,5 @@
 import threading
-from collections import namedtuple
+from collections import deque, namedtuple
 from types import SimpleNamespace
 
 import pytest
@@ -33,6 +33,18 @@ class Applies(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
+
+
+class Slotted:
+    __slots__ = "held"
+
+
+class Touchy(Slotted):
+    def __init__(self, held):
+        self.held = held
+
+    def __getattr__(self, name):
+        raise KeyError(name)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -82,6 +94,8 @@ def test_keyword_inputs_are_recorded_by_name():
         (lambda y: y.to_sparse(), [((2, 4), "float32")]),
         (lambda y: y.to_sparse_csr(), [((2, 4), "float32")]),
         (lambda y: SimpleNamespace(y=y), [((2, 4), "float32")]),
+        (lambda y: deque([y]), [((2, 4), "float32")]),
+        (lambda y: Touchy(y), [((2, 4), "float32")]),
         (lambda y: SimpleNamespace(inner=SimpleNamespace(y=[y])), []),
         (lambda y: torch.distributions.Normal(y, 1.0), [((2, 4), "float32")] * 2),
         (
@@ -190,6 +204,30 @@ def test_the_fused_attention_path_does_not_hide_children(scripted):
     assert {"self_attn", "linear1", "norm2"} < set(forward(report))
     assert report.backward == ()
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_root_with_a_call_method_of_its_own():
+    class Direct(tracking.Twice):
+        def __call__(self, x):
+            return self.forward(x)
+
+    class Wrapping(tracking.Twice):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    for model in (Direct(), Wrapping()):
+        assert [call.parent for call in modinspect.trace(model, features()).calls] == [None, 0, 0]
+
+
+def test_totals_have_a_layer_built_in_forward_and_not_a_filled_cache():
+    def run(m, x):
+        m.late, m.cache = linear(), x.detach()
+        return m.late(x)
+
+    model = Applies(run)
+    model.register_buffer("cache", torch.zeros(1))
+    report = modinspect.trace(model, features())
+    assert (forward(report), report.totals.unique, report.totals.buffers) == (["", "late"], 20, 1)
 
 
 def test_another_method_is_the_root_call():

@@ -51,6 +51,14 @@ def test_parents_at_every_autograd_node_equal_the_oracle(case):
     assert seen and all(ours == theirs for ours, theirs in seen)
 
 
+def test_parents_in_a_hook_on_a_parameter():
+    model, seen = tracking.Mod(), []
+    model.a.fc.register_hook(lambda grad: seen.append(tracker.parents))
+    with modinspect.ModuleTracker() as tracker:
+        model({"x": features()})["x"].sum().backward()
+    assert seen == [{"Global", "Mod", "Mod.a"}]
+
+
 def test_two_models_each_have_their_own_root():
     seen, model, loss = [], nn.Sequential(nn.Linear(4, 4)), nn.MSELoss()
     loss.register_forward_pre_hook(lambda *_: seen.append(tracker.parents))

@@ -5,27 +5,31 @@ the parameters that a branch closes over.
 """
 
 from collections.abc import Callable
-from functools import cache
-from types import FunctionType
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from modinspect.runtime.source import names_in_methods
 from modinspect.runtime.tree import Tree
 
 
 def is_used(tree: Tree) -> bool:
     """By the names in the classes' code, since the mode slows every operator."""
-    return any(map(_names_control_flow, {type(module) for module in tree.modules}))
+    classes = {type(module) for module in tree.modules}
+    methods = (names for cls in classes for names in names_in_methods(cls).values())
+    return any("cond" in names or "while_loop" in names for names in methods)
 
 
 class AsPython(TorchFunctionMode):
+    chose = False  # whether a `cond` has left a branch out
+
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         plain = _PLAIN.get(type(function).__name__)
         if plain is None:
             return function(*args, **(kwargs or {}))
+        self.chose |= plain is _cond
         with self:  # a branch may hold more of them
             return plain(*args)
 
@@ -41,12 +45,3 @@ def _while_loop(condition: Any, body: Any, carried: Any, fixed: Any) -> Any:
 
 
 _PLAIN: dict[str, Callable[..., Any]] = {"CondOp": _cond, "WhileLoopOp": _while_loop}
-
-
-def _find_control_flow(cls: type) -> bool:
-    own = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
-    methods = (f for base in own for f in vars(base).values() if isinstance(f, FunctionType))
-    return any(not {"cond", "while_loop"}.isdisjoint(f.__code__.co_names) for f in methods)
-
-
-_names_control_flow: Callable[[type], bool] = cache(_find_control_flow)

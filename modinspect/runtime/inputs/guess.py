@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
 from modinspect.options import Options
+from modinspect.runtime import fake
 from modinspect.runtime.inputs import Inputs, configs
 from modinspect.runtime.inputs.layers import BATCH, FALLBACKS, Layers
 from modinspect.runtime.inputs.search import Attempt, Search, Specs
@@ -22,8 +23,10 @@ from modinspect.runtime.nested import all_tensors, dtype_name, shape_of
 from modinspect.runtime.step import Step
 from modinspect.runtime.tree import Tree, unwrap
 
-_PLAIN_VALUES = {"int": 1, "float": 1.0, "bool": False}
-_ONE_A_SAMPLE = re.compile(r"^(t|times?|timesteps?|labels?|y|targets?|class_labels)$")
+_PLAIN_VALUES: dict[str, object] = {"int": 1, "float": 1.0, "bool": False}
+_ONE_A_SAMPLE = re.compile(r"^(t|times?|timesteps?|labels?|y|targets?|class_labels|offsets)$")
+_REAL_NUMBERS = re.compile(r"^z$|noise|latent|image|img|pixel|feat|cont")
+_STATE = re.compile(r"^(h|h0|hx|hidden|hidden_state|state)$")
 _TRIES_SHOWN = 6
 
 
@@ -53,10 +56,17 @@ class Guesser:
         self._plain = {
             a.name: _PLAIN_VALUES[a.kind] for a in self._unset if a.kind in _PLAIN_VALUES
         }
+        if self._layers.is_recurrent and not isinstance(self._root, torch.jit.ScriptModule):
+            # A recurrent layer makes its own first state.
+            self._plain |= {a.name: None for a in self._unset[1:] if _STATE.search(a.name)}
         self._notes: tuple[str, ...] = ()
 
     def inputs(self) -> Inputs:
-        if odd := [argument.name for argument in self._unset if argument.kind == "other"]:
+        if odd := [
+            argument.name
+            for argument in self._unset
+            if argument.kind == "other" and argument.name not in self._plain
+        ]:
             raise InspectError(
                 f"Cannot guess {', '.join(odd)} for {self._signature.text}.\n"
                 "Pass it with --value NAME=VALUE or --input-file, or name a function that "
@@ -74,7 +84,7 @@ class Guesser:
         if guessed or any(spec.dtype is None for spec in self._given.values()):
             best = search.best(starts)
             specs = best.specs
-            advice = self._advice(best, search.tried) if best.error and guessed else None
+            advice = self._advice(best, search.tried) if guessed and best.blames_inputs else None
         inputs = self._make(specs)
         if not guessed and not self._plain:
             return replace(inputs, synthetic=bool(specs), notes=self._notes)
@@ -92,7 +102,7 @@ class Guesser:
     def _starts(self) -> list[Specs]:
         """Sets of specs to begin from, the likeliest first."""
         templates = [*self._layers.first_inputs(), *FALLBACKS]
-        needed = [a.name for a in self._unset if a.kind in ("tensor", "tensors")]
+        needed = [argument.name for argument in self._unset if argument.name not in self._plain]
         has_tensor = bool(self._given or all_tensors(self._fixed))
         first = next(iter(self._signature.arguments), None)
         first_name = first.name if first else "0"
@@ -109,7 +119,7 @@ class Guesser:
             if specs.keys() >= set(needed) or not has_tensor:
                 starts.append(self._around_given(specs, next(iter(described))))
         for template in templates if not starts or needed else ():
-            specs = {name: _by_name(name, template, name == needed[0]) for name in needed}
+            specs = {name: _by_name(name, template, name == first_name) for name in needed}
             starts.append(self._around_given(specs, template))
         return list(dict.fromkeys(starts))
 
@@ -118,10 +128,13 @@ class Guesser:
         specs: list[Spec] = []
         for name, spec in self._given.items():
             fits = len(spec.shape) <= len(template.shape) and not specs
-            whole = WHOLE_NUMBERS.search(name) or (fits and template.dtype == "int64")
+            whole = WHOLE_NUMBERS.search(name) or (
+                fits and template.dtype == "int64" and not _REAL_NUMBERS.search(name)
+            )
             specs.append(replace(spec, dtype=spec.dtype or ("int64" if whole else None)))
         shapes = [spec.shape for spec in specs] + [t.shape for t in all_tensors(self._fixed)]
-        batch = next((shape[0] for shape in shapes if shape), None)
+        axis = 0 if self._layers.is_batch_first or configs.described_model(self._root) else 1
+        batch = next((shape[axis if len(shape) > 1 else 0] for shape in shapes if shape), None)
         for name, spec in guessed.items():
             if name not in self._given and name not in self._fixed:
                 follows = batch is not None and spec.shape[:1] == (BATCH,)
@@ -150,6 +163,7 @@ class Guesser:
         return Attempt(
             specs=specs,
             error=step.error and (frame.error if frame else step.error),
+            needs_values=step.fake_mode is not None and fake.needs_values(step.exception),
             calls=len(step.recorder.frames),
             failing_module=next(modules, None),
             failing_shapes=tuple(value.shape for value in frame.inputs) if frame else (),
@@ -159,7 +173,10 @@ class Guesser:
     def _as_options(self, specs: Specs) -> str:
         first = next(iter(self._signature.positional()), "0")
         words = []
+        takes_ids = self._layers.fewest_rows() is not None
         for spec in specs:
+            if takes_ids and spec.dtype is None:
+                spec = replace(spec, dtype=self._float)  # or it would be read back as ids
             unnamed = str(spec.name).isdigit() or (len(specs) == 1 and spec.name == first)
             words.append(f"--input {replace(spec, name=None) if unnamed else spec}")
         return " ".join(words + [f"--value {name}={value}" for name, value in self._plain.items()])
@@ -172,6 +189,9 @@ class Guesser:
         if len(tried) > _TRIES_SHOWN:
             lines.append(f"  and {len(tried) - _TRIES_SHOWN} more")
         lines.append(f"Edit this to fit: {self._as_options(best.specs)}")
+        lines.append("For a dict or real values, use --input-file or a function (model, inputs).")
+        if "training" in str(best.error):
+            lines.append("If it needs targets only to train, add --mode eval.")
         return "\n".join(lines)
 
 
@@ -183,10 +203,12 @@ def safe_ids(root: nn.Module) -> range:
 def _by_name(name: str, template: Spec, leading: bool) -> Spec:
     """The first argument takes what the layer asks for. The name of a later one may say more."""
     batch = template.shape[1 if template.stretch == (0,) else 0]
+    if _REAL_NUMBERS.search(name) and template.dtype == "int64":
+        return Spec(name, template.shape)
     if leading:
         return template
     if LENGTHS.search(name) or _ONE_A_SAMPLE.search(name):
-        return Spec(name, (batch,), "int64")
+        return Spec(name, (batch,), None if name in ("t", "time") else "int64")
     if MASK.search(name):
         return Spec(name, template.shape[:2], "bool")
     return template

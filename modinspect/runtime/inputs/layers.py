@@ -29,6 +29,8 @@ class Layers:
         self._modules = tree.modules
         sequential = (m for m in tree.modules if _kinds(m) & (_RECURRENT | _ATTENTION))
         self._over_time = next(sequential, None)
+        self.is_recurrent = any(_kinds(module) & _RECURRENT for module in tree.modules)
+        self.is_batch_first = getattr(self._over_time, "batch_first", True)
         sizes = (t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
         self._large = sum(sizes) > _LARGE_MODEL
 
@@ -75,7 +77,7 @@ class Layers:
     def _features(self, width: int) -> Spec:
         if self._over_time is None:
             return Spec(None, (BATCH, width))
-        if getattr(self._over_time, "batch_first", True):
+        if self.is_batch_first:
             return Spec(None, (BATCH, LENGTH, width), None, (1,))
         return Spec(None, (LENGTH, BATCH, width), None, (0,))
 

@@ -11,6 +11,7 @@ from modinspect.runtime.inputs.specs import Spec
 
 # Pooling rounds down, so several sizes may fit. People mean one of these.
 _USUAL_SIDES = (8, 16, 28, 32, 48, 64, 84, 96, 112, 128, 160, 192, 224, 256, 299, 384, 512)
+_FRAMES = 4
 _LARGEST_INPUT = 1 << 23
 
 _WIDTHS = (
@@ -49,7 +50,7 @@ class Reshaper:
 
     def other_shapes(self, spec: Spec, error: str) -> Iterator[Spec]:
         got, wanted = _sizes_at_odds(error)
-        candidates = [*_swapped(spec, got, wanted, error)]
+        candidates = [*_rearranged(spec, error), *_swapped(spec, got, wanted, error)]
         if spec.stretch and (got or re.search(_TOO_SMALL, error)):
             candidates += self._resized(spec, wanted / got if got else 2 ** len(spec.stretch))
         if spec.stretch and re.search(_PAST_A_TABLE, error):
@@ -62,6 +63,8 @@ class Reshaper:
                 candidates.append(_with_last(spec, spec.shape[-1] + (wanted - got) // share))
             if spec.shape[-1] * wanted % got == 0:
                 candidates.append(_with_last(spec, spec.shape[-1] * wanted // got))
+        if got and spec.dtype == "int64" and len(spec.shape) == 2:
+            candidates.append(Spec(spec.name, spec.shape[:1], spec.dtype))  # one id a sample
         if not got and re.search(_WRONG_RANK, error):
             candidates += _other_ranks(spec)
         for candidate in candidates:
@@ -92,6 +95,19 @@ def _sizes_at_odds(error: str) -> tuple[int, int]:
         sizes = [int(size) for size in re.findall(r"-?\d+", match[1])]
         return int(match[2]), prod(BATCH if size == -1 else size for size in sizes)
     return 0, 0
+
+
+def _rearranged(spec: Spec, error: str) -> Iterator[Spec]:
+    """An image that the model takes with its channels last, or as the frames of a video."""
+    batch, *rest = spec.shape or (BATCH,)
+    if not rest or spec.stretch != tuple(range(2, len(spec.shape))) or not spec.stretch:
+        return
+    if f"to have {rest[0]} channels" in error:
+        shape = (batch, *rest[1:], rest[0])
+        yield replace(spec, shape=shape, stretch=tuple(axis - 1 for axis in spec.stretch))
+    if re.search(rf"[Ee]xpected {len(spec.shape) + 1}\b.*(got|found) {len(spec.shape)}\b", error):
+        shape = (batch, _FRAMES, *rest)
+        yield replace(spec, shape=shape, stretch=tuple(axis + 1 for axis in spec.stretch))
 
 
 def _swapped(spec: Spec, got: int, wanted: int, error: str) -> Iterator[Spec]:

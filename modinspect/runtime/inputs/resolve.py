@@ -20,6 +20,8 @@ from modinspect.runtime.loading import Loaded
 from modinspect.runtime.nested import all_tensors, dtype_name, map_tensors
 from modinspect.runtime.tree import Tree, unwrap
 
+_BATCH_NAMES = ("batch", "data", "sample", "inputs", "features")
+
 
 def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None) -> Inputs:
     """`given` is what a Python caller passed, which is used as it is."""
@@ -69,7 +71,8 @@ def _with_values(held: Inputs, signature: Signature, ids: range, seed: int) -> I
     specs = [Spec(name, tuple(t.shape), dtype_name(t.dtype)) for name, t in hollow.values()]
     filled = dict(zip(hollow, make_tensors(specs, ids, seed, fake=False), strict=True))
     args, kwargs = map_tensors(lambda tensor: filled[id(tensor)], (held.args, held.kwargs))
-    return Inputs(args=args, kwargs=kwargs, synthetic=True)
+    advice = "Only the shapes of the inputs were stored. For real values, use --input-file."
+    return Inputs(args=args, kwargs=kwargs, synthetic=True, advice=advice)
 
 
 def _from_file(inputs: Inputs, signature: Signature) -> Inputs:
@@ -78,7 +81,8 @@ def _from_file(inputs: Inputs, signature: Signature) -> Inputs:
     required = [argument for argument in signature.arguments if argument.required]
     if inputs.kwargs and not inputs.args and names.isdisjoint(inputs.kwargs) and len(required) == 1:
         (only, *others) = inputs.kwargs.values()
-        return Inputs(args=(inputs.kwargs if others or not isinstance(only, Tensor) else only,))
+        as_batch = others or not isinstance(only, Tensor) or required[0].name in _BATCH_NAMES
+        return Inputs(args=(inputs.kwargs if as_batch or required[0].kind == "other" else only,))
     return inputs
 
 

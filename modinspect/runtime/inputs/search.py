@@ -25,6 +25,11 @@ class Attempt(Struct, frozen=True, kw_only=True):
     failing_module: Any = None
     failing_shapes: tuple[tuple[int | None, ...], ...] = ()
     output_shape: tuple[int | None, ...] | None = None
+    needs_values: bool = False  # it failed under --fake, as it would with any input
+
+    @property
+    def blames_inputs(self) -> bool:
+        return self.error is not None and not self.needs_values
 
 
 class Search:
@@ -52,7 +57,7 @@ class Search:
             attempt = self._run(specs)
             self.tried.append(attempt)
             error = attempt.error or _scrambled_batch(attempt, self._given)
-            if error is None:
+            if error is None or attempt.needs_values:
                 return attempt
             stalls = 0 if attempt.calls > calls_before else stalls + 1
             rank = 1 if stalls > _PATIENCE else -attempt.calls

@@ -57,6 +57,6 @@ def _dtype(typed: str, text: str) -> str:
     dtype = vars(torch).get(word)
     if not isinstance(dtype, torch.dtype):
         raise InspectError(
-            f"--input {text}: {typed.strip()!r} is not a dtype. Try float32, bfloat16, int64 or bool."
+            f"--input {text}: {typed.strip()!r} is not a dtype. Try float32, int64 or bool."
         )
     return dtype_name(dtype)

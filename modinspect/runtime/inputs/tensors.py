@@ -49,7 +49,7 @@ def _values(
         return torch.ones(shape)
     if LENGTHS.search(name) and len(first.shape) > 1:
         return torch.full(shape, first.shape[first.stretch[0] if first.stretch else 1])
-    if "position" in name and shape:
+    if ("position" in name or name == "offsets") and shape:
         return torch.arange(shape[-1]).expand(shape).contiguous()
     if re.search(r"token_type|segment", name):
         return torch.zeros(shape)

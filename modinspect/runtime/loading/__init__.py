@@ -9,7 +9,6 @@ from torch import nn
 from modinspect.errors import InspectError
 from modinspect.options import Options
 from modinspect.progress import progress
-from modinspect.runtime import private
 from modinspect.runtime.loading import hub
 from modinspect.runtime.loading.code import load_code
 from modinspect.runtime.loading.files import load_file
@@ -24,8 +23,7 @@ def load(target: Any, options: Options) -> Loaded:
     """`target` is what the command line takes, a path, a module or an exported program."""
     device = parse_device(options.device, available=not options.fake) if options.device else None
     if isinstance(target, nn.Module):
-        traced = isinstance(target, private.TracedModule)
-        return _live(Loaded(module=target, format="module", fixed_mode=traced), device, options)
+        return _live(Loaded.of(target, "module"), device, options)
     if type(target).__name__ == "ExportedProgram":
         from modinspect.runtime.loading.exported import from_program
 
@@ -34,8 +32,8 @@ def load(target: Any, options: Options) -> Loaded:
         raise InspectError(f"Expected a torch.nn.Module or a target, got {type(target).__name__}.")
 
     parsed = parse_target(str(target))
-    if options.model and isinstance(parsed, Code):
-        raise InspectError(f"--model is for a file of weights, and {target} is not one.")
+    if (options.model or options.key) and isinstance(parsed, Code):
+        raise InspectError(f"--model and --key are for a file of weights, and {target} is code.")
     if isinstance(parsed, Hub):
         parsed = hub.download(parsed.repo, options)
     with seeded(options.seed), torch.inference_mode(False), progress(f"Loading {target}"):

@@ -48,7 +48,7 @@ def load_code(code: Code, options: Options) -> Loaded:
 
         loaded = from_program(model)
     elif isinstance(model, nn.Module):
-        loaded = Loaded(module=model, format="code")
+        loaded = Loaded.of(model, "code")
     else:
         raise InspectError(
             f"{spec} gave {type(built).__name__}, not a torch.nn.Module or (module, inputs)."
@@ -121,7 +121,8 @@ def attribute(module: ModuleType, code: Code) -> Any:
     for part in code.name.split("."):
         if not hasattr(found, part):
             models = [name for name, value in vars(module).items() if _is_own(value, module)]
-            close = difflib.get_close_matches(part, dir(found), n=1) or models[:8]
+            alike = [name for name in dir(found) if name.lower() == part.lower()]
+            close = alike or difflib.get_close_matches(part, dir(found), n=1) or models[:8]
             hint = f" Did you mean {' or '.join(close)}?" if close else ""
             raise InspectError(f"{code.source} has no {code.name}.{hint}")
         found = getattr(found, part)

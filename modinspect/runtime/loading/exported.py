@@ -44,6 +44,9 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
         ) from error
     finally:
         log.disabled = was_disabled
+    for entry in stored.entries:
+        if entry.kind == "parameter" and entry.trainable is False:
+            program.state_dict[entry.name].requires_grad_(False)  # torch 2.9 forgets it
     return replace(from_program(program), stored=stored)
 
 

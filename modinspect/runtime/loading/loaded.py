@@ -1,7 +1,7 @@
 """A live model, with what was learnt while loading it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from msgspec import Struct
@@ -35,6 +35,14 @@ class Loaded(Struct, frozen=True, kw_only=True):
     through_wrappers: bool = False  # call DDP itself, with its collectives, not the model in it
     notes: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, module: nn.Module, format: str) -> Self:
+        if not private.is_initialised(module):
+            raise InspectError(f"{type(module).__name__} never called super().__init__().")
+        frozen = not hasattr(module, "training")
+        traced = isinstance(module, private.TracedModule)
+        return cls(module=module, format=format, fixed_mode=frozen or traced)
+
     def inventory(self, tree: Tree | None = None, *, gradients: bool = False) -> Inventory:
         tree = tree or Tree(self.module)
         stored = self.stored
@@ -62,6 +70,8 @@ class Loaded(Struct, frozen=True, kw_only=True):
                 raise InspectError(f"{type_name(root)} has no method {name}. {choice}")
         elif not callable(getattr(root, name, None)):
             raise InspectError(f"{type_name(root)} has no method {name}.")
+        elif getattr(getattr(root, name), "__func__", None) is nn.Module.forward:
+            raise InspectError(f"{type_name(root)} has no forward. Name a method with --method.")
         if name == "forward":
             return self.module if self.through_wrappers else root
         return getattr(root, name)  # type: ignore[no-any-return]

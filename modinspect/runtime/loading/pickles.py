@@ -36,7 +36,7 @@ def load_module(path: Path, stored: Inventory, options: Options) -> Loaded:
         search_folder(Path.cwd())
         search_folder(path.resolve().parent)
     else:
-        _refuse_unknown(path, stored, policy)
+        _refuse_unknown(path, stored, policy, options)
     found = _load(path, str(path), policy, options.trust, "meta" if options.fake else "cpu")
     for key in stored.section_path:
         found = found[key] if hasattr(found, "__getitem__") else getattr(found, str(key))
@@ -52,14 +52,16 @@ def load_data(
     return _load(source, label, Policy(), trust, device)
 
 
-def _refuse_unknown(path: Path, stored: Inventory, policy: Policy) -> None:
+def _refuse_unknown(path: Path, stored: Inventory, policy: Policy, options: Options) -> None:
     try:
         refused = policy.refused(stored.pickle_globals)
     except ImportError as error:
         raise InspectError(f"{path} needs {error.name}, which is not installed.") from error
     if not refused:
         return
-    command = f"modinspect trace {shlex.quote(str(path))}"
+    command = shlex.join(
+        ["modinspect", "trace", str(path), *(f"--import={i}" for i in options.imports)]
+    )
     lines = [f"{path} was not loaded: that would run {some(refused, 12)}."]
     if stored.modules and not dangerous(refused) and not stored.holds_graph:
         lines.append(f"If those are your classes, say where they are: {command} --import FILE.py")

@@ -79,6 +79,8 @@ _REVIEWED = {
         for name in ("gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "mish", "sigmoid", "swish")
     ),
 }
+# With optimizers, what a training script commonly saves beside its own classes.
+_SETTINGS = ("argparse.Namespace", "types.SimpleNamespace")
 # A pickle reaches torch.relu, or a bound method, through getattr. Unchecked, that reaches anything.
 _GETATTR = "builtins.getattr"
 _SAFE_METHODS = ("_infer_parameters", "_lazy_load_hook")
@@ -106,6 +108,10 @@ class Policy:
         if any(_within(module, package) for package in _MODEL_PACKAGES):
             found = _lookup(module, name)
             if _is_model_part(found) and any(_within(found.__module__, p) for p in _MODEL_PACKAGES):
+                return found
+        if self._imports and (full in _SETTINGS or _within(module, "torch.optim")):
+            found = _lookup(module, name)
+            if inspect.isclass(found) and (full in _SETTINGS or hasattr(found, "state_dict")):
                 return found
         return self.imported(module, name)
 

@@ -9,14 +9,18 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from modinspect import formats
 from modinspect.errors import InspectError, describe
-from modinspect.fitting import likely_renames, without_wrappers
+from modinspect.fitting import enclosing_prefix, likely_renames, without_wrappers
 from modinspect.options import Options
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.runtime import distributed, private
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.pickles import load_data
+from modinspect.runtime.nested import dtype_name, shape_of
 from modinspect.runtime.tree import Tree, join, unwrap
+
+_OPTIONAL = "num_batches_tracked"  # older files lack it, and BatchNorm accepts that
 
 
 def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options) -> Loaded:
@@ -24,54 +28,109 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
 
     The values come from our own reader, so nothing in the file is unpickled.
     """
-    model = unwrap(loaded.module)
-    tree = Tree(model)
-    unsaved = {join(fqn, n) for fqn, module in tree.named for n in private.unsaved_buffers(module)}
-    wanted = {name: tensor for name, _, tensor in tree.tensors() if name not in unsaved}
-    keys, stripped = without_wrappers([e.name for e in stored.entries], wanted)
-    entries = {keys[e.name]: e for e in stored.entries if e.kind != "constant"}
+    slots = _Slots(unwrap(loaded.module))
+    if options.key is None and not slots.are_in(stored):
+        others = (section.key for section in stored.sections if section.tensors)
+        sections = (formats.read_inventory(path, key) for key in others if key != stored.section)
+        stored = next(filter(slots.are_in, sections), stored)
+    notes = [note for note in stored.notes if "--key" in note]
 
-    misshapen = tuple(
-        (name, entry.shape, tuple(wanted[name].shape))
-        for name, entry in entries.items()
-        if name in wanted and entry.shape is not None and _misfits(entry.shape, wanted[name])
-    )
-    refused = {name for name, _, _ in misshapen}
-    fitting = {name: entry for name, entry in entries.items() if name not in refused}
-    if options.fake or tree.cycles or any(t.is_meta for t in wanted.values()):
-        values: dict[str, Any] = {}
-        missing = [name for name in wanted if name not in entries]
-        unexpected = [name for name in entries if name not in wanted]
+    keys, stripped = without_wrappers([entry.name for entry in stored.entries], slots.saved)
+    entries = {keys[entry.name]: entry for entry in stored.entries if entry.kind != "constant"}
+    as_stored = None
+    if not slots.are_in(stored) and (prefix := enclosing_prefix(entries, slots.required)):
+        as_stored = slots.fit(entries, {}, *slots.compare(entries))
+        entries = {name.removeprefix(prefix): entry for name, entry in entries.items()}
+        notes.append(f"The model's weights were found under {prefix}* in the file.")
+
+    values: dict[str, Any] = {}
+    if options.fake or slots.unloadable:
+        missing, unexpected = slots.compare(entries)
     else:
+        fitting = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
         whole = _values(fitting, path, stored, options)
-        values = {name: distributed.shard_like(t, wanted.get(name)) for name, t in whole.items()}
-        missing, unexpected = _copy_into(model, values)
-
-    filled = {id(wanted[name]) for name in entries if name in wanted}
-    missing = [
-        name
-        for name in missing
-        if name in wanted and id(wanted[name]) not in filled and "num_batches_tracked" not in name
-    ]
-    unexpected = [name for name in unexpected if name in entries and not entries[name].alias_of]
-    mismatch = Mismatch(
-        missing=tuple(missing),
-        unexpected=tuple(name for name in unexpected if name not in unsaved),
-        ignored=tuple(name for name in unexpected if name in unsaved),
-        misshapen=misshapen,
-        renames=likely_renames(unexpected, missing),
-        conflicts=_conflicts(wanted, values),
-        stripped=stripped,
+        values = {
+            name: distributed.shard_like(t, slots.saved.get(name)) for name, t in whole.items()
+        }
+        missing, unexpected = _copy_into(slots.model, values)
+    mismatch = slots.fit(entries, values, missing, unexpected)
+    casts = (
+        (e.dtype, dtype_name(slots.saved[n].dtype)) for n, e in entries.items() if n in slots.saved
     )
-    notes = (*loaded.notes, *(note for note in stored.notes if "--key" in note))
-    return replace(loaded, format=stored.format, stored=stored, mismatch=mismatch, notes=notes)
+    notes += [
+        f"Weights stored as {a} are {b} in the model." for a, b in dict.fromkeys(casts) if a != b
+    ]
+    return replace(
+        loaded,
+        format=stored.format,
+        stored=stored,
+        mismatch=replace(mismatch, stripped=stripped, as_stored=as_stored),
+        notes=(*loaded.notes, *notes),
+    )
 
 
-def _misfits(shape: tuple[int, ...], tensor: Tensor) -> bool:
-    # Observers and lazy modules take their size from the file.
-    if is_lazy(tensor) or (tensor.numel() == 0 and not tensor.requires_grad):
-        return False
-    return shape != tuple(tensor.shape) and not (tensor.dim() == 0 and shape == (1,))
+class _Slots:
+    """The places that a model has for stored tensors."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tree = Tree(model)
+        self.model = model
+        self.unsaved = {join(fqn, n) for fqn, m in tree.named for n in private.unsaved_buffers(m)}
+        self.saved = {name: t for name, _, t in tree.tensors() if name not in self.unsaved}
+        self.unloadable = bool(tree.cycles) or any(t.is_meta for t in self.saved.values())
+        first_names = {id(tensor): name for name, tensor in reversed(self.saved.items())}
+        self.required = [name for name in first_names.values() if not name.endswith(_OPTIONAL)]
+
+    def are_in(self, stored: Inventory) -> bool:
+        keys, _ = without_wrappers([entry.name for entry in stored.entries], self.saved)
+        return set(keys.values()).issuperset(self.required)
+
+    def compare(self, entries: dict[str, Entry]) -> tuple[list[str], list[str]]:
+        """The missing names and the unexpected ones."""
+        missing = [name for name in self.saved if name not in entries]
+        return missing, [name for name in entries if name not in self.saved]
+
+    def misfits(self, name: str, entry: Entry) -> bool:
+        tensor = self.saved.get(name)
+        if tensor is None or entry.shape is None:
+            return False
+        # Observers and lazy modules take their size from the file.
+        if is_lazy(tensor) or (tensor.numel() == 0 and not tensor.requires_grad):
+            return False
+        return entry.shape != tuple(tensor.shape) and (tensor.dim(), entry.shape) != (0, (1,))
+
+    def fit(
+        self,
+        entries: dict[str, Entry],
+        values: dict[str, Any],
+        missing: list[str],
+        unexpected: list[str],
+    ) -> Mismatch:
+        filled = {id(self.saved[name]) for name in entries if name in self.saved}
+        empty = {
+            name: shape_of(self.saved[name])
+            for name in missing
+            if name in self.saved
+            and id(self.saved[name]) not in filled
+            and not name.endswith(_OPTIONAL)
+        }
+        spare = {
+            n: entries[n].shape for n in unexpected if n in entries and not entries[n].alias_of
+        }
+        return Mismatch(
+            missing=tuple(empty),
+            unexpected=tuple(name for name in spare if name not in self.unsaved),
+            ignored=tuple(name for name in spare if name in self.unsaved),
+            misshapen=tuple(
+                (name, entry.shape or (), tuple(self.saved[name].shape))
+                for name, entry in entries.items()
+                if self.misfits(name, entry)
+            ),
+            renames=likely_renames(
+                {n: s for n, s in spare.items() if not n.endswith(_OPTIONAL)}, empty
+            ),
+            conflicts=_conflicts(self.saved, values),
+        )
 
 
 def _values(

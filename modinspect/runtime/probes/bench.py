@@ -48,9 +48,7 @@ class Bench:
             seed=self.options.seed + number,
             backward=True,
         )
-        with Step(self.loaded, options) as step:
-            for norm in self.norms_in_eval:
-                norm.training = False
+        with Step(self.loaded, options, in_eval=self.norms_in_eval) as step:
             yield step
 
     def outputs(self, inputs: Inputs, number: int = 0) -> list[Tensor] | None:

@@ -16,6 +16,8 @@ _STEPS_IF_LARGE = 1, 6
 def gradients(bench: Bench, first: FirstStep) -> Gradients:
     if not first.has_outputs:
         raise Unanswered("forward returns no tensor to start a backward pass from")
+    if first.step.control_flow.chose:
+        raise Unanswered("torch.cond gives gradients to both its branches, and only one ran")
     by_route = {first.route: first.trained}
     chancy = first.flow.tosses or first.flow.choices or first.python_drew
     fewest, most = _STEPS_IF_LARGE if bench.is_large else _STEPS

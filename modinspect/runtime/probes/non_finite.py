@@ -9,13 +9,15 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.options import Mode
 from modinspect.report.observations import NonFinite
-from modinspect.runtime.distributed import on_any_rank
+from modinspect.runtime.distributed import on_any_rank, stand_ins
 from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.operators.private import view_base
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
 from modinspect.runtime.probes.bench import Bench, plain
 from modinspect.runtime.probes.dataflow import tensors_in
 from modinspect.runtime.recorder import Frame
+from modinspect.runtime.tree import Tree
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
 _FILLING = re.compile(
@@ -43,7 +45,7 @@ def is_finite(tensor: Tensor) -> bool:
 def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
     """Repeat a step that showed one, now looking at the result of every operator."""
     with bench.step(mode) as step:
-        tracer, prepared = _Tracer(), step.prepare(bench.inputs)
+        tracer, prepared = _Tracer(step.tree), step.prepare(bench.inputs)
         named = list(step.tree.tensors())
         for name, kind, tensor in named:
             tracer.start(tensor, name, may_be_mask=kind != "parameter" or not tensor.requires_grad)
@@ -73,11 +75,14 @@ def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
 
 
 class _Tracer:
-    def __init__(self) -> None:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._names: dict[int, str | None] = {}
         self._origins: WeakKeyDictionary[Any, _Origin] = WeakKeyDictionary()
         self.bad_weights: list[_Origin] = []
 
     def start(self, tensor: Tensor, name: str | None, *, may_be_mask: bool) -> None:
+        self._names.setdefault(id(tensor), name)
         if not is_finite(tensor):
             mask, fqn = may_be_mask and _is_mask(tensor), (name or "").rpartition(".")[0]
             origin = _Origin(_has_nan(tensor), mask, fqn, tensor=name)
@@ -98,6 +103,7 @@ class _Tracer:
             if is_finite(tensor):
                 continue
             inputs = [t for t in tensors_in((*args, *kwargs.values())) if not is_finite(t)]
+            self._start_gathered(inputs)
             # A plain attribute has no origin. If it is no mask, its first reader stands for it.
             masks = [_held(t) for t in inputs if t is not tensor and _is_mask(t)]
             # FSDP reads a gathered copy of a weight, which has none either.
@@ -109,6 +115,13 @@ class _Tracer:
                 mask = masked and bool(_FILLING.fullmatch(name))
                 cause = _Origin(nan, mask, frame.fqn if frame else "", name, phase == "backward")
             self._set(tensor, cause._replace(nan=nan))
+
+    def _start_gathered(self, inputs: list[Tensor]) -> None:
+        """Under FSDP, forward reads a gathered copy of each weight."""
+        sharded = stand_ins(self._tree)
+        for tensor in inputs if sharded else ():
+            if (own := sharded.get(id(tensor), sharded.get(id(view_base(tensor))))) is not None:
+                self.start(tensor, self._names.get(id(own)), may_be_mask=not own.requires_grad)
 
     def _set(self, tensor: Tensor, origin: _Origin) -> None:
         self._origins.update(dict.fromkeys(storages_of(tensor), origin))
