@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from modinspect.errors import InspectError
-from modinspect.inspection import trace_model
+from modinspect.jobs.inspection import trace_model
 from modinspect.options import Options
 from modinspect.report.model import LintReport, ParamsReport, TraceReport
 
 if TYPE_CHECKING:
-    from modinspect.linting import Linter
+    from modinspect.jobs.linting import Linter
     from modinspect.runtime.inputs import Inputs
 
 
@@ -31,7 +31,7 @@ def trace(
 
 def params(target: Any, *, load: bool = False, stats: bool = False, **options: Any) -> ParamsReport:
     """Every tensor of a model or a target. A file is read without torch, and nothing in it runs."""
-    from modinspect.listing import list_model
+    from modinspect.jobs.listing import list_model
 
     report = list_model(_target(target, options), _options(options), load=load, stats=stats)
     return ParamsReport(models=(report,))
@@ -66,7 +66,7 @@ def graph(
 
 
 def _linter(options: dict[str, Any]) -> Linter:
-    from modinspect.linting import Linter
+    from modinspect.jobs.linting import Linter
 
     return Linter(**{name: options.pop(name) for name in Linter.KEYWORDS if name in options})
 

@@ -22,7 +22,7 @@ def diff(
     ] = False,
 ) -> int:
     """List what changed. A file is read without torch, and nothing in it runs."""
-    from modinspect.diffing import diff_targets
+    from modinspect.jobs.diffing import diff_targets
 
     output.refuse_to_overwrite([(before, options), (after, options)])
     with collector_paused():

@@ -30,8 +30,8 @@ def graph(
     ] = None,
 ) -> int:
     """The model as one flat graph of operators, with the module that each came from."""
-    from modinspect.discovery import resolve_targets
-    from modinspect.inspection import report_each
+    from modinspect.jobs.discovery import resolve_targets
+    from modinspect.jobs.inspection import report_each
 
     code = None if transform is None else _pass_named(transform)
     targets = resolve_targets([target] if target else [], options)

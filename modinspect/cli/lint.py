@@ -36,8 +36,8 @@ def lint(
     ] = None,
 ) -> int:
     """Find faults: dead layers, cut ties, NaNs, unsafe pickles, drift from a baseline."""
-    from modinspect.discovery import resolve_targets
-    from modinspect.linting import Linter
+    from modinspect.jobs.discovery import resolve_targets
+    from modinspect.jobs.linting import Linter
 
     linter = Linter(
         static=static, select=select or (), ignore=ignore or (), fail_on=fail_on, baseline=baseline

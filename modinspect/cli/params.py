@@ -35,9 +35,9 @@ def params(
     ] = False,
 ) -> int:
     """List every tensor. A file is read without torch, and nothing in it runs."""
-    from modinspect.discovery import resolve_targets
-    from modinspect.inspection import report_each
-    from modinspect.listing import list_model
+    from modinspect.jobs.discovery import resolve_targets
+    from modinspect.jobs.inspection import report_each
+    from modinspect.jobs.listing import list_model
     from modinspect.report.model import ParamsReport
 
     order = sort and choose("--sort", sort, ["name", "size", "bytes"])

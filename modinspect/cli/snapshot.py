@@ -26,8 +26,8 @@ def snapshot(
 ) -> int:
     """Write a baseline to commit: tensors, ties, what is trainable, and call order."""
     from modinspect.baselines import snapshot_text
-    from modinspect.discovery import resolve_targets
-    from modinspect.snapshotting import take_snapshot
+    from modinspect.jobs.discovery import resolve_targets
+    from modinspect.jobs.snapshotting import take_snapshot
 
     targets = resolve_targets([target] if target else [], options)
     outputs = [output] if target or output.path else _to_baselines(targets, output)

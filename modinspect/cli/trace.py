@@ -20,8 +20,8 @@ def trace(
     ] = None,
 ) -> int:
     """Run a model: the call tree, forward and backward, then unique and shared tensors."""
-    from modinspect.discovery import resolve_targets
-    from modinspect.inspection import report_each, trace_model
+    from modinspect.jobs.discovery import resolve_targets
+    from modinspect.jobs.inspection import report_each, trace_model
     from modinspect.report.model import TraceReport
 
     options = replace(options, time=options.time or output.format == "perfetto")

@@ -8,25 +8,35 @@ from modinspect.report.printable import Printable
 
 # command -> format -> module. Imported on use, to keep start-up short.
 RENDERERS = {
-    "trace": {"text": "trace_text", "json": "json", "html": "html", "perfetto": "perfetto"},
+    "trace": {
+        "text": "terminal.trace_text",
+        "json": "json",
+        "html": "html",
+        "perfetto": "perfetto",
+    },
     "params": {
-        "text": "params_text",
+        "text": "terminal.params_text",
         "json": "json",
         "csv": "params_csv",
         "markdown": "params_markdown",
         "html": "html",
     },
     "lint": {
-        "text": "lint_text",
+        "text": "terminal.lint_text",
         "json": "json",
-        "github": "github",
-        "sarif": "sarif",
-        "junit": "junit",
-        "markdown": "lint_markdown",
+        "github": "ci.github",
+        "sarif": "ci.sarif",
+        "junit": "ci.junit",
+        "markdown": "ci.lint_markdown",
         "html": "html",
     },
-    "diff": {"text": "diff_text", "json": "json", "html": "html"},
-    "graph": {"text": "graph_text", "json": "json", "python": "graph_python", "dot": "graph_dot"},
+    "diff": {"text": "terminal.diff_text", "json": "json", "html": "html"},
+    "graph": {
+        "text": "terminal.graph_text",
+        "json": "json",
+        "python": "graph_python",
+        "dot": "graph_dot",
+    },
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from modinspect.render.style import Style
+from modinspect.render.terminal.style import Style
 from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
 from modinspect.report.model import ModelReport

@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from modinspect.discovery import resolve_targets
 from modinspect.errors import InspectError
+from modinspect.jobs.discovery import resolve_targets
 from modinspect.options import Options
 
 WEIGHTS = {"weight": torch.ones(2)}

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import modinspect
-from modinspect.runtime.distributed import private
+from modinspect.runtime.private import distributed as private
 from sample_models import distributed
 
 

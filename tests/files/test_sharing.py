@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import modinspect
 from modinspect.errors import InspectError
-from modinspect.listing import list_model
+from modinspect.jobs.listing import list_model
 from modinspect.options import Options
 from modinspect.report.inventory import Entry, View
 from modinspect.sharing import Census

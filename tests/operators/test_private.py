@@ -3,8 +3,8 @@
 import torch
 from torch import fx, nn
 
-from modinspect.runtime.graphs import private as graphs
-from modinspect.runtime.operators import private
+from modinspect.runtime.private import graphs
+from modinspect.runtime.private import operators as private
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ from modinspect.render.folding import Run
 from modinspect.render.hierarchy import Hierarchy
 from modinspect.render.measures import measures
 from modinspect.render.names import root_class
-from modinspect.render.page import facts
+from modinspect.render.terminal.page import facts
 from modinspect.report.changes import DiffReport
 from modinspect.report.cost import Phase
 from modinspect.report.findings import Finding, Skipped

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from modinspect.runtime.distributed import session
 from modinspect.runtime.distributed.hollow import build_hollow
-from modinspect.runtime.distributed.private import class_before_fsdp, is_dtensor, local_part
 from modinspect.runtime.distributed.shards import placed, shard_like, sharded_entry
+from modinspect.runtime.private.distributed import class_before_fsdp, is_dtensor, local_part
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from modinspect.runtime.distributed import private
 from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.private import distributed as private
 
 
 class Request(NamedTuple):

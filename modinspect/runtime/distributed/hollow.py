@@ -14,9 +14,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from modinspect.runtime.distributed import private
 from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.private import DispatchMode, FakeTensor, FakeTensorMode
+from modinspect.runtime.private import distributed as private
 
 Built = TypeVar("Built")
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from modinspect.errors import InspectError
 from modinspect.report.model import ModelReport
-from modinspect.runtime.distributed import collectives, private, session
+from modinspect.runtime.distributed import collectives, session
 from modinspect.runtime.distributed.merging import with_ranks
+from modinspect.runtime.private import distributed as private
 
 _NOT_SHARDED = (
     "Nothing is sharded, so every rank holds the whole model. "

@@ -14,8 +14,9 @@ from torch import Tensor
 from modinspect.dtypes import ITEMSIZE
 from modinspect.report.inventory import Entry, View
 from modinspect.report.ranks import Placement
-from modinspect.runtime.distributed import private, session
+from modinspect.runtime.distributed import session
 from modinspect.runtime.private import FakeTensor, outside_dispatch_modes, storage_id
+from modinspect.runtime.private import distributed as private
 
 
 def sharded_entry(entry: Entry, tensor: Any, chunks: Callable[[Tensor], Iterator[Any]]) -> Entry:

@@ -7,9 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from modinspect.errors import InspectError
-from modinspect.runtime.distributed import collectives, private, session, wrappers
+from modinspect.runtime.distributed import collectives, session, wrappers
 from modinspect.runtime.distributed.hollow import RealBookkeeping, is_hollow
 from modinspect.runtime.distributed.traffic import Traffic
+from modinspect.runtime.private import distributed as private
 
 if TYPE_CHECKING:
     from modinspect.runtime.step import Step

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from modinspect.report.calls import Call
 from modinspect.report.ranks import Collective
-from modinspect.runtime.distributed import private
 from modinspect.runtime.distributed.collectives import Request
 from modinspect.runtime.operators.watch import whose_work
+from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recorder import Frame, Recorder
 from modinspect.runtime.tree import unwrap
 

@@ -13,11 +13,11 @@ from modinspect.render import numbers
 from modinspect.report.inventory import Entry
 from modinspect.report.ranks import Issued, Trail
 from modinspect.runtime.autograd_graph import nodes_between
-from modinspect.runtime.distributed import private
 from modinspect.runtime.distributed.collectives import Request
 from modinspect.runtime.distributed.wrappers import stand_ins
 from modinspect.runtime.nested import all_tensors, dtype_name
 from modinspect.runtime.private import AccumulateGrad
+from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recorder import Frame
 from modinspect.runtime.tree import Tree, type_name
 

@@ -8,7 +8,7 @@ from weakref import WeakSet
 from torch import Tensor, nn
 
 from modinspect.errors import InspectError, describe
-from modinspect.runtime.distributed import private
+from modinspect.runtime.private import distributed as private
 from modinspect.runtime.tree import Tree
 
 _reduced: WeakSet[Any] = WeakSet()

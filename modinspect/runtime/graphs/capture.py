@@ -8,7 +8,6 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
 from modinspect.options import Options
-from modinspect.runtime.graphs import private
 from modinspect.runtime.graphs.assembly import Assembly
 from modinspect.runtime.graphs.recording import Recording
 from modinspect.runtime.graphs.remarks import remarks
@@ -16,6 +15,7 @@ from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.loading import Loaded, load
+from modinspect.runtime.private import graphs as private
 from modinspect.runtime.step import Step
 from modinspect.runtime.tracing import misfit
 from modinspect.runtime.tree import Tree

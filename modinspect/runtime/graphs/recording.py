@@ -8,11 +8,11 @@ from torch import Tensor, fx, nn
 
 from modinspect.errors import InspectError, describe
 from modinspect.report.cost import Phase
-from modinspect.runtime.graphs import private
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.nested import all_tensors
 from modinspect.runtime.operators.recomputing import Claim, Recomputing
 from modinspect.runtime.operators.watch import Owners
+from modinspect.runtime.private import graphs as private
 from modinspect.runtime.private import in_backward
 from modinspect.runtime.recorder import Frame
 from modinspect.runtime.step import Step

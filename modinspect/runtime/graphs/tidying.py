@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from modinspect.runtime.graphs.recording import Origin
 from modinspect.runtime.graphs.tags import tags_of
-from modinspect.runtime.operators.private import schema
+from modinspect.runtime.private.operators import schema
 
 _DETACH = torch.ops.aten.detach.default
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from torch import fx
 
 from modinspect.report.graph import Edit
-from modinspect.runtime.graphs import private
 from modinspect.runtime.graphs.comparison import compare, sketch
 from modinspect.runtime.graphs.tags import fqn_of, tags_of
+from modinspect.runtime.private import graphs as private
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modinspect.runtime.operators import private
 from modinspect.runtime.operators.watch import Args, Kwargs, operator_name
+from modinspect.runtime.private import operators as private
 
 Formula = Callable[..., int]
 _FORMULAS: dict[str, Formula] = {}

@@ -8,8 +8,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from modinspect.runtime import private
 from modinspect.runtime.nested import named_tensors
-from modinspect.runtime.operators.private import view_base
 from modinspect.runtime.operators.storages import storages_of
+from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.recorder import Frame, Recorder
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from torch import is_grad_enabled
 
 from modinspect.report.cost import Phase
-from modinspect.runtime.operators import private
 from modinspect.runtime.private import (
     AccumulateGrad,
     DispatchMode,
@@ -16,6 +15,7 @@ from modinspect.runtime.private import (
     graph_task_id,
     running_node,
 )
+from modinspect.runtime.private import operators as private
 from modinspect.runtime.recorder import Frame, Recorder
 
 Args = tuple[Any, ...]

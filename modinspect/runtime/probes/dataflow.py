@@ -14,9 +14,9 @@ from torch.autograd.function import FunctionCtx
 
 from modinspect.report.observations import Cause
 from modinspect.runtime.nested import all_tensors
-from modinspect.runtime.operators.private import schema
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.private.operators import schema
 from modinspect.runtime.recorder import Frame
 from modinspect.runtime.step import Step
 

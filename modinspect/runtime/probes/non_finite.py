@@ -11,9 +11,9 @@ from modinspect.options import Mode
 from modinspect.report.observations import NonFinite
 from modinspect.runtime.distributed import on_any_rank, stand_ins
 from modinspect.runtime.nested import all_tensors
-from modinspect.runtime.operators.private import view_base
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.probes.bench import Bench, plain
 from modinspect.runtime.probes.dataflow import tensors_in
 from modinspect.runtime.recorder import Frame

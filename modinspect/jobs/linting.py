@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from modinspect import launch
 from modinspect.config import Config, load_config
 from modinspect.errors import InspectError
-from modinspect.gathering import STATIC, gather
-from modinspect.inspection import report_each, target_name
+from modinspect.jobs.gathering import STATIC, gather
+from modinspect.jobs.inspection import report_each, target_name
 from modinspect.options import Options
 from modinspect.quantities import parse_bytes, parse_count
 from modinspect.report.findings import Finding, Severity, Skipped

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from modinspect.render import Display
-from modinspect.render.call_text import call_tree
-from modinspect.render.cost_text import cost_tree, step_cost
 from modinspect.render.names import matcher, qualified, root_class
-from modinspect.render.page import Block, hidden, notes, page, sentence
-from modinspect.render.subtree_text import subtree_table
-from modinspect.render.tensor_text import name_list, shared_table, tensor_table
-from modinspect.render.totals_text import rank_table, totals_table
+from modinspect.render.terminal.call_text import call_tree
+from modinspect.render.terminal.cost_text import cost_tree, step_cost
+from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
+from modinspect.render.terminal.subtree_text import subtree_table
+from modinspect.render.terminal.tensor_text import name_list, shared_table, tensor_table
+from modinspect.render.terminal.totals_text import rank_table, totals_table
 from modinspect.report.model import ModelReport, Report
 from modinspect.wording import some
 

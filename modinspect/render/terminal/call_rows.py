@@ -7,8 +7,8 @@ from modinspect.render.call_tree import CallTree, with_ancestors
 from modinspect.render.escape import printable
 from modinspect.render.folding import Run, run_label
 from modinspect.render.names import matcher, qualified, root_class
-from modinspect.render.page import Block, hidden
-from modinspect.render.style import painter
+from modinspect.render.terminal.page import Block, hidden
+from modinspect.render.terminal.style import painter
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport

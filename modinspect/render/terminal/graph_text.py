@@ -7,9 +7,9 @@ from modinspect.render import Display, numbers
 from modinspect.render.escape import printable
 from modinspect.render.graph_facts import operation, verdict
 from modinspect.render.names import matcher, qualified, root_class
-from modinspect.render.page import Block, hidden, notes, page, sentence
-from modinspect.render.style import painter, wrap
-from modinspect.render.table import Column, table
+from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
+from modinspect.render.terminal.style import painter, wrap
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
 

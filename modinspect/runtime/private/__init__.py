@@ -1,4 +1,7 @@
-"""Every private torch name that modinspect uses, so that a new release breaks one place."""
+"""Every private torch name that modinspect uses, so that a new release breaks one place.
+
+Those that only one feature needs are in the files beside this one, imported with that feature.
+"""
 
 import sys
 from collections.abc import Callable

@@ -7,7 +7,7 @@ from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.names import root_class
 from modinspect.render.numbers import plural
-from modinspect.render.style import Style, painter, wrap
+from modinspect.render.terminal.style import Style, painter, wrap
 from modinspect.report.model import ModelReport, Report
 
 Block = list[str]

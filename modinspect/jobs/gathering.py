@@ -13,7 +13,7 @@ from modinspect import formats, launch
 from modinspect.baselines import read_snapshot
 from modinspect.config import Config
 from modinspect.errors import InspectError, Refused, describe
-from modinspect.inspection import target_name
+from modinspect.jobs.inspection import target_name
 from modinspect.options import Mode, Options
 from modinspect.report.inventory import Inventory
 from modinspect.report.observations import Observations, Question

@@ -9,10 +9,10 @@ from modinspect.render import Display, numbers
 from modinspect.render.escape import printable
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
-from modinspect.render.page import Block, hidden
-from modinspect.render.style import Paint, painter
-from modinspect.render.table import Column, table
 from modinspect.render.tensor_rows import Listed, listed, remarks
+from modinspect.render.terminal.page import Block, hidden
+from modinspect.render.terminal.style import Paint, painter
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
 

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from modinspect import formats, inspection
+from modinspect import formats
 from modinspect.baselines import Snapshot, snapshot_of
 from modinspect.errors import InspectError
 from modinspect.hub_folder import describes_model
+from modinspect.jobs import inspection
 from modinspect.options import Options
 from modinspect.summary import summarize
 from modinspect.targets import parse_target

@@ -19,11 +19,11 @@ from modinspect.baselines import (
 )
 from modinspect.baselines.comparison import Pairing
 from modinspect.errors import InspectError
+from modinspect.jobs.snapshotting import run_for_snapshot
 from modinspect.options import Options
 from modinspect.report.changes import DiffReport
 from modinspect.report.inventory import Inventory
 from modinspect.report.model import ModelReport
-from modinspect.snapshotting import run_for_snapshot
 from modinspect.summary import summarize
 from modinspect.targets import parse_target
 from modinspect.wording import some

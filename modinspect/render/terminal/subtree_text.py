@@ -5,11 +5,11 @@ from modinspect.render.escape import printable
 from modinspect.render.folding import run_label
 from modinspect.render.hierarchy import Hierarchy
 from modinspect.render.names import qualified, root_class
-from modinspect.render.outline import outline
-from modinspect.render.page import Block, hidden, sentence
-from modinspect.render.style import painter
-from modinspect.render.table import Column, table
 from modinspect.render.tensor_rows import natural
+from modinspect.render.terminal.outline import outline
+from modinspect.render.terminal.page import Block, hidden, sentence
+from modinspect.render.terminal.style import painter
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import Totals
 

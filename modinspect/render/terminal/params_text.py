@@ -3,10 +3,20 @@
 from collections.abc import Iterator
 
 from modinspect.render import Display
-from modinspect.render.page import Block, notes, page
-from modinspect.render.subtree_text import subtree_table
-from modinspect.render.tensor_text import name_list, shared_table, stats_table, tensor_table
-from modinspect.render.totals_text import dtype_table, rank_table, section_table, totals_table
+from modinspect.render.terminal.page import Block, notes, page
+from modinspect.render.terminal.subtree_text import subtree_table
+from modinspect.render.terminal.tensor_text import (
+    name_list,
+    shared_table,
+    stats_table,
+    tensor_table,
+)
+from modinspect.render.terminal.totals_text import (
+    dtype_table,
+    rank_table,
+    section_table,
+    totals_table,
+)
 from modinspect.report.model import ModelReport, Report
 
 

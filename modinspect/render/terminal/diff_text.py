@@ -8,9 +8,9 @@ from modinspect.baselines.names import all_ancestors, ancestors
 from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.numbers import plural
-from modinspect.render.page import Block, sentence
-from modinspect.render.style import Style, painter
-from modinspect.render.table import Column, table
+from modinspect.render.terminal.page import Block, sentence
+from modinspect.render.terminal.style import Style, painter
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.changes import Change, DiffReport
 
 _Row = TypeVar("_Row")

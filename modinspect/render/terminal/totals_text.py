@@ -2,9 +2,9 @@
 
 from modinspect.render import Display, numbers
 from modinspect.render.escape import printable
-from modinspect.render.page import Block
-from modinspect.render.style import painter
-from modinspect.render.table import Column, table
+from modinspect.render.terminal.page import Block
+from modinspect.render.terminal.style import painter
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 
 

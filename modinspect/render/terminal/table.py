@@ -7,7 +7,7 @@ from itertools import accumulate, zip_longest
 from msgspec import Struct
 
 from modinspect.render import Display
-from modinspect.render.style import Style, cells, painter, wrap
+from modinspect.render.terminal.style import Style, cells, painter, wrap
 
 _GAP = 2
 _LEAST_INDENT = 4

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from modinspect import fitting, formats, launch
 from modinspect.garbage import collector_paused
-from modinspect.inspection import target_name
+from modinspect.jobs.inspection import target_name
 from modinspect.options import Options
 from modinspect.progress import progress
 from modinspect.report.inventory import Inventory

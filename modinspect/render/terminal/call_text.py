@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from modinspect.render import Display, numbers
-from modinspect.render.call_rows import CallRow, CallRows
 from modinspect.render.call_tree import with_ancestors
 from modinspect.render.escape import printable, printable_lines
 from modinspect.render.folding import run_label
-from modinspect.render.outline import outline
-from modinspect.render.page import Block
-from modinspect.render.style import cells, wrap
-from modinspect.render.table import Column, table
+from modinspect.render.terminal.call_rows import CallRow, CallRows
+from modinspect.render.terminal.outline import outline
+from modinspect.render.terminal.page import Block
+from modinspect.render.terminal.style import cells, wrap
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.calls import Call, Value
 from modinspect.report.cost import Operator, Phase
 from modinspect.report.model import ModelReport

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from modinspect.render import Display, numbers
-from modinspect.render.call_rows import CallRow, CallRows
 from modinspect.render.measures import Measure, measures
-from modinspect.render.outline import outline
-from modinspect.render.page import Block, sentence
-from modinspect.render.table import Column, table
+from modinspect.render.terminal.call_rows import CallRow, CallRows
+from modinspect.render.terminal.outline import outline
+from modinspect.render.terminal.page import Block, sentence
+from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 
 # A row of calls, and whether it stands for their own work only.

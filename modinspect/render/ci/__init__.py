@@ -1,0 +1,1 @@
+"""The findings of lint, in the formats that CI services read."""

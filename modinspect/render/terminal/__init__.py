@@ -1,0 +1,1 @@
+"""Text for a terminal: trees and tables, written as plain lines, which is fast at any length."""
