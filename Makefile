@@ -23,11 +23,12 @@ check: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q modinspect
-	for name in tracing startup reading fake scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in tracing startup reading linting fake scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable .
+	$(BIN)/python -m compileall -q modinspect
 	touch $@
 
 .venv/.dev: .venv/.base

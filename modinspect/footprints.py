@@ -74,6 +74,9 @@ class _Sweep:
             first, last = max(start, low), min(end, high)
             if first >= last:
                 continue
+            if len(cluster) == 1 and cluster[0][1].inner is None:
+                total += last - first  # nearly every tensor of a live model
+                continue
             spanning = low <= start and end <= high and _solid_over(cluster, start, end)
             if spanning or all(pattern.inner is None for _, pattern, _ in cluster):
                 total += last - first

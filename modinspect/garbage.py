@@ -1,5 +1,6 @@
 """Keeping Python's cycle collector out of work that makes many small records."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,9 @@ def collector_paused() -> Iterator[None]:
     finally:
         if collecting:
             gc.enable()
+
+
+def collect_seldom() -> None:
+    """For a short process: importing torch, and leaving, would each spend time in collections."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from modinspect.garbage import collect_seldom
+
 COMMANDS = ("trace", "params", "lint", "snapshot", "diff", "graph", "rule")
 
 
@@ -43,6 +45,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    collect_seldom()
     # Building only the command that was named keeps start-up short.
     named = tuple(name for name in COMMANDS if arguments[:1] == [name])
     build_app(named or COMMANDS)(arguments, prog_name="modinspect")

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from modinspect import fitting
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 from modinspect.report.model import ModelReport, Run
 from modinspect.runtime import distributed
@@ -39,6 +40,7 @@ def misfit(loaded: Loaded) -> str | None:
     return "\n".join([*lines, "Check --model, --init and --key."])
 
 
+@collector_paused()
 def trace_loaded(
     name: str, loaded: Loaded, inputs: Inputs, options: Options, *, subtrees: bool = False
 ) -> ModelReport:

@@ -32,12 +32,12 @@ def test_autograd():
             [private.in_backward(), private.running_node(), private.planned_nodes()]
         )
     )
-    x.register_post_accumulate_grad_hook(id)
+    x.register_post_accumulate_grad_hook(hook := lambda _: None)
     with torch.autograd.set_multithreading_enabled(False):
         y.backward()
     assert seen[:2] == [True, y.grad_fn] and not private.in_backward()
     assert [type(node) for node in seen[2]] == [type(y.grad_fn), private.AccumulateGrad]
-    assert list(private.after_accumulate_hooks(x).values()) == [id]
+    assert list(private.after_accumulate_hooks(x).values()) == [hook]
     assert (len(private.gradient_hooks(y)), private.gradient_hooks(x)) == (1, None)
 
 

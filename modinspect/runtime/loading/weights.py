@@ -1,6 +1,7 @@
 """Stored weights, put into a model that was built from code."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,7 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
     else:
         fitting = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
         whole = _values(fitting, path, stored, options)
-        values = {
-            name: distributed.shard_like(t, slots.saved.get(name)) for name, t in whole.items()
-        }
+        values = {name: distributed.shard_like(t, slots.saved.get(name)) for name, t in whole}
         missing, unexpected = _copy_into(slots.model, values)
     mismatch = slots.fit(entries, values, missing, unexpected)
     casts = (
@@ -135,7 +134,8 @@ class _Slots:
 
 def _values(
     entries: dict[str, Entry], path: Path, stored: Inventory, options: Options
-) -> dict[str, Any]:
+) -> Iterable[tuple[str, Any]]:
+    """One at a time, so that a rank need not hold more than its shards."""
     unusual = any(
         e.layout and e.layout.startswith(("quantized", "sparse")) for e in entries.values()
     )
@@ -144,10 +144,8 @@ def _values(
         for key in stored.section_path:
             section = section[key]
         renamed, _ = without_wrappers(list(section), entries)
-        return {renamed[name]: value for name, value in section.items()}
-    return {
-        name: _tensor(entry) for name, entry in entries.items() if entry.read and not entry.alias_of
-    }
+        return ((renamed[name], value) for name, value in section.items())
+    return ((name, _tensor(e)) for name, e in entries.items() if e.read and not e.alias_of)
 
 
 def _tensor(entry: Entry) -> Tensor:
