@@ -6,7 +6,9 @@ from msgspec import Struct
 
 # Each is the field of Observations that holds the answer.
 Question = Literal["cycles", "held", "read", "gradients", "non_finite", "draws", "mixing"]
-Cause = Literal["discarded", "detach", "no_grad", "checkpoint", "number", "not-in-loss", "other"]
+Cause = Literal[
+    "discarded", "detach", "no_grad", "checkpoint", "number", "not-in-loss", "side-loss", "other"
+]
 
 
 class Stray(Struct, frozen=True, kw_only=True):
@@ -89,4 +91,5 @@ class Observations(Struct, frozen=True, kw_only=True):
     left_out: tuple[str, ...] = ()  # optional tensor arguments that a guess did not fill
     ddp_told: bool = False  # the model is in a DDP with find_unused_parameters
     fixed_mode: bool = False
+    saved_in_eval: bool = False  # so what only training does is not in the graph
     scripted: bool = False

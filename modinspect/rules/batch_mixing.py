@@ -16,8 +16,8 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
 
     BatchNorm in train mode is fine, as are outputs with no batch axis and scores between pairs of
     samples. The batch is the first axis of the first input. It is taken to be the second where
-    samples are independent along that, and it is the shorter of the two; where either could be
-    meant, with guessed inputs or a bare torch.nn layer, the finding is a note.
+    samples are independent along that, and it is the shorter and at most 4 long. Where either
+    could be meant, the finding is a note.
     """
     if (mixing := facts.seen.mixing) is None:
         return

@@ -31,6 +31,10 @@ _WORDS: dict[Cause, tuple[str, str]] = {
         "its result is returned, and the `loss` in the output does not depend on it",
         "Add it to the loss.",
     ),
+    "side-loss": (
+        "it feeds only a loss that is kept on a module, or returned beside `loss`",
+        "Make sure that the training loop adds that to the loss.",
+    ),
     "other": (
         "none flows back to {call}, though the output depends on it",
         "Look for detach_(), or for an autograd.Function whose backward returns None.",
@@ -51,14 +55,18 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
 
     A gradient of exactly zero is still a gradient, as LoRA's A has on the first step. A frozen
     teacher is fine, and so is a probe on detached features whose backbone is frozen or gets its
-    gradient elsewhere.
+    gradient elsewhere. It is a note for what feeds only an auxiliary loss, which the training loop
+    may add, and in a graph that was traced or exported in eval mode.
     """
     for cuts in grouped(facts.seen.gradients.cuts, lambda cut: (cut.cause, pattern(cut.fqn))):
         cut = cuts[0]
         cause, fix = _WORDS[cut.cause]
+        if cut.cause == "discarded" and not cut.fqn:
+            cause = cause.replace("the output of", "the result of {operator} in")
         cause = cause.format(call=facts.call_name(cut.fqn), operator=cut.operator)
         # With its optional arguments, forward may well have used the result.
         unsure = cut.cause == "discarded" and facts.seen.left_out
+        unsure = unsure or cut.cause == "side-loss" or facts.seen.saved_in_eval
         yield Fault(
             subjects=tuple(name for cut in cuts for name in cut.names),
             message=f"Read in forward, but given no gradient: {cause}.",

@@ -20,7 +20,8 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     A weight counts as read however it gets into an operator: through `F.linear`, a direct
     `.forward()`, or attention's `out_proj`, which is never called. The model runs in train mode,
     so a head that only training uses is fine. If the inputs were guessed and forward has optional
-    tensor arguments that the guess left out, the finding is a note.
+    tensor arguments that the guess left out, the finding is a note. So it is in a graph that was
+    traced or exported in eval mode.
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]
@@ -36,10 +37,13 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
         )
         return
     where = "this saved graph" if seen.fixed_mode else "a training step"
+    doubt = " The graph was saved in eval mode: training may use it." if seen.saved_in_eval else ""
     for top, names in subtrees:
         yield Fault(
             subjects=tuple(names),
-            message=f"Nothing in {where} reads {top}, so it gets no gradient and never trains.",
+            message=f"Nothing in {where} reads {top}, so it gets no gradient and never trains."
+            + doubt,
             fix="Use it in forward, delete it, or freeze it with requires_grad_(False).",
             owner=parent(top),
+            severity="note" if seen.saved_in_eval else None,
         )

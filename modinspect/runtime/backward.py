@@ -17,15 +17,19 @@ from modinspect.runtime.recorder import Frame, Recorder
 
 def backward_roots(output: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Where the backward pass starts, and the cotangent of each: the loss, or every output."""
-    loss = None
-    with suppress(KeyError, AttributeError):
-        loss = output.get("loss") if isinstance(output, Mapping) else output.loss
+    loss = loss_in(output)
     if isinstance(loss, Tensor) and loss.requires_grad and loss.numel() == 1:
         return [loss], [torch.ones_like(loss)]
     # Not `output.sum()`: after a LayerNorm or a softmax, its gradient is exactly zero.
     sources = loss if any(t.requires_grad for t in all_tensors(loss)) else output
     roots = [tensor for tensor in all_tensors(sources) if tensor.requires_grad]
     return roots, [_cotangent(root) for root in roots]
+
+
+def loss_in(output: Any) -> Any:
+    with suppress(KeyError, AttributeError):
+        return output.get("loss") if isinstance(output, Mapping) else output.loss
+    return None
 
 
 def _cotangent(output: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, jit, nn
+from torch.distributions import Distribution
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
@@ -93,10 +94,14 @@ def running(mode: Any) -> Iterator[None]:
     # torch logs a traceback for each operator that fails on fake tensors, and then raises it too.
     log = logging.getLogger(private.FakeTensor.__module__)
     was_disabled, log.disabled = log.disabled, True
+    # A distribution would check its arguments' values.
+    validated = private.distributions_validate()
+    Distribution.set_default_validate_args(False)
     try:
         with mode, _Stopgaps():
             yield
     finally:
+        Distribution.set_default_validate_args(validated)
         log.disabled = was_disabled
 
 

@@ -26,6 +26,7 @@ from modinspect.runtime.tree import Tree, unwrap
 _PLAIN_VALUES: dict[str, object] = {"int": 1, "float": 1.0, "bool": False}
 _ONE_A_SAMPLE = re.compile(r"^(t|times?|timesteps?|labels?|y|targets?|class_labels|offsets)$")
 _REAL_NUMBERS = re.compile(r"^z$|noise|latent|image|img|pixel|feat|cont")
+_SAMPLE_RATE = re.compile(r"^sr$|sampl\w*_rate")
 _STATE = re.compile(r"^(h|h0|hx|hidden|hidden_state|state)$")
 _TRIES_SHOWN = 6
 
@@ -56,6 +57,7 @@ class Guesser:
         self._plain = {
             a.name: _PLAIN_VALUES[a.kind] for a in self._unset if a.kind in _PLAIN_VALUES
         }
+        self._plain |= {name: 16_000 for name in self._plain if _SAMPLE_RATE.search(name)}
         if self._layers.is_recurrent and not isinstance(self._root, torch.jit.ScriptModule):
             # A recurrent layer makes its own first state.
             self._plain |= {a.name: None for a in self._unset[1:] if _STATE.search(a.name)}

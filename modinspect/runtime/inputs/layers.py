@@ -93,7 +93,7 @@ def _weight(module: Any) -> Tensor | None:
         # Reading `weight` would run the parametrization, which may change its state.
         originals = getattr(module.parametrizations, "weight", None)
         return max(own_tensors(originals), key=Tensor.numel) if originals is not None else None
-    tensors = [tensor for tensor in own_tensors(module) if not is_lazy(tensor)]
+    tensors = [tensor for tensor in own_tensors(module) if not is_lazy(tensor) and tensor.dim()]
     if _kinds(module) & {"LayerNorm", "RMSNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"}:
         return next(iter(tensors), None)
     matrices = [tensor for tensor in tensors if tensor.dim() > 1]

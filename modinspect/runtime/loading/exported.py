@@ -23,6 +23,7 @@ from modinspect.runtime.drivers.fx import Program, scopes_of
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inventory import entry_of
 from modinspect.runtime.loading.loaded import Loaded
+from modinspect.runtime.private import operators
 
 
 def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
@@ -84,6 +85,8 @@ def from_program(program: ExportedProgram) -> Loaded:
     for fqn in types:
         _module_at(root, fqn, types)
 
+    root.train(not _was_in_eval(program))
+
     example = program.example_inputs
     return Loaded(
         module=root,
@@ -92,6 +95,17 @@ def from_program(program: ExportedProgram) -> Loaded:
         constants=tuple(entry_of(name, "constant", t) for name, t in constants.items()),
         fixed_mode=True,
     )
+
+
+def _was_in_eval(program: ExportedProgram) -> bool:
+    """The mode is not recorded, but dropout and normalisation are told it."""
+    told = set()
+    for node in program.graph.nodes:
+        if schema := operators.schema(node.target):
+            given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
+            told.update(given[name] for name in ("train", "training") if name in given)
+            told.update([False] if "no_training" in schema.name else [])
+    return told == {False}
 
 
 def _module_at(root: nn.Module, fqn: str, types: dict[str, str]) -> nn.Module:

@@ -192,6 +192,10 @@ GROUPED_MATMUL: Any = need("torch:ops.aten._grouped_mm.default")
 DATA_DEPENDENT_ERRORS = ("DataDependentOutputException", "DynamicOutputShapeException")
 
 
+def distributions_validate() -> bool:
+    return bool(need("torch.distributions:Distribution._validate_args"))
+
+
 class DispatchMode(need("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]
     """A dispatch mode that does not import dynamo, which takes a second or more."""
 

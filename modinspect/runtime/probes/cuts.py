@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.backward import loss_in
+from modinspect.runtime.nested import all_tensors, named_tensors
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 
 _Fate = tuple[Cause, Operation]
@@ -16,7 +18,8 @@ _REGIONS = ("no_grad", "checkpoint")
 class Fates:
     """For each operation, the first cut on its way to the output, or else where its way ends."""
 
-    def __init__(self, flow: Dataflow) -> None:
+    def __init__(self, flow: Dataflow, modules: list[Any]) -> None:
+        self._in_side_loss = flow.leading_to(_side_losses(flow.output, modules))
         self._useful = flow.leading_to(all_tensors(flow.output))
         loss = _loss(flow.output)
         self._in_loss = self._useful if loss is None else flow.leading_to([loss])
@@ -30,6 +33,10 @@ class Fates:
         names = defaultdict(list)
         for name, operations in readers.items():
             cause, where = self._fates[self._likeliest(operations)]
+            if cause in ("discarded", "not-in-loss") and self._in_side_loss.intersection(
+                operations
+            ):
+                cause = "side-loss"
             names[cause, where.fqn, where.name].append(name)
         return tuple(
             Cut(cause=cause, fqn=fqn, operator=operator, names=tuple(each))
@@ -57,8 +64,15 @@ class Fates:
 
 
 def _loss(output: object) -> Tensor | None:
-    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    return next((tensor for tensor in all_tensors(loss) if tensor.requires_grad), None)
+    return next((tensor for tensor in all_tensors(loss_in(output)) if tensor.requires_grad), None)
+
+
+def _side_losses(output: object, modules: list[Any]) -> list[Tensor]:
+    """Such as `self.aux_loss`, or an `aux_loss` beside the output's `loss`."""
+    returned = [tensor for name, tensor in named_tensors(output) if name and "loss" in name]
+    attributes = (value for module in modules for value in getattr(module, "__dict__", {}).values())
+    kept = all_tensors([value for value in attributes if isinstance(value, Tensor | list)])
+    return [t for t in returned + kept if t.grad_fn is not None and t.numel() == 1]
 
 
 def _region_starts(operations: list[Operation]) -> dict[Operation, Operation]:

@@ -50,6 +50,7 @@ def examine(
         own_code=frozenset(tree.fqn(module) for module in tree.modules if is_own_code(module)),
         ddp_told=any(getattr(w, "find_unused_parameters", False) for w in tree.wrappers),
         fixed_mode=loaded.fixed_mode,
+        saved_in_eval=loaded.fixed_mode and not getattr(loaded.module, "training", False),
         scripted=any(isinstance(module, jit.ScriptModule) for module in tree.modules),
     )
     asked = [question for question in _MODES if question in questions]

@@ -41,7 +41,7 @@ class FirstStep:
             self.has_outputs = bool(outputs)
             self.useful = flow.leading_to(outputs)
             if mode == "train":
-                self.fates, self.readers = Fates(flow), _readers(step, flow)
+                self.fates, self.readers = Fates(flow, step.tree.modules), _readers(step, flow)
                 self.route = route(step, flow.output)
                 self.arrivals = _backward_counting(step, flow.output)
                 self.trained = with_gradients(step)

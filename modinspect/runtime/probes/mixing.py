@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from modinspect.report.observations import Mixing
 from modinspect.runtime.distributed import on_any_rank
 from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.nested import named_tensors
 from modinspect.runtime.probes.bench import Bench, Unanswered, changed, is_own_code, plain
 from modinspect.runtime.probes.first_step import FirstStep
@@ -18,6 +19,8 @@ from modinspect.runtime.recorder import Frame
 from modinspect.runtime.tree import type_name, unwrap
 
 _SCALED_BY_BATCH = re.compile(r"_dynamic|fake_quant|moving_avg_obs|quantized_(lstm|gru)")
+_SHORTEST_SEQUENCE = 4
+_EDGES = re.compile(r"^(edge|adj|dst$)")
 _UNBATCHED = "the input has no batch axis"
 # torch's own layers, for which sequence first is the documented default.
 _SEQUENCE_FIRST = {
@@ -49,7 +52,9 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
 
     either = _independent_along_second(bench, leading, mixed)
     stock = _is_stock_sequence_layer(bench)
-    if on_any_rank(either and leading.shape[0] + stock > leading.shape[1]):
+    longer_first = either and leading.shape[0] + stock > leading.shape[1]
+    # 32 x 10 may be 32 samples in a layer that wants the sequence first. 10 x 2 hardly is.
+    if on_any_rank(longer_first and (stock or leading.shape[1] <= _SHORTEST_SEQUENCE)):
         notes.append("The batch was taken to be the second axis of the input.")
         return None
     if larger is not None and len(leading) in leading.shape[1:]:
@@ -59,7 +64,7 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
     layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
     if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer):
         raise Unanswered(_UNBATCHED)
-    sure = not (either and (stock or bench.inputs.guess is not None))
+    sure = not (longer_first or (either and (stock or bench.inputs.guess is not None)))
     return Mixing(fqn=fqn, sure=sure) if mixed else None
 
 
@@ -92,7 +97,9 @@ def _batch(bench: Bench) -> Tensor:
     if on_any_rank(len(leading) < 2):
         raise Unanswered("the batch has one sample")
     others = (tensor for tensor in bench.tensors if tensor is not leading)
-    if leading.dim() == 2 and any(_is_graph(tensor, len(leading)) for tensor in others):
+    arguments = signature_of(unwrap(bench.loaded.module), bench.options.method).arguments
+    edges = any(_EDGES.match(argument.name) for argument in arguments)
+    if leading.dim() == 2 and (edges or any(_is_graph(tensor, len(leading)) for tensor in others)):
         raise Unanswered("the inputs look like the nodes and edges of a graph")
     return leading
 
