@@ -51,9 +51,17 @@ class Config(Struct, frozen=True, kw_only=True):
     baseline: Path | None = None
     fail_on: Severity = "error"
 
+    def options_for(self, target: str, given: Options) -> Options:
+        """Those of the target's table, if it has just one, under those given."""
+        tables = self._tables(target)
+        return tables[0].overridden_by(given) if len(tables) == 1 else given
+
+    def _tables(self, target: str) -> list[ConfiguredModel]:
+        return [m for m in self.models if os.path.abspath(m.target) == os.path.abspath(target)]
+
     def for_target(self, target: str, options: Options) -> "Config":
         """With the baseline, ties and budgets of the target's own table, if it has one."""
-        tables = [m for m in self.models if os.path.abspath(m.target) == os.path.abspath(target)]
+        tables = self._tables(target)
         # One factory may be listed several times, with different arguments.
         tables.sort(key=lambda m: (m.options != options, m.overridden_by(options) != options))
         return replace(self, **tables[0].settings) if tables else self

@@ -82,6 +82,7 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         section=trail[-1].name if trail else None,
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
         sections=tuple(map(_section, listed)),
+        rivals=tuple(checkpoint.rivals),
         storage_bytes=own_storages(walker.rebuilder.sizes, contents.entries, others),
         notes=tuple(checkpoint.notes),
     )
@@ -97,6 +98,7 @@ class _Checkpoint:
         self.nodes = [root]  # from the root down to the section that has been reached
         self.trail: list[_Part] = []
         self.listed: list[_Part] = []
+        self.rivals: list[str] = []
         self.notes: list[str] = []
 
     def find_model(self) -> Contents:
@@ -179,6 +181,7 @@ class _Checkpoint:
                 return None
         chosen = min(candidates, key=lambda part: part.preference)
         if rivals := [part.name for part in candidates if part is not chosen]:
+            self.rivals += rivals
             self.notes.append(
                 f"Took the section {chosen.name} as the model. "
                 f"--key takes another: {some(rivals, 12)}."

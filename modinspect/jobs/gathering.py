@@ -15,7 +15,7 @@ from modinspect.config import Config
 from modinspect.errors import InspectError, Refused, describe
 from modinspect.jobs.inspection import target_name
 from modinspect.options import Mode, Options
-from modinspect.report.inventory import Inventory
+from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
 from modinspect.rules.pickle_names import dangerous
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from modinspect.runtime.inputs import Inputs
 
 STATIC = "--static runs nothing"
+_MOST_RIVALS = 8  # each is a further read of the file
 _WEIGHTS_ONLY = "the file holds weights and no code; name the code with --model"
 
 log = logging.getLogger("modinspect")
@@ -45,12 +46,14 @@ def gather(
     path = parse_target(target) if isinstance(target, str) else None
     baseline = read_snapshot(config.baseline) if config.baseline else None
     stored = _read(path, options, static) if isinstance(path, Path) else None
+    rivals = _rivals(path, stored) if isinstance(path, Path) and stored else ()
 
     def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
         return Facts(
             inventory=stored,
             report=replace(summarize(name, stored), error=error),
             stored=stored,
+            rivals=rivals,
             config=config,
             baseline=baseline,
             against=options.model,
@@ -106,6 +109,7 @@ def gather(
         inventory=inventory,
         report=report,
         stored=stored or loaded.stored,
+        rivals=rivals,
         config=config,
         baseline=baseline,
         against=options.model,
@@ -119,6 +123,15 @@ def _read(path: Path, options: Options, static: bool) -> Inventory | None:
     if options.fake and not static and (path / "config.json").is_file():
         return None  # the folder need not have any weights
     return formats.read_inventory(path, options.key)
+
+
+def _rivals(path: Path, stored: Inventory) -> tuple[Entry, ...]:
+    return tuple(
+        replace(entry, name=f"{key}.{entry.name}")
+        for key in stored.rivals[:_MOST_RIVALS]
+        for entry in formats.read_inventory(path, key).entries
+        if entry.read
+    )
 
 
 def _why_not_build(path: Path, stored: Inventory, options: Options, static: bool) -> str | None:

@@ -81,6 +81,7 @@ class Linter:
         self._in_doubt: set[str] = set()
 
     def lint_all(self, targets: Sequence[tuple[str, Options]]) -> LintReport:
+        targets = [(name, self._config.options_for(name, given)) for name, given in targets]
         *models, last = report_each(targets, self._lint)
         # A suppression may be for a model that was not looked at this time.
         paths = {os.path.abspath(target) for target, _ in targets}

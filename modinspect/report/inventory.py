@@ -55,6 +55,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     section: str | None = None
     section_path: tuple[str | int, ...] = ()  # the keys that lead from the file's root to `section`
     sections: tuple[Section, ...] = ()
+    rivals: tuple[str, ...] = ()  # the other sections that could be the model, such as an EMA
     file_bytes: int | None = None
     storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file
     pickle_globals: tuple[str, ...] = ()  # every `module.name` that unpickling would import

@@ -23,6 +23,7 @@ class Stray(Struct, frozen=True, kw_only=True):
     owner: str
     kind: Literal["module", "parameter", "tensor"]
     how: Literal["held", "computed", "plain", "nowhere", "late"] = "held"
+    frozen: bool = False  # a module with parameters, none of them trainable
 
     @property
     def made_in_forward(self) -> bool:
@@ -88,7 +89,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     own_code: frozenset[str] = frozenset()  # the fqns whose classes are not a library's
     guessed: bool = False
     synthetic: bool = False  # the values of the inputs are random
-    left_out: tuple[str, ...] = ()  # optional tensor arguments that a guess did not fill
+    left_out: tuple[str, ...] = ()  # optional tensors and switches that a guess did not fill
     ddp_told: bool = False  # the model is in a DDP with find_unused_parameters
     fixed_mode: bool = False
     saved_in_eval: bool = False  # so what only training does is not in the graph

@@ -2,7 +2,7 @@ from collections.abc import Iterator, Sequence
 
 from modinspect.fitting import without_wrappers
 from modinspect.report.inventory import Entry, Inventory
-from modinspect.rules.facts import Facts
+from modinspect.rules.facts import NOT_LOADED, Facts
 from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, Unchecked, rule
 from modinspect.rules.tensors import digest
@@ -31,6 +31,8 @@ def broken_tie(facts: Facts) -> Iterator[Fault | Unchecked]:
         declared += [
             (t.names, _BASELINE) for t in facts.baseline.ties or () if t.relation != "overlap"
         ]
+    if facts.stored is None and facts.inventory.format == "huggingface" and facts.report.shared:
+        yield Unchecked(f"{NOT_LOADED}, so the values of tied names were not compared")
     if not declared:
         return
     wanted = {name for tie, _ in declared for name in tie}
@@ -40,7 +42,8 @@ def broken_tie(facts: Facts) -> Iterator[Fault | Unchecked]:
     for tie, source in declared:
         in_model, in_file = _among(model, tie), _among(stored, tie)
         absent = [name for name in tie if not _among(model or stored, [name])]
-        if source == _CONFIG and absent and (model or not in_file):
+        keeps_aliases = facts.inventory.format in ("torch-zip", "torch-legacy")
+        if source == _CONFIG and absent and (model or keeps_aliases or not in_file):
             yield Unchecked(f"`ties` names {some(absent)}, which the model does not have")
         if _separate(in_model, as_objects=source != _BASELINE):
             entries, state = in_model, "are separate tensors"

@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from modinspect.fitting import explain
-from modinspect.rules.facts import Facts
-from modinspect.rules.rule import CannotCheck, Fault, NotAsked, rule
+from modinspect.rules.facts import NOT_LOADED, Facts, lacks_values
+from modinspect.rules.rule import CannotCheck, Fault, NotAsked, Unchecked, rule
 
 
 @rule("error", yields_to=("broken-tie", "empty-weight"))
-def checkpoint_mismatch(facts: Facts) -> Iterator[Fault]:
+def checkpoint_mismatch(facts: Facts) -> Iterator[Fault | Unchecked]:
     """Weights that do not fit the model that they are for.
 
     Keys are missing, unexpected or of another shape, or the file holds two different values for
@@ -24,6 +24,8 @@ def checkpoint_mismatch(facts: Facts) -> Iterator[Fault]:
     if facts.mismatch is None:
         if facts.not_built and (facts.against or facts.inventory.format == "huggingface"):
             raise CannotCheck(facts.not_built)
+        if facts.stored is None and facts.inventory.format == "huggingface":
+            raise CannotCheck(NOT_LOADED)
         raise NotAsked("there is no --model to compare the weights with")
     fit = replace(facts.mismatch, stripped=(), conflicts=())
     broken = (*fit.missing, *(name for name, _, _ in fit.misshapen))
@@ -36,6 +38,8 @@ def checkpoint_mismatch(facts: Facts) -> Iterator[Fault]:
             else "Build the model as it was built for training: check --model, --init and --key.",
             severity=None if broken or facts.against else "note",
         )
+    if facts.report.shared and lacks_values(facts.inventory.entries):
+        yield Unchecked(f"{NOT_LOADED}, so the values of tied names were not compared")
     for names in facts.mismatch.conflicts:
         yield Fault(
             subjects=names,

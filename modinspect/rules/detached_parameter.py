@@ -9,7 +9,7 @@ _FREEZE = "If it is not meant to train, freeze it with requires_grad_(False)."
 _WORDS: dict[Cause, tuple[str, str]] = {
     "discarded": (
         "the output of {call} is discarded: no tensor that the model returns is computed from it",
-        "Use that result as it is, not by way of numpy, tolist() or a new Parameter.",
+        "Assign the result and use it, as a tensor: numpy, tolist() and a new Parameter drop it.",
     ),
     "detach": (
         "{call} cuts the graph with .detach(), .data or a copy such as torch.tensor(x)",
@@ -65,7 +65,7 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
             cause = cause.replace("the output of", "the result of {operator} in")
         cause = cause.format(call=facts.call_name(cut.fqn), operator=cut.operator)
         # With its optional arguments, forward may well have used the result.
-        unsure = cut.cause == "discarded" and facts.seen.left_out
+        unsure = cut.cause == "discarded" and bool(facts.seen.left_out)
         unsure = unsure or cut.cause == "side-loss" or facts.seen.saved_in_eval
         yield Fault(
             subjects=tuple(name for cut in cuts for name in cut.names),

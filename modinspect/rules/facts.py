@@ -17,10 +17,14 @@ if TYPE_CHECKING:
     from modinspect.config import Config
 
 
+NOT_LOADED = "the stored weights were not loaded"
+
+
 class Facts(Struct, frozen=True, kw_only=True):
     inventory: Inventory  # of the model if it was built, else of the file
     report: ModelReport  # that inventory counted, with the calls of a run
     stored: Inventory | None  # of the file, if there is one
+    rivals: tuple[Entry, ...] = ()  # of the file's other models, with their sections in front
     config: Config
     baseline: Snapshot | None = None
     against: str | None = None  # the --model that the weights are meant for

@@ -38,7 +38,11 @@ def lineage(name: str) -> Iterator[str]:
 def by_subtree(facts: Facts, names: Collection[str]) -> list[tuple[str, list[str]]]:
     """The parameters, by the largest subtree in which all that are trainable are among them."""
     among = set(names)
-    others = (row.name for row in facts.report.tensors if row.trainable and row.name not in among)
+    called = {call.fqn for call in facts.report.calls}
+    # A frozen layer that runs is alive too, as is the backbone around a dead adapter.
+    rows = (row for row in facts.report.tensors if row.name not in among)
+    frozen = called.difference(map(parent, names))
+    others = (row.name for row in rows if row.trainable or parent(row.name) in frozen)
     alive = {step for name in others for step in lineage(name)}
     tops = {name: next(step for step in lineage(name) if step not in alive) for name in names}
     groups = grouped(names, lambda name: pattern(tops[name]))

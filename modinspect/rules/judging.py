@@ -32,7 +32,7 @@ class Verdict:
         findings = []
         for rule in self._rules:
             for fault in self._without_echoes(rule):
-                subjects = suppressions.remaining(rule.name, fault)
+                subjects = suppressions.remaining(rule.name, fault, self._facts.call_name(""))
                 if subjects is None:
                     continue
                 around = (*reversed([*lineage(fault.owner)]), "")

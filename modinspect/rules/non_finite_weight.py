@@ -20,9 +20,10 @@ def non_finite_weight(facts: Facts) -> Iterator[Fault]:
     Go back to an earlier checkpoint, cast to bfloat16, or initialise the tensor.
 
     Infinite masks and the bounds of quantization observers are fine. In a state dict, a tensor
-    whose name ends in `weight` or `bias` counts as a parameter.
+    whose name ends in `weight` or `bias` counts as a parameter. The other models of a checkpoint,
+    such as an EMA, are read too, up to eight of them.
     """
-    entries = [entry for entry in with_values(facts) if _may_be_non_finite(entry)]
+    entries = [entry for entry in (*with_values(facts), *facts.rivals) if _may_be_non_finite(entry)]
     counts = {}
     with progress("Reading values", sum(prod(e.shape or ()) for e in entries)) as advance:
         for entry in entries:

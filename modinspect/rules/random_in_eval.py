@@ -36,7 +36,7 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
             f"so the same input gives different outputs.{doubt}",
             fix="Pass training=self.training to dropout, or use a registered nn.Dropout."
             if any(word in operator for word in _DROPOUT)
-            else "Draw only if self.training.",
+            else "Draw only if self.training or, if it samples on purpose, use `ignore-names`.",
             owner=fqn,
             traces_to=built.get(fqn),
             severity="note" if doubt else None,

@@ -15,12 +15,12 @@ class Suppressions:
         self._globs = globs
         self._used: set[tuple[str, str]] = set()
 
-    def remaining(self, rule: str, fault: Fault) -> tuple[str, ...] | None:
+    def remaining(self, rule: str, fault: Fault, root: str = "") -> tuple[str, ...] | None:
         """The subjects that are not excused, or None if the whole fault is."""
         if rule not in self._globs:
             return fault.subjects
         subjects = fault.subjects or ("",)
-        kept = tuple(name for name in subjects if not self._excuses(rule, name))
+        kept = tuple(name for name in subjects if not self._excuses(rule, name, root))
         if len(kept) == len(subjects):
             return fault.subjects
         return kept if kept and not fault.joint else None
@@ -39,12 +39,14 @@ class Suppressions:
                     file=file,
                 )
 
-    def _excuses(self, rule: str, name: str) -> bool:
-        """A module's name stands for all that is in it."""
+    def _excuses(self, rule: str, name: str, root: str) -> bool:
+        """A module's name stands for all that is in it. The terminal's spelling is accepted too."""
+        steps = list(lineage(name))
+        shown = {f"{root}.{step}" for step in steps if step} if name else {root, "(root)"}
         matching = {
             (rule, glob)
             for glob in self._globs[rule]
-            if any(step == glob or fnmatchcase(step, glob) for step in lineage(name))
+            if glob in shown or any(step == glob or fnmatchcase(step, glob) for step in steps)
         }
         self._used |= matching
         return bool(matching)

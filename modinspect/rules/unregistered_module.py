@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from modinspect.report.findings import Severity
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.strays import strays
@@ -18,7 +19,7 @@ def unregistered_module(facts: Facts) -> Iterator[Fault]:
     Hold layers in `nn.ModuleList` or `nn.ModuleDict`, and build them in `__init__`.
 
     A list of layers that are registered elsewhere is fine, and so are modules with no parameters
-    or buffers.
+    or buffers. A frozen one is a note, since a list is how a teacher is kept out of checkpoints.
     """
     for first, names in strays(facts, "module"):
         if first.how == "held":
@@ -34,4 +35,5 @@ def unregistered_module(facts: Facts) -> Iterator[Fault]:
                 f"The forward of {facts.call_name(first.owner)} {state}, so an optimizer misses it."
             )
             fix = "Build it in __init__, and keep it as an attribute."
-        yield Fault(subjects=names, message=message, fix=fix, owner=first.owner)
+        severity: Severity | None = "note" if first.frozen else None
+        yield Fault(subjects=names, message=message, fix=fix, owner=first.owner, severity=severity)

@@ -20,8 +20,8 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     A weight counts as read however it gets into an operator: through `F.linear`, a direct
     `.forward()`, or attention's `out_proj`, which is never called. The model runs in train mode,
     so a head that only training uses is fine. If the inputs were guessed and forward has optional
-    tensor arguments that the guess left out, the finding is a note. So it is in a graph that was
-    traced or exported in eval mode.
+    tensor arguments or switches that the guess left out, the finding is a note. So it is in a graph
+    that was traced or exported in eval mode.
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]

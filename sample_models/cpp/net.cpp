@@ -29,4 +29,5 @@ struct Net : torch::nn::Module {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   torch::python::bind_module<Net>(m, "Net").def(py::init<>()).def("grow", &Net::grow);
+  m.def("save_new", [](const std::string& path) { torch::save(std::make_shared<Net>(), path); });
 }

@@ -87,3 +87,10 @@ def crash(gm):
 
 def wrong_result(gm):
     return "done"
+
+
+def clone_the_tied_weight(gm):
+    weight = gm.graph.find_nodes(op="get_attr")[0]
+    with gm.graph.inserting_after(weight):
+        clone = gm.graph.call_function(torch.ops.aten.clone.default, (weight,))
+    weight.replace_all_uses_with(clone, delete_user_cb=lambda user: user is not clone)

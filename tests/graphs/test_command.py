@@ -183,3 +183,8 @@ def test_a_pass_that_cannot_run(run_pass, name, message):
     result = run_pass(name)
     assert (result.code, result.out) == (2, "")
     assert message in result.err
+
+
+def test_a_node_between_a_tied_weight_and_all_its_readers_keeps_the_tie(run_pass):
+    check = run_pass("clone_the_tied_weight", "--format", "json").model["check"]
+    assert (check["outputs_match"], check["lost_ties"]) == (True, [])

@@ -73,3 +73,68 @@ def test_a_distribution_under_fake():
 def test_lazy_layers_with_guessed_inputs(tmp_path):
     torch.save(nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()), tmp_path / "m.pt")
     assert {level for _, level in found(tmp_path / "m.pt")} <= {"note"}
+
+
+def test_a_guess_cannot_tell_which_axis_is_the_batch():
+    assert found(Encodes()) == [("batch-mixing", "note")]
+
+
+def test_a_nan_in_the_other_model_of_a_checkpoint(tmp_path):
+    sound, diverged = nn.Linear(2, 2).state_dict(), nn.Linear(2, 2).state_dict()
+    diverged["bias"][0] = torch.nan
+    torch.save({"model": sound, "ema": diverged}, tmp_path / "m.pt")
+    (finding,) = modinspect.lint(tmp_path / "m.pt").findings
+    assert (finding.rule, finding.subjects) == ("non-finite-weight", ("ema.bias",))
+
+
+def test_a_misspelled_tie_is_not_a_pass(tmp_path):
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "m.pt")
+    skipped = modinspect.lint(tmp_path / "m.pt", ties=[["weight", "hed.weight"]]).skipped
+    assert any(each.rule == "broken-tie" and "hed.weight" in each.reason for each in skipped)
+
+
+@pytest.mark.parametrize("name", ["0.self_attn", "Encodes.0.self_attn", "Encodes.0"])
+def test_a_suppression_as_the_terminal_spells_it(name):
+    assert found(Encodes(), torch.randn(4, 6, 8), ignore_names={"batch-mixing": name}) == []
+
+
+def test_a_named_target_takes_the_options_of_its_table(cli, tmp_path, monkeypatch):
+    table = '{ target = "torch.nn:Linear", init = { in_features = 2, out_features = 2 } }'
+    (tmp_path / "pyproject.toml").write_text(f"[tool.modinspect]\nmodels = [{table}]")
+    monkeypatch.chdir(tmp_path)
+    assert cli("lint", "torch.nn:Linear", "--format", "json").model["totals"]["unique"] == 6
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x, project=False):
+        return self.heads[1 if project else 0](x) + self.heads[2](x)
+
+
+def test_a_head_behind_a_switch():
+    assert found(TwoHeads()) == [("unused-parameter", "note")]
+    assert found(TwoHeads(), torch.randn(4, 4)) == [("unused-parameter", "error")]
+
+
+def test_a_frozen_teacher_kept_in_a_list():
+    model = nn.Linear(4, 4)
+    model.teacher = [nn.Linear(4, 4).requires_grad_(False)]
+    assert found(model, torch.randn(4, 4)) == [("unregistered-module", "note")]
+
+
+def test_a_dead_adapter_is_named_and_not_its_frozen_backbone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4).requires_grad_(False)))
+    model[1][0].adapter = nn.Linear(4, 4)
+    (finding,) = modinspect.lint(model, torch.randn(4, 4)).findings
+    assert "reads 1.0.adapter," in finding.message
+
+
+def test_fake_says_that_it_did_not_compare_the_stored_weights(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=2)).save_pretrained(tmp_path)
+    skipped = {each.rule for each in modinspect.lint(tmp_path, fake=True).skipped}
+    assert {"broken-tie", "checkpoint-mismatch"} < skipped

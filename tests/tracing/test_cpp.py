@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import modinspect
-from sample_models.cpp_frontend import Parent, net
+from sample_models.cpp_frontend import Parent, extension, net
 
 UNIQUE = 20 + 20 + 8  # two linear layers and a norm
 
@@ -66,3 +66,10 @@ def test_mode_reaches_the_cpp_side_and_is_put_back(build, width):
     assert "more than 1 value per channel" in modinspect.trace(model, one).error
     assert modinspect.trace(model).error is None
     assert not any(v.any() for k, v in modinspect.unique_state_dict(model).items() if "mean" in k)
+
+
+def test_an_archive_from_torch_save_is_read_and_cannot_run(cli, tmp_path):
+    extension().save_new(str(path := tmp_path / "net.pt"))
+    assert modinspect.params(path).totals == modinspect.params(net()).totals
+    result = cli("trace", path)
+    assert result.code == 2 and "has no methods" in result.err and "block.fc.weight" in result.out

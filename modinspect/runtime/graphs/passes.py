@@ -96,7 +96,7 @@ class _Reads:
         for node in module.graph.nodes:
             for name, tensor in _read_by(module, node).items():
                 self.tensors[name] = tensor
-                readers = [node] if node.op == "call_module" else node.users
+                readers = [node] if node.op == "call_module" else _readers(node)
                 self.readers.setdefault(id(tensor), set()).update(map(fqn_of, readers))
         self.parameters = {n: t for n, t in self.tensors.items() if id(t) in parameters}
         self._parameter_ids = {id(tensor) for tensor in self.parameters.values()}
@@ -122,6 +122,15 @@ class _Reads:
         if any(_is_copy(tensor, original) for tensor in fresh):
             return True
         return None not in readers and len(readers) < len(before.readers[id(original)])
+
+
+def _readers(node: fx.Node) -> list[fx.Node]:
+    """Through what is made of the tensor alone, such as a cast that a pass has put in."""
+    found = list(node.users)
+    for user in found:
+        if len(user.all_input_nodes) == 1:
+            found += user.users
+    return found
 
 
 def _read_by(module: fx.GraphModule, node: fx.Node) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ class Inputs(Struct, frozen=True, kw_only=True):
     movable: bool = True  # False for a caller's own tensors, which stay on their device
     guess: str | None = None  # the options that repeat a guess; None if nothing was guessed
     synthetic: bool = False  # the values are random, even if the user chose the shapes
-    left_out: tuple[str, ...] = ()  # optional tensor arguments that a guess did not fill
+    left_out: tuple[str, ...] = ()  # optional tensors and switches that a guess did not fill
     advice: str | None = None  # for the error, when no guess ran
     notes: tuple[str, ...] = ()
 

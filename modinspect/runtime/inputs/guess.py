@@ -91,7 +91,7 @@ class Guesser:
         if not guessed and not self._plain:
             return replace(inputs, synthetic=bool(specs), notes=self._notes)
         passed = self._signature.name_all(inputs)
-        optional = (a.name for a in self._signature.arguments if a.may_be_tensor)
+        optional = (a.name for a in self._signature.arguments if a.may_be_tensor or a.is_switch)
         return replace(
             inputs,
             guess=self._as_options(specs),

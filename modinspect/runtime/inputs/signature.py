@@ -20,6 +20,7 @@ class Argument(Struct, frozen=True):
     required: bool
     keyword_only: bool = False
     may_be_tensor: bool = True  # of an optional one: its default is None, and its type fits
+    is_switch: bool = False  # its default is a bool or a string, which may choose a branch
 
 
 class Signature(Struct, frozen=True):
@@ -86,6 +87,7 @@ def _python_argument(parameter: inspect.Parameter) -> Argument:
         required=parameter.default is parameter.empty,
         keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
         may_be_tensor=kind in ("tensor", "tensors") and parameter.default is None,
+        is_switch=isinstance(parameter.default, bool | str),
     )
 
 

@@ -12,10 +12,10 @@ from modinspect.runtime.inputs.specs import Spec
 from modinspect.runtime.loading.memory import memory_bytes
 
 WHOLE_NUMBERS = re.compile(r"(^|_)(ids?|idx|indices|index|tokens?|labels?|lengths?|lens?)$")
-MASK = re.compile(r"mask$")
+MASK = re.compile(r"mask$|^pad(ding)?$")
 LENGTHS = re.compile(r"(^|_)(lengths?|lens?)$")
 # True in these means "leave out", where in others it means "keep".
-_EXCLUDING_MASK = re.compile(r"(padding|attn|src|tgt|memory)_mask$")
+_EXCLUDING_MASK = re.compile(r"(padding|attn|src|tgt|memory)_mask$|^pad")
 
 
 def make_tensors(specs: Sequence[Spec], ids: range, seed: int, *, fake: bool) -> list[Tensor]:

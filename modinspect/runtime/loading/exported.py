@@ -99,7 +99,7 @@ def from_program(program: ExportedProgram) -> Loaded:
 
 def _was_in_eval(program: ExportedProgram) -> bool:
     """The mode is not recorded, but dropout and normalisation are told it."""
-    told = set()
+    told: set[object] = set()
     for node in program.graph.nodes:
         if schema := operators.schema(node.target):
             given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))

@@ -48,7 +48,13 @@ class Attributes:
                     known.update(inside.names)
                     if state := {id(tensor) for _, _, tensor in inside.tensors()} - self.accounted:
                         self.accounted |= state
-                        self.modules.append(Stray(name=name, owner=owner, kind="module"))
+                        trains = {
+                            t.requires_grad for _, k, t in inside.tensors() if k == "parameter"
+                        }
+                        frozen = trains == {False}
+                        self.modules.append(
+                            Stray(name=name, owner=owner, kind="module", frozen=frozen)
+                        )
         self.tensors = {key: h for key, h in self.tensors.items() if key not in self.accounted}
 
     def strays(self) -> tuple[Stray, ...]:

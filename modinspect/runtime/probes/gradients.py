@@ -35,7 +35,8 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
 
     ever, always = set.union(*by_route.values()), set.intersection(*by_route.values())
     never = {name: readers for name, readers in first.readers.items() if name not in ever}
-    choosers = [op.frame for op in first.flow.choices if op.learned and op.frame]
+    made_up = bench.inputs.guess is not None  # such inputs need not reach every route
+    choosers = [op.frame for op in first.flow.choices if (op.learned or made_up) and op.frame]
     return Gradients(
         unread=tuple(name for name, readers in never.items() if not readers),
         cuts=first.fates.cuts({name: readers for name, readers in never.items() if readers}),

@@ -54,7 +54,9 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
     stock = _is_stock_sequence_layer(bench)
     longer_first = either and leading.shape[0] + stock > leading.shape[1]
     # 32 x 10 may be 32 samples in a layer that wants the sequence first. 10 x 2 hardly is.
-    if on_any_rank(longer_first and (stock or leading.shape[1] <= _SHORTEST_SEQUENCE)):
+    # A guess follows the layer, so it tells nothing of the user's data.
+    telling = longer_first and bench.inputs.guess is None and leading.shape[1] <= _SHORTEST_SEQUENCE
+    if on_any_rank(telling or (longer_first and stock)):
         notes.append("The batch was taken to be the second axis of the input.")
         return None
     if larger is not None and len(leading) in leading.shape[1:]:
@@ -62,7 +64,9 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
         bench = Bench(bench.loaded, bench.options, more)
     fqn = _first_call(bench, index)
     layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
-    if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer):
+    one_sequence = layer in _SEQUENCE_FIRST and leading.dim() == 2 and leading.is_floating_point()
+    guessed = bench.inputs.guess is not None
+    if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer) or (one_sequence and guessed):
         raise Unanswered(_UNBATCHED)
     sure = not (longer_first or (either and (stock or bench.inputs.guess is not None)))
     return Mixing(fqn=fqn, sure=sure) if mixed else None
