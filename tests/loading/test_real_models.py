@@ -51,3 +51,17 @@ def test_timm_resnet18_from_the_hub():
 def test_pickled_timm_models_need_no_trust(name, tmp_path):
     torch.save(pytest.importorskip("timm").create_model(name), tmp_path / "m.pt")
     assert modinspect.trace(tmp_path / "m.pt").backward
+
+
+@pytest.mark.vision
+@pytest.mark.parametrize("name", ["mobilenet_v3_small", "fasterrcnn_mobilenet_v3_large_320_fpn"])
+def test_torchvision_scripted_and_pickled_equal_eager(name, tmp_path):
+    models = pytest.importorskip("torchvision").models
+    model = models.get_model(name, **{"weights_backbone": None} if "rcnn" in name else {}).eval()
+    torch.save(model, tmp_path / "whole.pt")
+    torch.jit.script(model).save(tmp_path / "scripted.pt")
+    eager = modinspect.trace(model)
+    for file in tmp_path.iterdir():
+        report = modinspect.trace(file)
+        assert [call.fqn for call in report.calls] == [call.fqn for call in eager.calls]
+        assert report.backward == eager.backward != ()

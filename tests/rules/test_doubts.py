@@ -65,6 +65,7 @@ def test_the_nodes_of_a_graph_are_no_batch():
 
 
 def test_a_distribution_under_fake():
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off
     assert found(Policy(4, 4), torch.randn(3, 4), fake=True) == []
     with pytest.raises(ValueError):
         torch.distributions.Normal(0.0, -1.0)
