@@ -2,17 +2,14 @@
 
 Each is a whole process, and the files are in the page cache. Needs 2 GB of temporary space.
 
-python benchmarks/reading.py
+python -m benchmarks.reading
 """
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-RUNS = 3
+from benchmarks.processes import interleaved, run
+
 WRITE = """
 import sys, torch
 path, count, rows, columns = sys.argv[1], *map(int, sys.argv[2:])
@@ -30,31 +27,18 @@ FILES = {
 }
 
 
-def measure(*arguments):
-    """The least seconds and the most megabytes of several runs."""
-    seconds, megabytes = [], []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{arguments} failed")
-        seconds.append(time.perf_counter() - start)
-        megabytes.append(usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
-    return min(seconds), max(megabytes)
-
-
 def main():
     print(f"{'':22}{'modinspect':>18}{'torch.load':>18}{'faster':>9}")
     taken = []
     for name, layout in FILES.items():
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.pt")
-            subprocess.run([sys.executable, "-c", WRITE, path, *map(str, layout)], check=True)
-            ours, theirs = measure("-m", "modinspect", "params", path), measure("-c", LOAD, path)
+            run("-c", WRITE, path, *layout)
+            params = ["-m", "modinspect", "params", path]
+            ours, theirs = interleaved([params, ["-c", LOAD, path]], rounds=3)
             print(f"{name:22}{show(ours)}{show(theirs)}{theirs[0] / ours[0]:8.1f}x")
             if not taken:
-                stats = measure("-m", "modinspect", "params", path, "--stats")
+                stats = run(*params, "--stats")
                 print(f"{'  with --stats':22}{show(stats)}")
             taken.append(ours[0])
     print(f"Ten times the tensors take {taken[2] / taken[1]:.1f} times as long.")

@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 import tracemalloc
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import pairwise
 
 import torch
@@ -50,7 +50,7 @@ def commands(count, folder):
 def seconds(arguments):
     gc.collect()
     start = time.process_time()
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
         try:
             modinspect(arguments)
         except SystemExit as exit:

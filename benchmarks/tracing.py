@@ -3,11 +3,11 @@
 python -m benchmarks.tracing
 """
 
-import multiprocessing
 import statistics
+import subprocess
+import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import nn
@@ -76,7 +76,7 @@ def timed(run, *arguments):
     return time.perf_counter() - start
 
 
-def against_plain(workload, rounds=21):
+def against_plain(workload, rounds=31):
     """The median seconds of a plain step, and each contender's median ratio to it."""
     model, x = WORKLOADS[workload]()
     runs = {"plain": plain} | CONTENDERS
@@ -92,19 +92,22 @@ def torchlens_against_plain(workload):
     warnings.simplefilter("ignore")
     model, x = WORKLOADS[workload]()
     before = statistics.median(timed(plain, model, x) for _ in range(7))
-    return min(timed(torchlens_trace, model, x) for _ in range(3)) / before
+    return min(timed(torchlens_trace, model, x) for _ in range(2)) / before
 
 
 def main():
     warnings.simplefilter("ignore")
     for workload in WORKLOADS:
         seconds, ratios = against_plain(workload)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            ratios["torchlens"] = process.submit(torchlens_against_plain, workload).result()
+        alone = [sys.executable, "-m", "benchmarks.tracing", workload]
+        ratios["torchlens"] = float(subprocess.check_output(alone).split()[-1])
         print(f"{workload}: a plain step takes {seconds * 1000:.0f} ms")
         for name, ratio in ratios.items():
             print(f"  {name:30}{ratio:8.2f}x")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:]:
+        print(torchlens_against_plain(sys.argv[1]))
+    else:
+        main()

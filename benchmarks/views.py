@@ -1,6 +1,6 @@
 """How drawing grows from 2,000 calls to 20,000: as text, as HTML, and in Chromium.
 
-python benchmarks/views.py
+python -m benchmarks.views
 """
 
 import shutil

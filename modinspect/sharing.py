@@ -5,7 +5,7 @@ view. A share group is every name that is connected by common elements, so a nam
 group, and the group has the loosest relation found in it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import prod
 
@@ -92,12 +92,14 @@ class Census:
         return tuple(Subtotal(name=label, totals=_totals(part)) for label, part in parts.items())
 
     def _assign_groups(self) -> None:
+        views = [tensor.entry.view for tensor in self._tensors]
+        users = Counter([view.storage for view in views if view])
         on_storage = defaultdict(list)
         for number, (tensor, entries) in enumerate(self._tensors.items()):
             if len(entries) > 1:
                 tensor.group = number
-            if tensor.footprint and tensor.entry.view:
-                on_storage[tensor.entry.view.storage].append((number, tensor))
+            if tensor.footprint and (view := views[number]) and users[view.storage] > 1:
+                on_storage[view.storage].append((number, tensor))
         for numbered in on_storage.values():
             if len(numbered) > 1:
                 for component in _overlapping([tensor for _, tensor in numbered]):

@@ -13,6 +13,7 @@ from modinspect.options import Options
 
 
 @command(*LOADING, *RANKS, *SHOWING)
+@collector_paused()
 def params(
     options: Options,
     output: Output,
@@ -45,6 +46,5 @@ def params(
     output.refuse_to_overwrite(resolved)
     subtrees = tree or output.display.depth is not None or output.format == "html"
     models = report_each(resolved, partial(list_model, load=load, stats=stats, subtrees=subtrees))
-    with collector_paused():
-        output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
+    output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
     return FAILED if any(model.error for model in models) else CLEAN

@@ -4,6 +4,7 @@ from importlib import import_module
 
 from msgspec import Struct
 
+from modinspect.garbage import collector_paused
 from modinspect.report.printable import Printable
 
 # command -> format -> module. Imported on use, to keep start-up short.
@@ -53,6 +54,7 @@ class Display(Struct, frozen=True, kw_only=True):
     sort: str | None = None
 
 
+@collector_paused()
 def render(report: Printable, format: str, display: Display) -> str:
     renderer = import_module(f"{__name__}.{RENDERERS[report.command][format]}")
     text: str = renderer.render(report, display)

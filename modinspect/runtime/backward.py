@@ -78,10 +78,11 @@ class BackwardPass:
     def run(self, roots: list[Tensor], cotangents: list[Tensor]) -> None:
         def begin() -> list[Tensor]:
             self._task = private.graph_task_id()
-            self._planned = private.planned_nodes()[1:]  # the first is _Start's own
-            for node in self._planned:
+            for node in private.planned_nodes()[1:]:  # the first is _Start's own
                 if type(node) is private.AccumulateGrad:
                     self._on_leaf(node.variable)
+                else:
+                    self._planned.append(node)
             return cotangents
 
         self._recorder.listeners.append(self)

@@ -1,7 +1,7 @@
 """Copies of the tensors that a run may write to, and versions of the rest."""
 
+import ctypes
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +15,7 @@ from modinspect.runtime.tree import Tree, own_tensors
 # Copying every weight would double the memory and the time. Few models write to one in forward.
 _COPY_ALL_UNDER_BYTES = 16 << 20
 _ALWAYS_COPY_UNDER_BYTES = 64 << 10
-_COPY_ON_SUSPICION_BYTES = 1 << 30
+_LARGEST_COPY_BYTES = 1 << 30
 _SETTING_UP = re.compile(r"init|reset|load|pretrained|tie|resize")
 
 
@@ -32,43 +32,34 @@ class Copies:
         written: Callable[[], set[int]],
     ) -> None:
         tensors = {id(tensor): ("", "buffer", tensor) for tensor in loose} | named
-        usable = [entry for entry in tensors.values() if _has_values(entry[2])]
-        copy_all = sum([tensor.nbytes for _, _, tensor in usable]) < _COPY_ALL_UNDER_BYTES
+        self._storages = [(e, e[2].data) for e in tensors.values() if _has_values(e[2])]
+        sizes = [data.nbytes for _, data in self._storages]
+        copy_all = sum(sizes) < _COPY_ALL_UNDER_BYTES
         wanted = set() if copy_all else written()
 
-        self._storages: list[tuple[Tensor, Tensor]] = []
-        self._versions: list[tuple[str, Tensor, int, Tensor]] = []
-        # Joined by dtype and device, a thousand small tensors are copied and compared at once.
-        groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
-        for name, kind, tensor in usable:
-            data = tensor.data
-            self._storages.append((tensor, data))
-            small = copy_all or data.nbytes < _ALWAYS_COPY_UNDER_BYTES
-            if not data.numel():
-                continue  # an observer resizes such a tensor, and setting its storage undoes that
-            if small or kind != "parameter" or id(tensor) in wanted:
-                groups[data.dtype, data.device].append(data)
+        self._copies: list[tuple[Tensor, bytes]] = []
+        self._versions: list[tuple[str, Tensor, int, bytes]] = []
+        for ((name, kind, tensor), data), size in zip(self._storages, sizes, strict=True):
+            small = copy_all or size < _ALWAYS_COPY_UNDER_BYTES
+            if (
+                small or kind != "parameter" or id(tensor) in wanted
+            ) and size < _LARGEST_COPY_BYTES:
+                self._copies.append((data, _bytes_of(data)))
             else:
-                self._versions.append(
-                    (name, tensor, private.version(tensor), _sample(data).clone())
-                )
-        self._copies = [(group, _flat_bytes(group).clone()) for group in groups.values()]
+                self._versions.append((name, tensor, private.version(tensor), _sample(data)))
 
     def restore(self) -> list[str]:
         """Return the names of those that changed and have no copy."""
-        for tensor, data in self._storages:
-            if not tensor.is_set_to(data):
+        for (_, _, tensor), data in self._storages:
+            if not tensor.is_set_to(data):  # it was given new data, or resized
                 tensor.data = data
-        for group, saved in self._copies:
-            if not torch.equal(_flat_bytes(group), saved):
-                parts = saved.view(group[0].dtype).split([data.numel() for data in group])
-                for data, part in zip(group, parts, strict=True):
-                    if not torch.equal(_flat_bytes([data]), part.view(torch.uint8)):
-                        data.copy_(part.view(data.shape))
+        for data, saved in self._copies:
+            if saved and _bytes_of(data) not in (saved, b""):
+                _write(data, saved)
         return [
-            name
+            name or "a plain tensor attribute"
             for name, tensor, version, sample in self._versions
-            if private.version(tensor) != version or not torch.equal(_sample(tensor.data), sample)
+            if private.version(tensor) != version or _sample(tensor.data) != sample
         ]
 
 
@@ -80,17 +71,26 @@ def _has_values(tensor: Tensor) -> bool:
     )
 
 
-def _flat_bytes(group: list[Tensor]) -> Tensor:
-    """As bytes, so that NaN equals itself."""
-    flat = private.concatenate_flat(group).resolve_conj().resolve_neg()
-    # One element counts as contiguous whatever its stride.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+def _bytes_of(data: Tensor) -> bytes:
+    """NaN equals itself here, and no operator runs: a thousand small tensors take a millisecond."""
+    if not data.data_ptr():
+        return b""  # empty, or its storage has been freed
+    if not (data.is_cpu and data.is_contiguous()) or data.is_conj():
+        data = data.cpu().resolve_conj().contiguous()
+    return ctypes.string_at(data.data_ptr(), data.nbytes)
 
 
-def _sample(data: Tensor) -> Tensor:
+def _write(data: Tensor, saved: bytes) -> None:
+    values = torch.frombuffer(bytearray(saved), dtype=data.dtype).view(data.shape)
+    # An expanded tensor can be written only through one copy of what it repeats.
+    once = tuple(slice(None if stride else 1) for stride in data.stride())
+    data[once].copy_(values[once])
+
+
+def _sample(data: Tensor) -> bytes:
     """A write through `.data` leaves the version as it was."""
     flat = data.view(-1) if data.is_contiguous() else data[(0,) * (data.dim() - 1)]
-    return _flat_bytes([flat[:: flat.numel() // 61 + 1]])
+    return _bytes_of(flat[:: flat.numel() // 61 + 1])
 
 
 def likely_written(tree: Tree) -> set[int]:
@@ -101,7 +101,7 @@ def likely_written(tree: Tree) -> set[int]:
         renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         if renorms or type(module) in writing:
             suspects |= {id(t): t for inner in Tree(module).modules for t in own_tensors(inner)}
-    chosen, room = set(), _COPY_ON_SUSPICION_BYTES
+    chosen, room = set(), _LARGEST_COPY_BYTES
     for tensor in sorted(filter(_has_values, suspects.values()), key=Tensor.numel):
         if (room := room - tensor.nbytes) >= 0:
             chosen.add(id(tensor))

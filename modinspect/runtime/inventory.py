@@ -49,18 +49,19 @@ def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> 
     plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
     if not plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return _unusual_entry(name, kind, tensor, gradients)
-    trainable = tensor.requires_grad
+    trainable, on_cpu = tensor.requires_grad, tensor.is_cpu
+    memory = "cpu" if on_cpu else tensor.device
     return Entry(
         name=name,
         kind=kind,
         shape=tuple(tensor.shape),
         dtype=dtype_name(tensor.dtype),
         # By address, since two storages can lie over the same memory.
-        view=View(tensor.device, tensor.data_ptr(), tensor.stride(), tensor.element_size()),
+        view=View(memory, tensor.data_ptr(), tensor.stride(), tensor.element_size()),
         identity=id(tensor),
         trainable=trainable,
         has_grad=_has_grad(tensor) if gradients else None,
-        shared_memory=tensor.is_cpu and tensor.untyped_storage().is_shared(),
+        shared_memory=on_cpu and tensor.untyped_storage().is_shared(),
         read=partial(_chunks, tensor),
     )
 

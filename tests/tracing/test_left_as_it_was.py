@@ -79,6 +79,15 @@ def test_a_buffer_of_one_strided_element():
     assert modinspect.trace(model, torch.ones(2, 4)).error is None
 
 
+def test_buffers_that_are_views_of_one_another():
+    model = nn.BatchNorm1d(4)
+    model.register_buffer("repeated", model.running_mean.expand(3, 4), persistent=False)
+    model.register_buffer("alternate", model.running_var[::2])
+    model._buffers = dict(reversed(model._buffers.items()))
+    assert modinspect.trace(model, torch.randn(3, 4)).error is None
+    assert not model.repeated.any() and model.running_var.tolist() == [1] * 4
+
+
 def test_a_large_table_with_max_norm():
     model = nn.Embedding(50_000, 100, max_norm=0.1)
     before = model.weight.clone()

@@ -43,7 +43,6 @@ def test_autograd():
 
 def test_tensors():
     x = torch.ones(2, 2)
-    assert private.concatenate_flat([x, x[0] * 2]).tolist() == [1, 1, 1, 1, 2, 2]
     assert private.version(x) + 1 == private.version(x.add_(1))
     meta = x.to("meta")
     assert private.storage_id(meta) == private.storage_id(meta[1]) != private.storage_id(x)

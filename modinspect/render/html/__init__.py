@@ -8,7 +8,6 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from modinspect.garbage import collector_paused
 from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.html.content import change_sheet, model_sheet
@@ -20,7 +19,6 @@ from modinspect.summary import with_subtrees
 _SCRIPTS = ("text", "forest", "tree", "chart", "details", "table", "explorer", "main")
 
 
-@collector_paused()
 def render(report: Report | DiffReport, display: Display) -> str:
     if isinstance(report, DiffReport):
         sheets = [change_sheet(report)]

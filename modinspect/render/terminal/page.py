@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-from modinspect.garbage import collector_paused
 from modinspect.render import Display
 from modinspect.render.escape import printable
 from modinspect.render.names import root_class
@@ -23,8 +22,7 @@ def page(
         if model.totals or model.calls
         for block in (_title(model, display), *draw(model, display))
     )
-    with collector_paused():
-        return "\n".join("\n".join(block) + "\n" for block in blocks if block)
+    return "\n".join("\n".join(block) + "\n" for block in blocks if block)
 
 
 def sentence(text: str, display: Display, style: Style | None = None) -> Block:

@@ -48,8 +48,7 @@ def load(target: Any, options: Options) -> Loaded:
 def _live(loaded: Loaded, device: torch.device | None, options: Options) -> Loaded:
     if options.model:
         raise InspectError("model= is for a file of weights, not for a live model.")
-    home = loaded.device()
-    if device is not None and not options.fake and home.type != device.type:
+    if device is not None and not options.fake and (home := loaded.device()).type != device.type:
         raise InspectError(
             f"The model is on {home}, and inspection never moves it. Call .to('{device}') first."
         )

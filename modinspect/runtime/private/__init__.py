@@ -57,8 +57,6 @@ def after_accumulate_hooks(tensor: Tensor) -> dict[Any, Any] | None:
 
 # Tensors
 
-concatenate_flat: Callable[[list[Tensor]], Tensor] = need("torch._C:_nn.flatten_dense_tensors")
-
 
 def version(tensor: Tensor) -> int:
     """Grows with each in-place change."""
