@@ -81,6 +81,9 @@ def _bytes_of(data: Tensor) -> bytes:
 
 
 def _write(data: Tensor, saved: bytes) -> None:
+    if data.is_cpu and data.is_contiguous() and not data.is_conj():
+        ctypes.memmove(data.data_ptr(), saved, len(saved))
+        return
     values = torch.frombuffer(bytearray(saved), dtype=data.dtype).view(data.shape)
     # An expanded tensor can be written only through one copy of what it repeats.
     once = tuple(slice(None if stride else 1) for stride in data.stride())

@@ -5,6 +5,7 @@ import re
 from msgspec.structs import asdict, replace
 from torch import fx
 
+from modinspect.garbage import collector_paused
 from modinspect.options import Options
 from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
@@ -21,6 +22,7 @@ from modinspect.targets import Code
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
+@collector_paused()
 def graph_report(target: str, options: Options, code: Code | None, *, source: bool) -> GraphModel:
     """`code` names a pass. The nodes are then those that it left."""
     transform = load_pass(code) if code else None
