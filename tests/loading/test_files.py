@@ -90,6 +90,13 @@ def test_lint_reports_the_prefix_that_a_trace_looks_under(tmp_path):
     assert finding.rule == "checkpoint-mismatch" and "model.* in the file" in finding.message
 
 
+def test_a_whole_ema_does_not_hide_a_damaged_model(tmp_path):
+    whole = TinyLM().state_dict()
+    damaged = {name: tensor for name, tensor in whole.items() if name != "extras.mix.bias"}
+    torch.save({"model": damaged, "ema": whole}, tmp_path / "w.pt")
+    assert "extras.mix.bias" in modinspect.trace(tmp_path / "w.pt", model=MODEL).error
+
+
 def test_weights_with_no_code(cli, tmp_path):
     training_checkpoint(TinyLM(), tmp_path / "w.pt")
     result = cli("trace", tmp_path / "w.pt")

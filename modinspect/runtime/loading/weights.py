@@ -30,16 +30,18 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
     The values come from our own reader, so nothing in the file is unpickled.
     """
     slots = _Slots(unwrap(loaded.module))
-    if options.key is None and not slots.are_in(stored):
+    notes = [note for note in stored.notes if "--key" in note]
+    # Only where the weights are plainly elsewhere: a whole EMA must not hide a damaged model.
+    if options.key is None and slots.share_in(stored) < 0.5:
         others = (section.key for section in stored.sections if section.tensors)
         sections = (formats.read_inventory(path, key) for key in others if key != stored.section)
-        stored = next(filter(slots.are_in, sections), stored)
-    notes = [note for note in stored.notes if "--key" in note]
+        if fitting := next((each for each in sections if slots.share_in(each) == 1), None):
+            stored, notes = fitting, [f"Took the section {fitting.section}, which fits the model."]
 
     keys, stripped = without_wrappers([entry.name for entry in stored.entries], slots.saved)
     entries = {keys[entry.name]: entry for entry in stored.entries if entry.kind != "constant"}
     as_stored = None
-    if not slots.are_in(stored) and (prefix := enclosing_prefix(entries, slots.required)):
+    if slots.share_in(stored) < 0.5 and (prefix := enclosing_prefix(entries, slots.required)):
         as_stored = slots.fit(entries, {}, *slots.compare(entries))
         entries = {name.removeprefix(prefix): entry for name, entry in entries.items()}
         notes.append(f"The model's weights were found under {prefix}* in the file.")
@@ -47,9 +49,11 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
     values: dict[str, Any] = {}
     if options.fake or slots.unloadable:
         missing, unexpected = slots.compare(entries)
+        if not options.fake:
+            notes.append("The weights were not loaded: the model has a cycle, or is on meta.")
     else:
-        fitting = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
-        whole = _values(fitting, path, stored, options)
+        usable = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
+        whole = _values(usable, path, stored, options)
         values = {name: distributed.shard_like(t, slots.saved.get(name)) for name, t in whole}
         missing, unexpected = _copy_into(slots.model, values)
     mismatch = slots.fit(entries, values, missing, unexpected)
@@ -80,9 +84,11 @@ class _Slots:
         first_names = {id(tensor): name for name, tensor in reversed(self.saved.items())}
         self.required = [name for name in first_names.values() if not name.endswith(_OPTIONAL)]
 
-    def are_in(self, stored: Inventory) -> bool:
+    def share_in(self, stored: Inventory) -> float:
+        """How much of the model, by its names, is stored."""
         keys, _ = without_wrappers([entry.name for entry in stored.entries], self.saved)
-        return set(keys.values()).issuperset(self.required)
+        absent = set(self.required).difference(keys.values())
+        return 1 - len(absent) / max(len(self.required), 1)
 
     def compare(self, entries: dict[str, Entry]) -> tuple[list[str], list[str]]:
         """The missing names and the unexpected ones."""
@@ -145,7 +151,7 @@ def _values(
             section = section[key]
         renamed, _ = without_wrappers(list(section), entries)
         return ((renamed[name], value) for name, value in section.items())
-    return ((name, _tensor(e)) for name, e in entries.items() if e.read and not e.alias_of)
+    return ((name, _tensor(e)) for name, e in entries.items() if e.read)
 
 
 def _tensor(entry: Entry) -> Tensor:
