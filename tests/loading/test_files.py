@@ -115,7 +115,7 @@ def stock_models():
     yield nn.DataParallel(nn.LSTM(3, 3))
 
 
-@pytest.mark.parametrize("model", stock_models(), ids=lambda model: type(model).__name__)
+@pytest.mark.parametrize("model", [*stock_models()], ids=lambda model: type(model).__name__)
 @pytest.mark.parametrize(
     "how", [{}, {"pickle_protocol": 4}, {"_use_new_zipfile_serialization": False}]
 )
