@@ -71,6 +71,16 @@ def test_namesakes_in_two_folders_stay_apart(cli, project):
     assert [model["totals"]["unique"] for model in models] == [1, 2]
 
 
+def test_two_checkouts_of_one_package_stay_apart(cli, project):
+    for checkout, width in (("old", 1), ("new", 2)):
+        (package := project / checkout / "nets").mkdir(parents=True)
+        (package / "__init__.py").write_text(f"WIDTH = {width}")
+        source = "import torch\nfrom . import WIDTH\nnet = torch.nn.Linear(WIDTH, 1)"
+        (package / "model.py").write_text(source)
+    result = cli("diff", "old/nets/model.py:net", "new/nets/model.py:net", "--format", "json")
+    assert [change["kind"] for change in result.json["changes"]] == ["shape"]
+
+
 def test_a_script_that_parses_arguments_does_not_see_ours(cli, project, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["modinspect", "trace", "train.py:instance"])
     (project / "train.py").write_text(

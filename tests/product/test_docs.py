@@ -26,7 +26,6 @@ def readme_commands():
 def checkout(tmp_path, monkeypatch):
     (tmp_path / "sample_models").symlink_to(ROOT / "sample_models")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
 
 
 @pytest.mark.parametrize("arguments", readme_commands())
@@ -35,13 +34,16 @@ def test_the_readmes_commands_run(cli, checkout, arguments):
     assert result.code == 0, result.err
 
 
-def test_the_readmes_output_is_real(cli, checkout):
-    sessions = blocks(README, "console")
-    assert sessions
-    for session in sessions:
-        command, _, shown = session.partition("\n")
+def test_the_readmes_output_is_real(cli, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("COLUMNS", "80")
+    examples = blocks(README, "console")
+    assert examples
+    for example in examples:
+        command, _, shown = example.partition("\n")
         printed = cli(*shlex.split(command)[2:]).out
-        assert all(part in printed for part in shown.split("…\n"))
+        for part in shown.split("…\n"):
+            assert part in printed
 
 
 @pytest.mark.parametrize("code", blocks((ROOT / "docs/python.md").read_text(), "python"))

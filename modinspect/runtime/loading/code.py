@@ -80,13 +80,13 @@ def _import_file(path: Path) -> ModuleType:
     while (top / "__init__.py").is_file():
         top, parts = top.parent, [top.name, *parts]
     search_folder(top)
+    _forget_namesakes(top)
     name = ".".join(parts)
     if top != path.parent:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
         return importlib.import_module(name)
 
-    _forget_namesakes(path.parent)
     if name in sys.modules or "." in name:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
@@ -106,13 +106,17 @@ _folders: set[Path] = set()
 
 
 def _forget_namesakes(folder: Path) -> None:
-    """With a/model.py and b/model.py as targets, each must get its own `layers.py`."""
+    """With a/model.py and b/model.py as targets, each must get its own `layers`."""
     sys.path.remove(str(folder))
     sys.path.insert(0, str(folder))
-    for file in folder.glob("*.py"):
-        loaded_from = getattr(sys.modules.get(file.stem), "__file__", None)
-        if loaded_from and Path(loaded_from).parent in _folders - {folder}:
-            del sys.modules[file.stem]
+    here = {entry.stem for entry in folder.iterdir() if entry.suffix in (".py", "")}
+    others = _folders - {folder}
+    for name, module in list(sys.modules.items()):
+        top = name.partition(".")[0]
+        if top in here and (file := getattr(module, "__file__", None)):
+            homes = (other / top for other in others)
+            if any(Path(file).with_suffix("").is_relative_to(home) for home in homes):
+                del sys.modules[name]
     _folders.add(folder)
 
 
