@@ -141,6 +141,45 @@ class ChannelsLast(nn.Module):
         return self.conv(x.permute(0, 3, 1, 2))
 
 
+class Spectral(nn.Module):
+    """Complex weights, and real data that is long enough for 12 frequencies."""
+
+    def __init__(self):
+        super().__init__()
+        self.modes = nn.Parameter(torch.randn(3, 3, 12, dtype=torch.complex64))
+
+    def forward(self, x):
+        spectrum = torch.fft.rfft(x.permute(0, 2, 1))[..., :12]
+        return torch.fft.irfft(torch.einsum("bix,iox->box", spectrum, self.modes))
+
+
+class LiftedSpectral(Spectral):
+    def __init__(self):
+        super().__init__()
+        self.lift = nn.Linear(5, 3)
+
+    def forward(self, x):
+        return super().forward(self.lift(x))
+
+
+class ScaledInFullPrecision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.fc = nn.Parameter(torch.ones(())), nn.Linear(3, 2).bfloat16()
+
+    def forward(self, x):
+        return self.fc(x) * self.scale
+
+
+class ComplexFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.head = nn.Linear(3, 4, dtype=torch.complex64), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.mix(x).abs())
+
+
 class Impossible(nn.Linear):
     def forward(self, x, scale: float):
         if x.shape[0] != 77:

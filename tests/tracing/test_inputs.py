@@ -58,6 +58,26 @@ def test_inputs_are_guessed_and_the_printed_guess_repeats_them(name, form, tmp_p
     assert (again.calls, again.run.guess) == (report.calls, None)
 
 
+@pytest.mark.parametrize("guessed", [False, True])
+@pytest.mark.parametrize(
+    ("build", "shape", "dtype"),
+    [
+        (shapes.LiftedSpectral, "2x32x5", "float32"),
+        (shapes.ScaledInFullPrecision, "2x3", "bfloat16"),
+        (shapes.ComplexFirst, "2x3", "complex64"),
+        (lambda: nn.Linear(3, 2, dtype=torch.complex64), "2x3", "complex64"),
+    ],
+)
+def test_the_input_has_the_type_that_its_layer_takes(build, shape, dtype, guessed):
+    report = modinspect.trace(build(), input=() if guessed else shape)
+    assert (report.error, report.calls[0].inputs[0].dtype) == (None, dtype)
+
+
+def test_real_data_for_weights_that_are_all_complex():
+    report = modinspect.trace(shapes.Spectral(), input="2x32x3")
+    assert (report.error, report.calls[0].inputs[0].dtype) == (None, "float32")
+
+
 def test_no_guess_runs(cli, samples):
     spec = f"{samples}/shapes.py:Impossible"
     result = cli("trace", spec, "--init", "in_features=3", "--init", "out_features=2")

@@ -41,10 +41,11 @@ class Guesser:
         signature: Signature,
         fixed: dict[str, Any],
         given: dict[str, Spec],
-        float_dtype: torch.dtype,
+        floats: list[torch.dtype],
     ) -> None:
         self._loaded, self._options, self._signature = loaded, options, signature
-        self._fixed, self._given, self._float = fixed, given, dtype_name(float_dtype)
+        self._fixed, self._given = fixed, given
+        self._float, *self._other_floats = map(dtype_name, floats)
         self._root = unwrap(loaded.module)
         self._tree = Tree(self._root)
         self._layers = Layers(self._tree)
@@ -75,7 +76,8 @@ class Guesser:
                 "returns (model, inputs)."
             )
         starts = self._starts()
-        specs, search = starts[0], Search(self._attempt, self._layers, self._given)
+        specs = starts[0]
+        search = Search(self._attempt, self._layers, self._given, self._other_floats)
         guessed = any(spec.name not in self._given for spec in specs)
         lazy = any(is_lazy(tensor) for _, _, tensor in self._tree.tensors())
         if guessed and lazy and self._loaded.format == "module":

@@ -1,7 +1,7 @@
 """From the error that a guessed input caused, the inputs to try next."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from msgspec.structs import replace
@@ -19,6 +19,7 @@ _WIDTHS = (
     r"same reduction dim, but got \[\d+, (?P<got>\d+)\] X \[(?P<wanted>\d+)",
     r"size of tensor a \((?P<got>\d+)\) must match the size of tensor b \((?P<wanted>\d+)\)",
     r"broadcast a dimension of length (?P<wanted>\d+).*shape.*?(?P<got>\d+), \d+\]",
+    r"size (?P<wanted>\d+) for operand \d+ which does not broadcast with .* size (?P<got>\d+)",
     r"a batch of (?P<wanted>\d+) became (?P<got>\d+)",
 )
 _BAD_VIEW = r"shape '\[(.*?)\]' is invalid for input of size (\d+)"
@@ -29,15 +30,17 @@ _UNEVEN = r"Sizes of tensors must match|divisible"
 _PAST_A_TABLE = r"index out of range|out of bounds"
 _WANTS_IDS = r"Long|\bInt\b|int64|indices|integer|index tensor"
 _WANTS_BOOL = r"\b[Bb]ool(ean)?\b"
-_WANTS_FLOAT = r"Float|Half|Double|float"
+_WANTS_FLOAT = r"Float|Half|Double|float|[Cc]omplex|same dtype|mixed dtype"
 _WRONG_RANK = (
     r"values to unpack|elements in a list|(tuple|list) index|too many indices"
     r"|\d-?[dD]\b|dim|number of elements"
 )
 
 
-def other_dtypes(spec: Spec, error: str) -> Iterator[Spec]:
-    for pattern, dtype in ((_WANTS_IDS, "int64"), (_WANTS_BOOL, "bool"), (_WANTS_FLOAT, None)):
+def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterator[Spec]:
+    """`other_floats` are those of a model whose weights are not all of one type."""
+    floats = ((_WANTS_FLOAT, dtype) for dtype in (None, *other_floats))
+    for pattern, dtype in ((_WANTS_IDS, "int64"), (_WANTS_BOOL, "bool"), *floats):
         if dtype != spec.dtype and re.search(pattern, error):
             yield replace(spec, dtype=dtype)
 

@@ -31,16 +31,15 @@ def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None
     loaded.method(options.method)
     root = unwrap(loaded.module)
     signature = signature_of(root, options.method)
-    float_dtype = _float_dtype(Tree(root))
+    floats = _float_dtypes(Tree(root))
 
     held = loaded.inputs
     example = getattr(root, "example_input_array", None)  # Lightning's
     if held is None and example is not None and options.method == "forward":
         held = Inputs.of(example)
     if options.input_file:
-        held = _from_file(
-            read_inputs(options.input_file, float_dtype, trust=options.trust), signature
-        )
+        read = read_inputs(options.input_file, floats[0], trust=options.trust)
+        held = _from_file(read, signature)
     elif held is not None and not options.fake and any(t.is_meta for t in all_tensors(held.args)):
         held = _with_values(held, signature, safe_ids(root), options.seed)
     if held is not None and not specs and not options.value and not options.input_file:
@@ -55,13 +54,15 @@ def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None
     fixed |= options.value
     named = _name_specs(specs, signature, fixed)
     fixed = {name: value for name, value in fixed.items() if name not in named}
-    return Guesser(loaded, options, signature, fixed, named, float_dtype).inputs()
+    return Guesser(loaded, options, signature, fixed, named, floats).inputs()
 
 
-def _float_dtype(tree: Tree) -> torch.dtype:
-    dtypes = (t.dtype for _, kind, t in tree.tensors() if kind == "parameter")
-    usable = (d for d in dtypes if d.is_complex or (d.is_floating_point and d.itemsize > 1))
-    return next(usable, torch.float32)
+def _float_dtypes(tree: Tree) -> list[torch.dtype]:
+    """Those that the model may take, the likeliest first. Complex weights often see real data."""
+    dtypes = dict.fromkeys(t.dtype for _, kind, t in tree.tensors() if kind == "parameter")
+    real = [d for d in dtypes if d.is_floating_point and d.itemsize > 1]
+    complex_ = [d for d in dtypes if d.is_complex]
+    return [*real, *complex_, *([] if real else [torch.float32])]
 
 
 def _with_values(held: Inputs, signature: Signature, ids: range, seed: int) -> Inputs:

@@ -36,12 +36,17 @@ class Search:
     """`given` holds the user's specs by name: their shapes stay, and so does a stated dtype."""
 
     def __init__(
-        self, run: Callable[[Specs], Attempt], layers: Layers, given: dict[str, Spec]
+        self,
+        run: Callable[[Specs], Attempt],
+        layers: Layers,
+        given: dict[str, Spec],
+        other_floats: Sequence[str],
     ) -> None:
         self.tried: list[Attempt] = []
         self._run = run
         self._layers = layers
         self._given = given
+        self._other_floats = other_floats
         self._reshaper = Reshaper()
 
     def best(self, starts: Sequence[Specs]) -> Attempt:
@@ -75,7 +80,8 @@ class Search:
                 yield _with(specs, index, replace(asked, name=specs[index].name))
         for index, spec in enumerate(specs):
             if index in free or self._given[str(spec.name)].dtype is None:
-                yield from (_with(specs, index, other) for other in other_dtypes(spec, error))
+                for other in other_dtypes(spec, error, self._other_floats):
+                    yield _with(specs, index, other)
         for index in direct + [index for index in free if index not in direct]:
             for other in self._reshaper.other_shapes(specs[index], error):
                 twins = [i for i in free if specs[i].shape == specs[index].shape]
