@@ -1,8 +1,10 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from modinspect.report.changes import Change
 from modinspect.rules.facts import Facts
 from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, NotAsked, Unchecked, rule
+from modinspect.wording import some
 
 
 @rule("error", yields_to=("broken-tie",))
@@ -10,7 +12,8 @@ def baseline_drift(facts: Facts) -> Iterator[Fault | Unchecked]:
     """A change from the committed snapshot.
 
     A tensor was added, removed, renamed, reshaped, cast, tied, frozen or unfrozen, or the calls
-    come in another order. Each change is one finding; a cut tie is left to `broken-tie`.
+    come in another order. Each change is one finding, and new shapes are one together, as a wider
+    layer reshapes its neighbours too. A cut tie is left to `broken-tie`.
 
     If the change is meant, run `modinspect snapshot` again and commit the result with it.
 
@@ -23,7 +26,7 @@ def baseline_drift(facts: Facts) -> Iterator[Fault | Unchecked]:
     now = snapshot_of(facts.report)
     if facts.baseline.calls is not None and now.calls is None:
         yield Unchecked(f"call order: {facts.not_built or 'the model did not run'}")
-    for change in compare(facts.baseline, now):
+    for change in _with_shapes_together(compare(facts.baseline, now)):
         yield Fault(
             subjects=change.names,
             message=f"Changed since the baseline ({change.kind}): {change.message}.",
@@ -32,3 +35,14 @@ def baseline_drift(facts: Facts) -> Iterator[Fault | Unchecked]:
             joint=change.kind in ("tied", "untied", "call-order"),
             traces_to=None if change.kind == "untied" else (),
         )
+
+
+def _with_shapes_together(changes: Sequence[Change]) -> Iterator[Change]:
+    shapes = [change for change in changes if change.kind == "shape"]
+    for change in changes:
+        if change.kind != "shape" or len(shapes) == 1:
+            yield change
+        elif change is shapes[0]:
+            names = tuple(name for each in shapes for name in each.names)
+            message = some([f"{each.names[0]} {each.message}" for each in shapes])
+            yield Change(kind="shape", names=names, message=message)

@@ -71,7 +71,8 @@ def test_each_drift_is_named(cli, init, kind, name):
     result = cli("lint", BUILD, "--init", init, "--baseline", FIRST_RELEASE, "--format", "json")
     rule = "broken-tie" if kind == "untied" else "baseline-drift"
     assert result.code == 1
-    assert any(f["rule"] == rule and name in f["subjects"] for f in result.model["findings"])
+    (finding,) = (each for each in result.model["findings"] if each["rule"] == rule)
+    assert name in finding["subjects"]
 
 
 def test_retraining_is_no_drift(cli):
