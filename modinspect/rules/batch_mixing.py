@@ -14,11 +14,11 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
 
     Pass `batch_first=True`, permute before reshaping, or correct the `dim`.
 
-    BatchNorm in train mode is fine, as are outputs with no batch axis and scores between pairs of
-    samples. The batch is the first axis of the first input. It is taken to be the second where
-    samples are independent along that, and it is the shorter and at most 4 long. Where either
-    could be meant, the finding is a note. An output whose batch is folded into another axis, as in
-    `view(-1, vocabulary)`, is not checked.
+    BatchNorm in train mode is fine, as are outputs with no batch axis, outputs named as a loss, and
+    scores between pairs of samples. The batch is the first axis of the first input. It is taken to
+    be the second where samples are independent along that, and it is the shorter and at most 4
+    long. Where either could be meant, the finding is a note. An output whose batch is folded into
+    another axis, as in `view(-1, vocabulary)`, is not checked.
     """
     if (mixing := facts.seen.mixing) is None:
         return

@@ -29,7 +29,7 @@ _WORDS: dict[Cause, tuple[str, str]] = {
     ),
     "not-in-loss": (
         "its result is returned, and the `loss` in the output does not depend on it",
-        "Add it to the loss.",
+        "Add it to that loss, unless the training loop makes another of it.",
     ),
     "side-loss": (
         "it feeds only a loss that is kept on a module, or returned beside `loss`",
@@ -55,8 +55,9 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
 
     A gradient of exactly zero is still a gradient, as LoRA's A has on the first step. A frozen
     teacher is fine, and so is a probe on detached features whose backbone is frozen or gets its
-    gradient elsewhere. It is a note for what feeds only an auxiliary loss, which the training loop
-    may add, and in a graph that was traced or exported in eval mode.
+    gradient elsewhere. It is a note for what feeds only an auxiliary loss, or is returned beside a
+    `loss` that leaves it out, since the training loop may use either. So it is in a graph that was
+    traced or exported in eval mode.
     """
     for cuts in grouped(facts.seen.gradients.cuts, lambda cut: (cut.cause, pattern(cut.fqn))):
         cut = cuts[0]
@@ -66,7 +67,7 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
         cause = cause.format(call=facts.call_name(cut.fqn), operator=cut.operator)
         # With its optional arguments, forward may well have used the result.
         unsure = cut.cause == "discarded" and bool(facts.seen.left_out)
-        unsure = unsure or cut.cause == "side-loss" or facts.seen.saved_in_eval
+        unsure = unsure or cut.cause in ("side-loss", "not-in-loss") or facts.seen.saved_in_eval
         yield Fault(
             subjects=tuple(name for cut in cuts for name in cut.names),
             message=f"Read in forward, but given no gradient: {cause}.",

@@ -191,6 +191,12 @@ class BatchSummary(TwoLayers):
         return x, x.mean(0), x.sum()
 
 
+class ContrastiveLoss(TwoLayers):
+    def forward(self, x):
+        a, b = self.a(x), self.b(x)
+        return {"features": a, "pair_loss": (a @ b.t()).logsumexp(1) - (a * b).sum(1)}
+
+
 def wrong_view():
     return Between(ViewForTranspose())
 

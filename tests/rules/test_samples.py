@@ -23,6 +23,7 @@ class Case(NamedTuple):
     rule: str | None = None
     subjects: list[str] | None = None
     words: str = ""
+    severity: str | None = None  # if not the rule's own
 
 
 def layers(*names):
@@ -50,7 +51,7 @@ CASES = [
     Case(g.UnderNoGrad, "sefg", "detached-parameter", A + B, "runs under torch.no_grad()"),
     Case(g.ReentrantFirstLayer, "fg", "detached-parameter", A, "reentrant checkpoint"),
     Case(g.ThroughArgmax, ALL, "detached-parameter", A, "aten.argmax"),
-    Case(g.LeftOutOfTheLoss, "sefg", "detached-parameter", B, "`loss`"),
+    Case(g.LeftOutOfTheLoss, "sefg", "detached-parameter", B, "`loss`", "note"),
     Case(g.FreshLora, ALL),
     Case(g.FrozenTeacher, ALL),
     Case(g.ProbeOnFrozenBackbone, ALL),
@@ -114,6 +115,7 @@ CASES = [
     Case(o.batch_norm, ALL),
     Case(o.Pairwise, ALL),
     Case(o.BatchSummary, "sfg"),
+    Case(o.ContrastiveLoss, "sefg"),
 ]
 
 
@@ -151,4 +153,4 @@ def test_one_finding_for_a_fault_and_none_for_a_twin(case, form, tmp_path):
     assert found == ([(case.rule, case.subjects)] if case.rule else [])
     for finding in report.findings:
         assert case.words in finding.message
-        assert finding.severity == modinspect.rules.RULES[case.rule].severity
+        assert finding.severity == (case.severity or modinspect.rules.RULES[case.rule].severity)

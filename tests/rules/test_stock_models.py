@@ -72,6 +72,15 @@ def test_transformers_with_padding_and_labels_in_bfloat16(name):
     assert_quiet(transformer(name).bfloat16(), (), inputs)
 
 
+def test_a_codec_whose_loss_is_only_its_quantizers():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"encoder_hidden_size": 4, "decoder_hidden_size": 16, "codebook_size": 8}
+    model = transformers.DacModel(transformers.DacConfig(downsampling_ratios=[2, 2], **sizes))
+    report = modinspect.lint(model, torch.randn(2, 1, 64))
+    assert report.error is None
+    assert not [finding for finding in report.findings if finding.severity != "note"]
+
+
 @pytest.mark.parametrize("dora", [False, True])
 def test_lora(dora):
     peft = pytest.importorskip("peft")

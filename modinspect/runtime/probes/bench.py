@@ -12,7 +12,7 @@ from modinspect.options import Mode, Options
 from modinspect.runtime.distributed import local_part
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.nested import all_tensors, named_tensors
 from modinspect.runtime.source import class_source, is_installed
 from modinspect.runtime.step import Step
 from modinspect.runtime.tree import Tree, type_name
@@ -51,11 +51,19 @@ class Bench:
         with Step(self.loaded, options, in_eval=self.norms_in_eval) as step:
             yield step
 
-    def outputs(self, inputs: Inputs, number: int = 0) -> list[Tensor] | None:
+    def outputs(
+        self, inputs: Inputs, number: int = 0, *, losses: bool = True
+    ) -> list[Tensor] | None:
         """In eval mode. None if the model fails."""
         with self.step("eval", number) as step:
-            outputs = [plain(tensor).clone() for tensor in all_tensors(step.forward(inputs))]
+            output = step.forward(inputs)
+            passed_over = set() if losses else set(map(id, named_losses(output)))
+            outputs = [plain(t).clone() for t in all_tensors(output) if id(t) not in passed_over]
         return None if step.error else outputs
+
+
+def named_losses(output: object) -> list[Tensor]:
+    return [tensor for name, tensor in named_tensors(output) if name and "loss" in name]
 
 
 def is_batch_norm(module: object) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut
 from modinspect.runtime.backward import loss_in
-from modinspect.runtime.nested import all_tensors, named_tensors
+from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.probes.bench import named_losses
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 
 _Fate = tuple[Cause, Operation]
@@ -69,10 +70,9 @@ def _loss(output: object) -> Tensor | None:
 
 def _side_losses(output: object, modules: list[Any]) -> list[Tensor]:
     """Such as `self.aux_loss`, or an `aux_loss` beside the output's `loss`."""
-    returned = [tensor for name, tensor in named_tensors(output) if name and "loss" in name]
     attributes = (value for module in modules for value in getattr(module, "__dict__", {}).values())
     kept = all_tensors([value for value in attributes if isinstance(value, Tensor | list)])
-    return [t for t in returned + kept if t.grad_fn is not None and t.numel() == 1]
+    return [t for t in named_losses(output) + kept if t.grad_fn is not None and t.numel() == 1]
 
 
 def _region_starts(operations: list[Operation]) -> dict[Operation, Operation]:

@@ -30,7 +30,7 @@ _SEQUENCE_FIRST = {
 
 def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
     leading = _batch(bench)
-    before = bench.outputs(bench.inputs) or []
+    before = _predictions(bench, bench.inputs) or []
     for index in (0, len(leading) - 1):
         mixed = _outputs_mixed_by(bench, before, index)
         if on_any_rank(bool(mixed)):
@@ -41,7 +41,7 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
         raise Unanswered("quantization takes its scale from the whole batch")
 
     more = with_one_more_sample(bench)
-    again, larger = bench.outputs(bench.inputs), bench.outputs(more)
+    again, larger = _predictions(bench, bench.inputs), _predictions(bench, more)
     if on_any_rank(again is None or any(changed(old, again[n]).any() for n, old in mixed.items())):
         raise Unanswered("the output differs from run to run, even with one seed")
     if larger is not None and len(larger) == len(before):
@@ -72,9 +72,14 @@ def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
     return Mixing(fqn=fqn, sure=sure) if mixed else None
 
 
+def _predictions(bench: Bench, inputs: Inputs) -> list[Tensor] | None:
+    """A loss may well compare samples, or give each the mean of all."""
+    return bench.outputs(inputs, losses=False)
+
+
 def _outputs_mixed_by(bench: Bench, before: list[Tensor], index: int) -> dict[int, Tensor]:
     """Those of the outputs `before`, by number, in which this sample reaches another."""
-    after = bench.outputs(with_sample_changed(bench, 0, index))
+    after = _predictions(bench, with_sample_changed(bench, 0, index))
     if on_any_rank(after is None):
         raise Unanswered("the model failed when one sample was changed")
     size = len(_batch(bench))
@@ -130,7 +135,7 @@ def _independent_along_second(bench: Bench, leading: Tensor, mixed: dict[int, Te
         return False
     if on_any_rank(any(old.shape[:2] != leading.shape[:2] for old in mixed.values())):
         return False
-    after = bench.outputs(with_sample_changed(bench, 1, 0))
+    after = _predictions(bench, with_sample_changed(bench, 1, 0))
     if after is None or not mixed:
         return False
     return not any(changed(old, after[number])[:, 1:].any() for number, old in mixed.items())
