@@ -124,3 +124,12 @@ def test_llama_7b_without_weights(cli, tmp_path):
     model = cli("trace", tmp_path, "--fake", "--format", "json").model
     assert (model["error"], model["totals"]["unique"]) == (None, 6_738_415_616)
     assert len(model["backward"]) > 32 * 10
+
+
+@pytest.mark.parametrize("name", ["LlavaForConditionalGeneration", "Idefics3Model"])
+def test_text_alone_where_an_image_needs_more_than_a_guess(name, tmp_path):
+    towers = {"text_config": BERT, "vision_config": BERT | {"image_size": 32, "patch_size": 16}}
+    getattr(hf, name).config_class(architectures=[name], **towers).save_pretrained(tmp_path)
+    report = modinspect.trace(tmp_path, fake=True)
+    assert (report.error, report.run.guess) == (None, "--input 2x16:int64")
+    assert report.backward and any("vision" in fqn for fqn in report.uncalled)

@@ -53,8 +53,8 @@ class Search:
         # Later starts wait until the repairs of the first have stopped getting further.
         order = itertools.count()
         queue = [(-(specs is starts[0]), 0, next(order), -1, specs) for specs in starts]
-        seen = set()
-        while queue and len(self.tried) < MOST_TRIES:
+        seen: set[tuple[str, ...]] = set()
+        while queue and len(self.tried) + sum(_key(s) not in seen for s in starts) < MOST_TRIES:
             _, stalls, _, calls_before, specs = heapq.heappop(queue)
             if _key(specs) in seen:
                 continue
@@ -62,13 +62,21 @@ class Search:
             attempt = self._run(specs)
             self.tried.append(attempt)
             error = attempt.error or _scrambled_batch(attempt, self._given)
-            if error is None or attempt.needs_values:
+            if error is None:
                 return attempt
+            if attempt.needs_values:
+                break
             stalls = 0 if attempt.calls > calls_before else stalls + 1
             rank = 1 if stalls > _PATIENCE else -attempt.calls
             for repaired in self._repairs(attempt, error):
                 heapq.heappush(queue, (rank, stalls, next(order), attempt.calls, repaired))
-        return max(self.tried, key=lambda attempt: (attempt.error is None, attempt.calls))
+        # Text alone may run where text with an image did not.
+        for specs in starts:
+            if _key(specs) not in seen:
+                self.tried.append(attempt := self._run(specs))
+                if not (attempt.error or _scrambled_batch(attempt, self._given)):
+                    return attempt
+        return max(self.tried, key=lambda each: (each.needs_values, not each.error, each.calls))
 
     def _repairs(self, attempt: Attempt, error: str) -> Iterator[Specs]:
         specs = attempt.specs
