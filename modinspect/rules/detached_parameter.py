@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from modinspect.report.observations import Cause
+from modinspect.report.observations import Cause, Cut
 from modinspect.rules.facts import Facts
 from modinspect.rules.grouping import grouped, parent, pattern
 from modinspect.rules.rule import Fault, rule
@@ -59,7 +59,7 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
     `loss` that leaves it out, since the training loop may use either. So it is in a graph that was
     traced or exported in eval mode.
     """
-    for cuts in grouped(facts.seen.gradients.cuts, lambda cut: (cut.cause, pattern(cut.fqn))):
+    for cuts in grouped(facts.seen.gradients.cuts, _fault_behind):
         cut = cuts[0]
         cause, fix = _WORDS[cut.cause]
         if cut.cause == "discarded" and not cut.fqn:
@@ -75,3 +75,8 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
             owner=cut.fqn if cut.cause in ("detach", "number", "other") else parent(cut.fqn),
             severity="note" if unsure else None,
         )
+
+
+def _fault_behind(cut: Cut) -> tuple[Cause, str]:
+    """Where the place of a cut is not known, every layer ahead of it has its own name."""
+    return cut.cause, "" if cut.cause == "other" else pattern(cut.fqn)

@@ -1,6 +1,7 @@
 import re
 from collections.abc import Iterator
 
+from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
 from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, rule
@@ -19,13 +20,9 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
     Gather the full state dict before saving, or use `torch.distributed.checkpoint`.
 
     An empty buffer is fine, and so is an empty parameter whose name says that it only marks the
-    device.
+    device, or that holds a set of no tokens, as in 1×0×384.
     """
-    names = tuple(
-        entry.name
-        for entry in facts.distinct()
-        if 0 in (entry.shape or ()) and is_parameter(entry) and not _MARKER.search(entry.name)
-    )
+    names = tuple(entry.name for entry in facts.distinct() if _is_placeholder(entry))
     if names:
         yield Fault(
             subjects=names,
@@ -33,3 +30,9 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
             fix="Gather the full state dict before saving, or use torch.distributed.checkpoint.",
             owner=parent(names[0]),
         )
+
+
+def _is_placeholder(entry: Entry) -> bool:
+    shape = entry.shape or ()
+    no_tokens = shape[:2] == (1, 0) and len(shape) > 2
+    return 0 in shape and is_parameter(entry) and not (no_tokens or _MARKER.search(entry.name))

@@ -145,6 +145,26 @@ class ThroughArgmax(TwoLayers):
         return self.b(x) * self.a(x).argmax(1, keepdim=True)
 
 
+class ThroughTheIndicesOfMax(TwoLayers):
+    def forward(self, x):
+        return x * self.b(self.a(x)).max(1, keepdim=True).indices
+
+
+class RoundsWithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return None
+
+
+class BehindAFunctionThatReturnsNone(TwoLayers):
+    def forward(self, x):
+        return RoundsWithoutGradient.apply(self.b(self.a(x)))
+
+
 class LeftOutOfTheLoss(TwoLayers):
     def forward(self, x):
         return {"loss": self.a(x).square().mean(), "extra": self.b(x)}

@@ -158,6 +158,13 @@ class ScalarAttribute(Scaled):
         self.w = torch.tensor(2.0)
 
 
+class RebuiltAroundItsOwnWeights(OneLayer):
+    def forward(self, x):
+        layer = nn.Linear(4, 4)
+        layer.weight, layer.bias = self.a.weight, self.a.bias
+        return layer(x)
+
+
 class TensorsMadeInForward(OneLayer):
     def forward(self, x):
         self.last = torch.tensor([1.0, 2.0, 3.0, 4.0]) + torch.arange(4)

@@ -92,6 +92,12 @@ def test_duplicates_are_large_varied_and_wholly_equal(lint):
     assert lint(saved(state | {"tied.weight": weight}))[:2] == CLEAN
 
 
+def test_a_set_of_no_tokens_is_no_empty_weight(lint):
+    tokens, weight = (torch.nn.Parameter(torch.empty(shape)) for shape in ((1, 0, 4), (0, 4)))
+    expected = (1, [("empty-weight", "error", ["fc.weight"])])
+    assert lint(saved({"register_tokens": tokens, "fc.weight": weight}))[:2] == expected
+
+
 def test_empty_weights_are_not_reported_again_as_misshapen(lint):
     state = {name: torch.empty(0) for name in TwoLayers().state_dict()}
     expected = (1, [("empty-weight", "error", list(state))])

@@ -84,6 +84,14 @@ class Dataflow:
             if (writer := self._writers.get(storage)) and writer.index > made:
                 yield writer
 
+    def _picking(self, operation: Operation) -> Operation:
+        """`max` and `topk` pass a gradient back from their values, and none from their indices."""
+        pick = Operation(len(self.operations), operation.name, operation.frame)
+        pick.cut, pick.learned = "number", operation.learned
+        self.operations.append(pick)
+        operation.users.append(pick)
+        return pick
+
     def _saw(
         self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
     ) -> None:
@@ -104,7 +112,9 @@ class Dataflow:
             operation.cut = _cut(name, outputs)
             operation.tracked = torch.is_grad_enabled()
         for tensor in outputs:
-            self._makers[id(tensor)] = weakref.ref(tensor), operation
+            indices = operation.tracked and not operation.cut and not _differentiable(tensor)
+            maker = self._picking(operation) if indices else operation
+            self._makers[id(tensor)] = weakref.ref(tensor), maker
             for storage in storages_of(tensor) if writes else ():
                 self._writers[storage] = operation
 
@@ -153,8 +163,11 @@ def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
         return _why_grad_is_off()
     if name == "aten.detach":
         return "detach"
-    differentiable = any(t.is_floating_point() or t.is_complex() for t in outputs)
-    return None if differentiable else "number"
+    return None if any(map(_differentiable, outputs)) else "number"
+
+
+def _differentiable(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _why_grad_is_off() -> Cause | None:
