@@ -82,3 +82,10 @@ class UsesScriptClass(nn.Module):
     def forward(self, x):
         box, shift = self.packs(x)
         return box.content + shift
+
+
+class Sinusoid(nn.Linear):
+    """Whole numbers times a Python float, which tracing stores as a float64 tensor."""
+
+    def forward(self, x):
+        return super().forward(x * torch.exp(torch.arange(4) * -0.5))

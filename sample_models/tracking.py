@@ -128,6 +128,30 @@ class KeywordOnly(nn.Module):
         return self.inner(features=self.first(x))
 
 
+class FrozenFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).requires_grad_(False)
+
+    @torch.no_grad()
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.layers(x).cos()
+
+
+class InBlocks(nn.Module):
+    """Calls inside `no_grad` and `autocast`, and around them."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.a, self.b = FrozenFeatures(), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        y = self.frozen(x)
+        with torch.autocast("cpu"):
+            return self.b(self.a(self.a(x))) + y + self.frozen(x)
+
+
 class Twice(nn.Module):
     def __init__(self):
         super().__init__()

@@ -108,6 +108,8 @@ def running(mode: Any) -> Iterator[None]:
 class _Stopgaps(private.DispatchMode):
     """What runs on real tensors, and would not on torch's fake ones."""
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from modinspect.runtime import private
-from modinspect.runtime.tree import Tree, join, own_tensors, type_name
+from modinspect.runtime.tree import Tree, graph_parts, join, own_tensors, type_name
 
 _DEEPEST_HOLDER = 3
 
@@ -32,8 +32,7 @@ class Names:
                 self.by_id[id(module)] = Name(
                     weakref.ref(module), tree.fqn(module), type_name(module), root
                 )
-        guards = (m for m in tree.modules if type(m).__name__ == private.EXPORT_GUARDS)
-        self.hide([*tree.wrappers, *guards])
+        self.hide([*tree.wrappers, *graph_parts(tree)])
 
     def hide(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:

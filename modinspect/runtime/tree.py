@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from torch import Tensor, jit, nn
+from torch import Tensor, fx, jit, nn
 from torch.nn.cpp import ModuleWrapper
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from modinspect.report.tensors import Kind
 from modinspect.runtime import distributed, private
 
-CONTAINERS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict", private.EXPORT_GUARDS)
+CONTAINERS = ("ModuleList", "ModuleDict", "ParameterList", "ParameterDict")
 
 
 class Tree:
@@ -123,3 +123,15 @@ def _find_wrapped_child(cls: type) -> str | None:
 # Both are asked of every module on every walk.
 _plain_type_name: Callable[[type], str | None] = cache(_find_plain_type_name)
 _wrapped_child: Callable[[type], str | None] = cache(_find_wrapped_child)
+
+
+def graph_parts(tree: Tree) -> list[nn.Module]:
+    """What torch.export adds to a GraphModule: its guards, and its blocks and branches."""
+    parts: list[nn.Module] = []
+    for module in tree.modules:
+        if isinstance(module, fx.GraphModule):
+            read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+            for name, child in module.named_children():
+                block = name in read and isinstance(child, fx.GraphModule)
+                parts += [child] if block or type(child).__name__ == private.EXPORT_GUARDS else []
+    return parts

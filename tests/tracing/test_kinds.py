@@ -155,6 +155,51 @@ def test_exported_programs(name, decompose, tmp_path):
     assert outline(report, shapes=name != "lstm") == outline(eager, shapes=name != "lstm")
 
 
+@pytest.mark.parametrize("fake", [False, True])
+def test_calls_in_exported_no_grad_and_autocast_blocks(fake, tmp_path):
+    model, x = tracking.InBlocks(), features()
+    program = torch.export.export(model, (x,))
+    torch.export.save(program, tmp_path / "m.pt2")
+    eager = modinspect.trace(model, x)
+    for target in (program, tmp_path / "m.pt2"):
+        report = modinspect.trace(target, trust=True, fake=fake)
+        assert outline(report) == outline(eager)
+        assert [call.outputs for call in report.calls] == [call.outputs for call in eager.calls]
+    report = modinspect.trace(program.module(), x, fake=fake)
+    assert [call.fqn for call in report.calls] == [call.fqn for call in eager.calls]
+    assert (report.backward, report.uncalled) == (eager.backward, ())
+
+
+def test_an_error_inside_an_exported_block_leaves_the_block():
+    class Mixed(nn.Embedding):
+        def forward(self, ids):
+            with torch.autocast("cpu"):
+                return super().forward(ids)
+
+    program = torch.export.export(Mixed(3, 4), (torch.tensor([0, 1]),))
+    assert "index out of range" in modinspect.trace(program, torch.tensor([0, 3])).error
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("fake", [False, True])
+def test_an_exported_cond_is_part_of_the_call_around_it(fake):
+    class Chooses(scriptable.Forking):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: self.a(x), lambda x: self.b(x), (x,))
+
+    program = torch.export.export(nn.Sequential(Chooses()), (features(),))
+    for target in (program, program.module()):
+        report = modinspect.trace(target, features(), fake=fake)
+        assert (report.error, [call.fqn for call in report.calls]) == (None, ["", "0"])
+
+
+def test_a_traced_number_stays_a_number(tmp_path):
+    path = saved(torch.jit.trace(scriptable.Sinusoid(4, 4), features()), tmp_path)
+    assert torch.jit.load(path)(features()).dtype == torch.float32
+    report = modinspect.trace(path)
+    assert (report.error, report.calls[0].outputs[0].dtype) == (None, "float32")
+
+
 def test_an_exported_program_refuses_other_shapes_and_needs_trust(tmp_path):
     program = torch.export.export(tracking.Twice(), (features(),))
     assert "exported for the shape 2x4" in modinspect.trace(program, input="3x4").error

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import fx, nn
 
+from modinspect.runtime.drivers.regions import enter_region, in_line, leave_region
 from modinspect.runtime.recorder import Recorder
-from modinspect.runtime.tree import Tree, join
+from modinspect.runtime.tree import Tree, graph_parts, join
+
+_REGION_EDGES = (enter_region, leave_region)
 
 
 class Scope(NamedTuple):
@@ -41,16 +44,28 @@ class ScopedInterpreter(fx.Interpreter):
         self, recorder: Recorder, fqn: str, module: fx.GraphModule, state: Set[str] = frozenset()
     ) -> None:
         """`state` names the nodes that are parameters, buffers or their new values."""
-        super().__init__(module)
+        super().__init__(module, graph=in_line(module))
         self._state = state
         self.extra_traceback = False
         self._recorder = recorder
         self._fqn = fqn
         self._opens: dict[fx.Node, list[_Span]] = {}
         self._closes: dict[fx.Node, list[_Span]] = {}
-        for span in _spans(module.graph):
+        for span in _spans(self.graph):
             self._opens.setdefault(span.nodes[0], []).append(span)
             self._closes.setdefault(span.nodes[-1], []).insert(0, span)
+
+    def run(self, *args: Any, **_: Any) -> Any:
+        # The module's own graph knows how its inputs and outputs are nested.
+        nesting = cast(fx.GraphModule, self.module).graph
+        try:
+            return nesting.process_outputs(
+                super().run(*nesting.process_inputs(*args), enable_io_processing=False)
+            )
+        finally:
+            for node, context in reversed(self.env.items()):
+                if node.target is enter_region:  # still open, after an error
+                    leave_region(context)
 
     def run_node(self, node: fx.Node) -> Any:
         for span in self._opens.get(node, ()):
@@ -82,7 +97,7 @@ def _spans(graph: fx.Graph) -> list[_Span]:
     spans: list[_Span] = []
     opened: list[_Span] = []
     for node in graph.nodes:
-        if node.op in ("placeholder", "get_attr", "output"):
+        if node.op in ("placeholder", "get_attr", "output") or node.target in _REGION_EDGES:
             continue
         scopes = scopes_of(node)
         kept = 0
@@ -104,12 +119,17 @@ class Program(nn.Module):
 @contextmanager
 def watch(recorder: Recorder, tree: Tree) -> Iterator[None]:
     """Interpret the tree's graphs in place of their code. The state guard undoes it."""
+    parts = set(map(id, graph_parts(tree)))
     for module in tree.modules:
         if isinstance(module, Program):
             module.interpreter = partial(ScopedInterpreter, recorder, tree.fqn(module))
-        elif isinstance(module, fx.GraphModule) and any(map(scopes_of, module.graph.nodes)):
+        elif id(module) not in parts and _has_inlined_calls(module):
             vars(module)["forward"] = _interpreted(module, recorder, tree.fqn(module))
     yield
+
+
+def _has_inlined_calls(module: Any) -> bool:
+    return isinstance(module, fx.GraphModule) and any(map(scopes_of, in_line(module).nodes))
 
 
 def _interpreted(module: fx.GraphModule, recorder: Recorder, fqn: str) -> Any:

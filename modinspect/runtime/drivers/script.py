@@ -20,6 +20,7 @@ from modinspect.runtime.tree import Tree, own_tensors, type_name
 
 # Tracing numbers repeated calls (forward1); scripting numbers overloads (forward__0).
 _FORWARD = re.compile(r"forward(__)?\d*")
+_ARITHMETIC = {"aten::add": 3, "aten::sub": 3, "aten::mul": 2, "aten::div": 2}  # their arguments
 
 # hash of a running script object -> where its calls go, and the module that it stands for
 _watched: dict[int, tuple[Recorder, str, Any]] = {}
@@ -40,6 +41,7 @@ def load_marked(source: Any, device: str | None = None) -> jit.ScriptModule:
         for name, method in private.script_methods(inner).items():
             # A fork would make the order of calls vary from run to run.
             private.inline_forks(method.graph)
+            _restore_numbers(method.graph)
             if _FORWARD.fullmatch(name):
                 _mark(method.graph)
     return module
@@ -115,6 +117,19 @@ def _run_in_place_of(module: Any, copy: Any) -> None:
     """The copy takes the original's tensors, so ties and gradients are the original's."""
     set_attributes(copy, attributes(module))
     vars(module).update(private.script_methods(copy))
+
+
+def _restore_numbers(graph: Any) -> None:
+    """Tracing stores Python's numbers as tensors, which would make `arange(8) * 0.5` float64.
+
+    torch's optimizer turns them back, in these operators. It is off while we watch.
+    """
+    for kind, arguments in _ARITHMETIC.items():
+        for node in graph.findAllNodes(kind):
+            other = node.inputsAt(1).toIValue() if node.inputsSize() == arguments else None
+            if isinstance(other, Tensor) and not other.dim():
+                with graph.insert_point_guard(node):
+                    node.replaceInput(1, graph.insertConstant(other.item()))
 
 
 def _mark(graph: Any) -> None:

@@ -20,6 +20,7 @@ from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
 from modinspect.runtime.drivers.fx import Program, scopes_of
+from modinspect.runtime.drivers.regions import in_line
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inventory import entry_of
 from modinspect.runtime.loading.loaded import Loaded
@@ -53,7 +54,8 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
 
 def from_program(program: ExportedProgram) -> Loaded:
     types = {"": "GraphModule"}
-    for node in program.graph.nodes:
+    graph = in_line(program.graph_module)
+    for node in graph.nodes:
         types |= {scope.fqn: scope.type for scope in scopes_of(node)}
         for fqn, cls in (node.meta.get("nn_module_stack") or {}).values():
             if not fqn:
@@ -85,7 +87,7 @@ def from_program(program: ExportedProgram) -> Loaded:
     for fqn in types:
         _module_at(root, fqn, types)
 
-    root.train(not _was_in_eval(program))
+    root.train(not _was_in_eval(graph))
 
     example = program.example_inputs
     return Loaded(
@@ -97,10 +99,10 @@ def from_program(program: ExportedProgram) -> Loaded:
     )
 
 
-def _was_in_eval(program: ExportedProgram) -> bool:
+def _was_in_eval(graph: torch.fx.Graph) -> bool:
     """The mode is not recorded, but dropout and normalisation are told it."""
     told: set[object] = set()
-    for node in program.graph.nodes:
+    for node in graph.nodes:
         if schema := operators.schema(node.target):
             given = dict(zip((a.name for a in schema.arguments), node.args, strict=False))
             told.update(given[name] for name in ("train", "training") if name in given)
