@@ -173,12 +173,12 @@ def test_calls_in_exported_no_grad_and_autocast_blocks(fake, tmp_path):
 def test_an_error_inside_an_exported_block_leaves_the_block():
     class Mixed(nn.Embedding):
         def forward(self, ids):
-            with torch.autocast("cpu"):
+            with torch.autocast("cpu", torch.float16):
                 return super().forward(ids)
 
     program = torch.export.export(Mixed(3, 4), (torch.tensor([0, 1]),))
     assert "index out of range" in modinspect.trace(program, torch.tensor([0, 3])).error
-    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
 @pytest.mark.parametrize("fake", [False, True])
