@@ -47,6 +47,7 @@ class Gradients(Struct, frozen=True, kw_only=True):
     sometimes: tuple[str, ...] = ()  # a gradient in some steps only
     twice: tuple[str, ...] = ()  # several gradients in one backward pass
     deciding: frozenset[str] = frozenset()  # calls whose own control flow depends on values
+    branching: frozenset[str] = frozenset()  # calls that test a tensor's values, or select by them
 
 
 class NonFinite(Struct, frozen=True, kw_only=True):

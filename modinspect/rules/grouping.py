@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from typing import TypeVar
 
 from modinspect.rules.facts import Facts
@@ -33,6 +33,11 @@ def lineage(name: str) -> Iterator[str]:
     """`a`, `a.b`, `a.b[0]` for `a.b[0]`."""
     yield from (name[: step.start()] for step in _STEP.finditer(name))
     yield name
+
+
+def caller_of(name: str, called: Container[str]) -> str:
+    """The nearest module around a name that ran."""
+    return next((fqn for fqn in reversed([*lineage(name)]) if fqn in called), "")
 
 
 def by_subtree(facts: Facts, names: Collection[str]) -> list[tuple[str, list[str]]]:

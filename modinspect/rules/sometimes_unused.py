@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, lineage, parent, pattern
+from modinspect.rules.grouping import by_subtree, caller_of, parent, pattern
 from modinspect.rules.rule import Fault, rule
 
 
@@ -46,7 +46,7 @@ def passed_over(facts: Facts) -> set[str]:
     called = {call.fqn for call in facts.report.calls}
 
     def routed(name: str) -> bool:
-        caller = next((fqn for fqn in reversed([*lineage(name)]) if fqn in called), "")
+        caller = caller_of(name, called)
         listed = "*" in pattern(name.removeprefix(caller))
         return listed and caller in gradients.deciding and pattern(name) in ran
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, parent
+from modinspect.rules.grouping import by_subtree, caller_of, parent
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.sometimes_unused import passed_over
 from modinspect.wording import some
@@ -19,9 +19,10 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
 
     A weight counts as read however it gets into an operator: through `F.linear`, a direct
     `.forward()`, or attention's `out_proj`, which is never called. The model runs in train mode,
-    so a head that only training uses is fine. If the inputs were guessed and forward has optional
-    tensor arguments or switches that the guess left out, the finding is a note. So it is in a graph
-    that was traced or exported in eval mode.
+    so a head that only training uses is fine. If the inputs were guessed, the finding is a note
+    where forward has optional tensor arguments or switches that the guess left out, or the layer's
+    caller branches on a tensor's values. So it is in a graph that was traced or exported in eval
+    mode.
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]
@@ -37,13 +38,20 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
         )
         return
     where = "this saved graph" if seen.fixed_mode else "a training step"
-    doubt = " The graph was saved in eval mode: training may use it." if seen.saved_in_eval else ""
+    called = {call.fqn for call in facts.report.calls}
     for top, names in subtrees:
+        doubt = ""
+        if seen.saved_in_eval:
+            doubt = " The graph was saved in eval mode: training may use it."
+        elif seen.guessed and caller_of(top, called) in seen.gradients.branching:
+            doubt = (
+                " Its caller branches on values, and the inputs were guessed: others may use it."
+            )
         yield Fault(
             subjects=tuple(names),
             message=f"Nothing in {where} reads {top}, so it gets no gradient and never trains."
             + doubt,
             fix="Use it in forward, delete it, or freeze it with requires_grad_(False).",
             owner=parent(top),
-            severity="note" if seen.saved_in_eval else None,
+            severity="note" if doubt else None,
         )

@@ -46,6 +46,26 @@ def test_an_auxiliary_loss(returned):
     assert found(SideLoss(returned), torch.randn(4, 4)) == [("detached-parameter", "note")]
 
 
+class ClampsOutliers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.rare(x) if x.abs().max() > 1000 else self.usual(x)
+
+
+class RareWords(nn.AdaptiveLogSoftmaxWithLoss):
+    def forward(self, x, target):
+        return super().forward(x, target)
+
+
+def test_a_branch_that_guessed_values_do_not_take():
+    assert found(ClampsOutliers()) == [("unused-parameter", "note")]
+    assert found(ClampsOutliers(), torch.randn(4, 4)) == [("unused-parameter", "error")]
+    assert found(RareWords(16, 20, [5, 10])) == [("unused-parameter", "note")]
+
+
 def test_a_training_head_in_a_graph_saved_in_eval_mode():
     model, x = nn.Sequential(nn.Dropout(), TrainingHead()).eval(), torch.randn(4, 4)
     for graph in (torch.jit.trace(model, x), torch.export.export(model, (x,))):

@@ -58,6 +58,7 @@ class Dataflow:
         self.draws: list[Operation] = []
         self.tosses = False  # whether it drew a few numbers, as layer drop does
         self.choices: list[Operation] = []  # whose result may steer Python's control flow
+        self.branches: list[Operation] = []  # those among them that are an `if` or a selection
         self.batch_statistics = False
         self._makers: dict[int, tuple[weakref.ref[Tensor], Operation]] = {}
         self._writers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
@@ -120,6 +121,8 @@ class Dataflow:
 
         if name in _TO_PYTHON or _CHOOSING.fullmatch(name):
             self.choices.append(operation)
+            if isinstance(result, bool) or name == "aten.nonzero":
+                self.branches.append(operation)
         if random and _is_switched_on(operator, args, kwargs):
             self.draws.append(operation)
             self.tosses |= any(tensor.dim() <= 1 for tensor in outputs[:1])

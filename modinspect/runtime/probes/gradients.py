@@ -44,4 +44,5 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
         twice=tuple(name for name in first.readers if first.arrivals[name] > 1),
         # A router is often a child of the module that acts on its choice.
         deciding=frozenset(f.fqn for frame in choosers for f in frame.lineage()[:2]),
+        branching=frozenset(operation.fqn for operation in first.flow.branches),
     )
