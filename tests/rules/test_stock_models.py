@@ -72,6 +72,14 @@ def test_transformers_with_padding_and_labels_in_bfloat16(name):
     assert_quiet(transformer(name).bfloat16(), (), inputs)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantized_model_is_not_expected_to_train():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)))
+    report = modinspect.lint(model, torch.randn(2, 4))
+    assert (report.error, report.findings) == (None, ())
+    assert "detached-parameter" in {each.rule for each in report.skipped}
+
+
 def test_a_codec_whose_loss_is_only_its_quantizers():
     transformers = pytest.importorskip("transformers")
     sizes = {"encoder_hidden_size": 4, "decoder_hidden_size": 16, "codebook_size": 8}

@@ -18,6 +18,8 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
         raise Unanswered("forward returns no tensor to start a backward pass from")
     if first.step.control_flow.chose:
         raise Unanswered("torch.cond gives gradients to both its branches, and only one ran")
+    if any(operation.name.startswith("quantized.") for operation in first.flow.operations):
+        raise Unanswered("a model with quantized layers is past its training")
     by_route = {first.route: first.trained}
     chancy = first.flow.tosses or first.flow.choices or first.python_drew
     fewest, most = _STEPS_IF_LARGE if bench.is_large else _STEPS
