@@ -11,7 +11,7 @@ from torch import Tensor
 
 from modinspect.runtime import private
 from modinspect.runtime.autograd_graph import nodes_between
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.nested import all_tensors, named_tensors
 from modinspect.runtime.recorder import Frame, Recorder
 
 
@@ -30,6 +30,10 @@ def loss_in(output: Any) -> Any:
     with suppress(KeyError, AttributeError):
         return output.get("loss") if isinstance(output, Mapping) else output.loss
     return None
+
+
+def named_losses(output: object) -> list[Tensor]:
+    return [tensor for name, tensor in named_tensors(output) if name and "loss" in name]
 
 
 def _cotangent(output: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, View
 from modinspect.report.tensors import Kind, ModuleInfo
 from modinspect.runtime import distributed, private
-from modinspect.runtime.nested import dtype_name
+from modinspect.runtime.nested import dtype_name, is_inexact
 from modinspect.runtime.source import class_source
 from modinspect.runtime.tree import Tree, join, type_name
 
@@ -120,6 +120,6 @@ def _packed(fqn: str, module: Any) -> Iterator[tuple[str, Tensor]]:
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
     for part in tensor.detach().reshape(-1).split(CHUNK_ELEMENTS):
         chunk = (part.dequantize() if part.is_quantized else part).cpu().resolve_conj()
-        if chunk.dtype not in _NUMPY_FLOATS and (chunk.is_floating_point() or chunk.is_complex()):
+        if chunk.dtype not in _NUMPY_FLOATS and is_inexact(chunk):
             chunk = chunk.to(torch.complex64 if chunk.is_complex() else torch.float32)
         yield chunk.numpy()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from modinspect.runtime import private
-from modinspect.runtime.tree import Tree, graph_parts, join, own_tensors, type_name
+from modinspect.runtime.tree import Tree, join, own_tensors, type_name
 
 _DEEPEST_HOLDER = 3
 
@@ -32,7 +32,7 @@ class Names:
                 self.by_id[id(module)] = Name(
                     weakref.ref(module), tree.fqn(module), type_name(module), root
                 )
-        self.hide([*tree.wrappers, *graph_parts(tree)])
+        self.hide([*tree.wrappers, *tree.graph_parts])
 
     def hide(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:

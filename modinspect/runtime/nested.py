@@ -113,6 +113,11 @@ def shape_of(tensor: Tensor) -> tuple[int | None, ...]:
 
 
 @cache
+def is_inexact(tensor: Tensor) -> bool:
+    """Real or complex floats: the types that round, and that can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

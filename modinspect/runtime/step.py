@@ -25,7 +25,7 @@ from modinspect.runtime.nested import map_tensors, plain_objects
 from modinspect.runtime.randomness import seeded
 from modinspect.runtime.recorder import Frame, Recorder
 from modinspect.runtime.source import names_in_methods, user_line
-from modinspect.runtime.tree import Tree, graph_parts, is_container, type_name
+from modinspect.runtime.tree import Tree, is_container, type_name
 
 log = logging.getLogger("modinspect")
 
@@ -162,7 +162,7 @@ class Step:
         for name, module in reversed(self.tree.named):
             if name in ran or self.tree.fqn(module) in ran:
                 ran.update((name, name.rpartition(".")[0]))
-        ran.update(map(self.tree.fqn, graph_parts(self.tree)))
+        ran.update(map(self.tree.fqn, self.tree.graph_parts))
         idle = (m for m in self.tree.modules if ran.isdisjoint(self.tree.names[id(m)]))
         return tuple(self.tree.fqn(module) for module in idle if not is_container(module))
 

@@ -1,7 +1,7 @@
 """A model's registered modules and tensors, under the user's own names."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import Tensor, fx, jit, nn
@@ -53,6 +53,19 @@ class Tree:
 
     def fqn(self, module: Any) -> str:
         return self.names[id(module)][0]
+
+    @cached_property
+    def graph_parts(self) -> list[nn.Module]:
+        """What torch.export adds to a GraphModule: its guards, and its blocks and branches."""
+        parts = []
+        for module in self.modules:
+            if isinstance(module, fx.GraphModule):
+                read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+                for name, child in module.named_children():
+                    block = name in read and isinstance(child, fx.GraphModule)
+                    if block or type(child).__name__ == private.EXPORT_GUARDS:
+                        parts.append(child)
+        return parts
 
     def tensors(self) -> Iterator[tuple[str, Kind, Tensor]]:
         """Every name of every parameter and buffer, read anew, in state dict order."""
@@ -123,15 +136,3 @@ def _find_wrapped_child(cls: type) -> str | None:
 # Both are asked of every module on every walk.
 _plain_type_name: Callable[[type], str | None] = cache(_find_plain_type_name)
 _wrapped_child: Callable[[type], str | None] = cache(_find_wrapped_child)
-
-
-def graph_parts(tree: Tree) -> list[nn.Module]:
-    """What torch.export adds to a GraphModule: its guards, and its blocks and branches."""
-    parts: list[nn.Module] = []
-    for module in tree.modules:
-        if isinstance(module, fx.GraphModule):
-            read = {node.target for node in module.graph.find_nodes(op="get_attr")}
-            for name, child in module.named_children():
-                block = name in read and isinstance(child, fx.GraphModule)
-                parts += [child] if block or type(child).__name__ == private.EXPORT_GUARDS else []
-    return parts

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from modinspect.runtime.drivers.regions import enter_region, in_line, leave_region
 from modinspect.runtime.recorder import Recorder
-from modinspect.runtime.tree import Tree, graph_parts, join
+from modinspect.runtime.tree import Tree, join
 
 _REGION_EDGES = (enter_region, leave_region)
 
@@ -119,7 +119,7 @@ class Program(nn.Module):
 @contextmanager
 def watch(recorder: Recorder, tree: Tree) -> Iterator[None]:
     """Interpret the tree's graphs in place of their code. The state guard undoes it."""
-    parts = set(map(id, graph_parts(tree)))
+    parts = set(map(id, tree.graph_parts))
     for module in tree.modules:
         if isinstance(module, Program):
             module.interpreter = partial(ScopedInterpreter, recorder, tree.fqn(module))

@@ -10,7 +10,7 @@ from modinspect.options import Options
 from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import dtype_name, named_tensors, shape_of, value_of
+from modinspect.runtime.nested import dtype_name, is_inexact, named_tensors, shape_of, value_of
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.step import Step
 
@@ -78,7 +78,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _gap(was: Tensor, now: Tensor) -> float:
-    exact = not (was.is_floating_point() or was.is_complex())
+    exact = not is_inexact(was)
     tolerance = 0 if exact else _TOLERANCES.get(was.dtype, _USUAL_TOLERANCE)
     wide = torch.promote_types(torch.float64 if exact else was.dtype, torch.float32)
     was, now = was.to(wide), now.to(wide)

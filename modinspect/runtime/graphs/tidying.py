@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from modinspect.runtime.graphs.recording import Origin
 from modinspect.runtime.graphs.tags import tags_of
+from modinspect.runtime.nested import is_inexact
 from modinspect.runtime.private.operators import schema
 
 _DETACH = torch.ops.aten.detach.default
@@ -51,7 +52,7 @@ def detach_as_no_grad_did(module: fx.GraphModule, without_grad: Container[fx.Nod
                 node.replace_input_with(source, detached)
         elif (sources or node.op == "placeholder") and node.target is not _DETACH:
             value = node.meta.get("val")
-            if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex():
+            if not isinstance(value, Tensor) or is_inexact(value):
                 tracked.add(node)
 
 

@@ -59,9 +59,7 @@ class Search:
             if _key(specs) in seen:
                 continue
             seen.add(_key(specs))
-            attempt = self._run(specs)
-            self.tried.append(attempt)
-            error = attempt.error or _scrambled_batch(attempt, self._given)
+            attempt, error = self._try(specs)
             if error is None:
                 return attempt
             if attempt.needs_values:
@@ -73,10 +71,16 @@ class Search:
         # Text alone may run where text with an image did not.
         for specs in starts:
             if _key(specs) not in seen:
-                self.tried.append(attempt := self._run(specs))
-                if not (attempt.error or _scrambled_batch(attempt, self._given)):
+                attempt, error = self._try(specs)
+                if error is None:
                     return attempt
         return max(self.tried, key=lambda each: (each.needs_values, not each.error, each.calls))
+
+    def _try(self, specs: Specs) -> tuple[Attempt, str | None]:
+        """The attempt, and why it will not do."""
+        attempt = self._run(specs)
+        self.tried.append(attempt)
+        return attempt, attempt.error or _scrambled_batch(attempt, self._given)
 
     def _repairs(self, attempt: Attempt, error: str) -> Iterator[Specs]:
         specs = attempt.specs

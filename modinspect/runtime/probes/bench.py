@@ -9,10 +9,11 @@ from torch import Tensor, fx, jit
 from torch.nn.parameter import is_lazy
 
 from modinspect.options import Mode, Options
+from modinspect.runtime.backward import named_losses
 from modinspect.runtime.distributed import local_part
 from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import all_tensors, named_tensors
+from modinspect.runtime.nested import all_tensors, is_inexact
 from modinspect.runtime.source import class_source, is_installed
 from modinspect.runtime.step import Step
 from modinspect.runtime.tree import Tree, type_name
@@ -62,10 +63,6 @@ class Bench:
         return None if step.error else outputs
 
 
-def named_losses(output: object) -> list[Tensor]:
-    return [tensor for name, tensor in named_tensors(output) if name and "loss" in name]
-
-
 def is_batch_norm(module: object) -> bool:
     return any("BatchNorm" in name for name in (type_name(module), *map(str, type(module).__mro__)))
 
@@ -85,7 +82,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 def changed(before: Tensor, after: Tensor) -> Tensor:
     """Where two tensors of one shape differ by more than another order of summing explains."""
-    if not (before.is_floating_point() or before.is_complex()) or not before.numel():
+    if not is_inexact(before) or not before.numel():
         return before != after
     limits = torch.finfo(before.dtype)
     sizes = before.abs().nan_to_num(0, 0, 0)

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut
-from modinspect.runtime.backward import loss_in
+from modinspect.runtime.backward import loss_in, named_losses
 from modinspect.runtime.nested import all_tensors
-from modinspect.runtime.probes.bench import named_losses
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 
 _Fate = tuple[Cause, Operation]
@@ -21,7 +20,7 @@ class Fates:
 
     def __init__(self, flow: Dataflow, modules: list[Any]) -> None:
         self._in_side_loss = flow.leading_to(_side_losses(flow.output, modules))
-        self._useful = flow.leading_to(all_tensors(flow.output))
+        self._useful = flow.useful
         loss = _loss(flow.output)
         self._in_loss = self._useful if loss is None else flow.leading_to([loss])
         self._fates: dict[Operation, _Fate] = {}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from modinspect.report.observations import Cause
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.nested import all_tensors, is_inexact
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
 from modinspect.runtime.private.operators import schema
@@ -64,6 +64,7 @@ class Dataflow:
         self._writers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
         with OperatorWatch(step.recorder, after=[self._saw], desugar=False):
             self.output = step.call(prepared)
+        self.useful = self.leading_to(all_tensors(self.output))
 
     def leading_to(self, tensors: list[Tensor]) -> set[Operation]:
         return self.behind({last for tensor in tensors for last in self._origins(tensor)})
@@ -113,7 +114,7 @@ class Dataflow:
             operation.cut = _cut(name, outputs)
             operation.tracked = torch.is_grad_enabled()
         for tensor in outputs:
-            indices = operation.tracked and not operation.cut and not _differentiable(tensor)
+            indices = operation.tracked and not operation.cut and not is_inexact(tensor)
             maker = self._picking(operation) if indices else operation
             self._makers[id(tensor)] = weakref.ref(tensor), maker
             for storage in storages_of(tensor) if writes else ():
@@ -166,11 +167,7 @@ def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
         return _why_grad_is_off()
     if name == "aten.detach":
         return "detach"
-    return None if any(map(_differentiable, outputs)) else "number"
-
-
-def _differentiable(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return None if any(map(is_inexact, outputs)) else "number"
 
 
 def _why_grad_is_off() -> Cause | None:

@@ -18,7 +18,7 @@ _OBEDIENT = ("Dropout", "DropPath", "StochasticDepth", "MultiheadAttention", "RR
 
 def draws(bench: Bench, first: FirstStep) -> tuple[Draw, ...]:
     flow = first.flow
-    counting = first.useful | flow.behind(set(flow.choices))
+    counting = flow.useful | flow.behind(set(flow.choices))
     found = {op.fqn: op.name for op in reversed(flow.draws) if op in counting}
     suspects: dict[str, str | None] = dict(reversed(found.items()))
     if bench.has_values:

@@ -39,7 +39,6 @@ class FirstStep:
             self.strays = tuple(strays_read(step, attributes, flow, given))
             checked = outputs = all_tensors(flow.output)
             self.has_outputs = bool(outputs)
-            self.useful = flow.leading_to(outputs)
             if mode == "train":
                 self.fates, self.readers = Fates(flow, step.tree.modules), _readers(step, flow)
                 self.route = route(step, flow.output)

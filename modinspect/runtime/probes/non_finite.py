@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from modinspect.options import Mode
 from modinspect.report.observations import NonFinite
 from modinspect.runtime.distributed import on_any_rank, stand_ins
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.nested import all_tensors, is_inexact
 from modinspect.runtime.operators.storages import storages_of
 from modinspect.runtime.operators.watch import OperatorWatch, operator_name
 from modinspect.runtime.private.operators import view_base
@@ -35,7 +35,7 @@ class _Origin(NamedTuple):
 
 
 def is_finite(tensor: Tensor) -> bool:
-    if not (tensor.is_floating_point() or tensor.is_complex()) or is_lazy(tensor) or tensor.is_meta:
+    if not is_inexact(tensor) or is_lazy(tensor) or tensor.is_meta:
         return True
     values = plain(tensor)
     # A finite sum proves it in one pass, with no temporary.

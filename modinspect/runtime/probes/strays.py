@@ -48,8 +48,7 @@ def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> I
         known = {storage for tensor in old for storage in storages_of(tensor)}
         new = [source for source in strangers if known.isdisjoint(storages_of(source.tensor))]
         # BigBird builds a layer in forward, and swaps its own weights in for the new ones.
-        useful = flow.leading_to(all_tensors(flow.output))
-        new = [source for source in new if not useful.isdisjoint(source.readers)]
+        new = [source for source in new if not flow.useful.isdisjoint(source.readers)]
         registered = {name for name, _ in step.tree.named}
         late = {id(tensor): name for name, _, tensor in Tree(step.loaded.module).tensors()}
         yield from (_stranger(source, registered, late.get(id(source.tensor))) for source in new)

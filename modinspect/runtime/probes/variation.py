@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.nested import map_tensors
+from modinspect.runtime.nested import is_inexact, map_tensors
 from modinspect.runtime.probes.bench import Bench
 
 
@@ -39,7 +39,7 @@ def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
             sample, neighbour = other.select(axis, index), other.select(axis, index - 1).clone()
             if tensor is not leading:
                 sample.copy_(neighbour)  # it may be a mask, which noise would spoil
-            elif tensor.is_floating_point() or tensor.is_complex():
+            elif is_inexact(tensor):
                 noise = torch.rand(sample.shape, generator=generator).to(sample)
                 sample.copy_(neighbour * (1 + noise) + noise)
             elif torch.equal(sample, neighbour):
