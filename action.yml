@@ -45,4 +45,4 @@ runs:
         MODINSPECT_ARGS: ${{ inputs.args }}
         MODINSPECT_STATIC: ${{ inputs.static }}
         MODINSPECT_SARIF_FILE: ${{ inputs.sarif-file }}
-      run: python -P -m modinspect.action
+      run: python -P -m modinspect.cli.action

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from modinspect.api import assert_clean, graph, lint, params, trace
     from modinspect.errors import InspectError
     from modinspect.runtime.graphs.watch import watch_graph
-    from modinspect.runtime.state import unique_state_dict
-    from modinspect.runtime.tracker import ModuleTracker
+    from modinspect.runtime.model.state import unique_state_dict
+    from modinspect.runtime.recording.tracker import ModuleTracker
 
 __all__ = [
     "InspectError",
@@ -28,8 +28,8 @@ __all__ = [
 # Imported on first use, so that reading a file never pays for torch.
 _HOMES = {
     "InspectError": "errors",
-    "ModuleTracker": "runtime.tracker",
-    "unique_state_dict": "runtime.state",
+    "ModuleTracker": "runtime.recording.tracker",
+    "unique_state_dict": "runtime.model.state",
     "watch_graph": "runtime.graphs.watch",
 }
 

@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from modinspect.errors import InspectError
-from modinspect.jobs.inspection import trace_model
-from modinspect.options import Options
+from modinspect.jobs.discovery import with_table
+from modinspect.jobs.trace import trace_model
 from modinspect.report.model import LintReport, ParamsReport, TraceReport
+from modinspect.settings.options import Options, Typed
+from modinspect.subject import Subject
 
 if TYPE_CHECKING:
-    from modinspect.jobs.linting import Linter
-    from modinspect.runtime.inputs import Inputs
+    from modinspect.jobs.lint import Linter
+    from modinspect.runtime.model.inputs import Inputs
 
 
 def trace(
@@ -25,15 +26,15 @@ def trace(
     `args` is a tuple of arguments or one tensor; with no inputs they are guessed. If the model
     raises, the report holds the calls so far and the `error`.
     """
-    report = trace_model(_target(target, options), _options(options), _inputs(args, kwargs))
+    report = trace_model(_subject(target, options), _inputs(args, kwargs))
     return TraceReport(models=(report,))
 
 
 def params(target: Any, *, load: bool = False, stats: bool = False, **options: Any) -> ParamsReport:
     """Every tensor of a model or a target. A file is read without torch, and nothing in it runs."""
-    from modinspect.jobs.listing import list_model
+    from modinspect.jobs.params import list_model
 
-    report = list_model(_target(target, options), _options(options), load=load, stats=stats)
+    report = list_model(_subject(target, options), load=load, stats=stats)
     return ParamsReport(models=(report,))
 
 
@@ -41,7 +42,8 @@ def lint(
     target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> LintReport:
     """Check a model or a target against the rules. Inputs are as for `trace`."""
-    return _linter(options).lint(_target(target, options), _options(options), _inputs(args, kwargs))
+    linter = _linter(options)
+    return linter.lint(_configured(target, options, linter), _inputs(args, kwargs))
 
 
 def assert_clean(
@@ -50,7 +52,7 @@ def assert_clean(
     """Raise AssertionError on findings at or above `fail_on`, or if the model cannot be checked."""
     __tracebackhide__ = True
     linter = _linter(options)
-    report = linter.lint(_target(target, options), _options(options), _inputs(args, kwargs))
+    report = linter.lint(_configured(target, options, linter), _inputs(args, kwargs))
     if linter.failing(report) or report.error:
         raise AssertionError("\n".join(filter(None, (str(report), report.error))))
 
@@ -61,14 +63,21 @@ def graph(
     """The model as one flat `torch.fx.GraphModule` of operators; with `backward=True`, joint."""
     from modinspect.runtime.graphs.capture import graph_of
 
-    target = _target(target, options)
-    return graph_of(target, _options({"backward": False} | options), _inputs(args, kwargs))
+    return graph_of(_subject(target, {"backward": False} | options), _inputs(args, kwargs))
 
 
 def _linter(options: dict[str, Any]) -> Linter:
-    from modinspect.jobs.linting import Linter
+    from modinspect.jobs.lint import Linter
 
     return Linter(**{name: options.pop(name) for name in Linter.KEYWORDS if name in options})
+
+
+def _subject(target: Any, options: dict[str, Any]) -> Subject:
+    return Subject(_target(target, options), _typed(options))
+
+
+def _configured(target: Any, options: dict[str, Any], linter: Linter) -> Subject:
+    return with_table(_target(target, options), _typed(options), linter.config)
 
 
 def _target(target: Any, options: dict[str, Any]) -> Any:
@@ -81,12 +90,12 @@ def _target(target: Any, options: dict[str, Any]) -> Any:
 def _inputs(args: Any, kwargs: Mapping[str, Any] | None) -> Inputs | None:
     if type(args) is tuple and not args and not kwargs:
         return None
-    from modinspect.runtime.inputs import Inputs
+    from modinspect.runtime.model.inputs import Inputs
 
     return Inputs(args=args if type(args) is tuple else (args,), kwargs=dict(kwargs or {}))
 
 
-def _options(given: dict[str, Any]) -> Options:
+def _typed(given: dict[str, Any]) -> Typed:
     fields = dict(given)
     if "no_backward" in fields:
         fields["backward"] = not fields.pop("no_backward")
@@ -103,6 +112,4 @@ def _options(given: dict[str, Any]) -> Options:
             raise TypeError("beside a file of weights, model= names code, such as 'net.py:Net'")
         elif name in ("device", "input_file") and value is not None:
             fields[name] = str(value)
-    if fields.get("mode") not in (None, "train", "eval"):
-        raise InspectError(f"mode is 'train' or 'eval', not {fields['mode']!r}.")
-    return Options(**fields)
+    return fields

@@ -1,17 +1,17 @@
 """Signs of life on standard error, shown only in a terminal."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from modinspect import launch
-from modinspect.render.escape import printable
+from modinspect.text import printable
 
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. Without a total, the bar pulses."""
-    if not sys.stderr.isatty() or launch.is_silent():
+    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         yield lambda amount: None
         return
 

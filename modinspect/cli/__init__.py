@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from modinspect.garbage import collect_seldom
+from modinspect.gc_control import collect_seldom
 
 COMMANDS = ("trace", "params", "lint", "snapshot", "diff", "graph", "rule")
 

@@ -2,28 +2,27 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import typer
 
-from modinspect import launch
-from modinspect.assignments import parse_assignments
 from modinspect.cli.flags import FLAGS, format_flag
 from modinspect.cli.output import Output, complain, model_output_to_stderr, show_tracebacks
 from modinspect.errors import InspectError, describe
-from modinspect.options import Options
+from modinspect.jobs.ranks import launch
 from modinspect.render import RENDERERS, Display
+from modinspect.settings.assignments import parse_assignments
+from modinspect.settings.options import Options, Typed, checked_options, choose
 
 CLEAN, FINDINGS, FAILED = 0, 1, 2
-_MOST_SECONDS = 1_000_000
 
 log = logging.getLogger("modinspect")
 
 
 def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
-    """Give a command the shared `flags`; it receives them as `options` and `output`."""
+    """Give a command the shared `flags`; it receives them as `typed` and `output`."""
 
     def decorate(body: Callable[..., int]) -> Callable[..., None]:
         formats = list(RENDERERS.get(body.__name__, ()))
@@ -40,10 +39,11 @@ def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
                         stdout=stdout,
                         format=choose("--format", given.get("format", "text"), formats or ["text"]),
                         path=given["path"],
-                        display=Display(**_fields(Display, given)),
+                        display=_display(given),
                     )
-                    options = _options(given)
-                    work = partial(_guarded, body, arguments, options, output)
+                    typed = _typed(given)
+                    options = checked_options(typed)
+                    work = partial(_guarded, body, arguments, typed, output)
                     if launch.under_torchrun():
                         launch.run_on_every_rank(work, options.device, options.timeout)
                     code = work()
@@ -53,7 +53,7 @@ def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
             raise typer.Exit(code)
 
         own = inspect.signature(body, eval_str=True).parameters
-        parameters = [p for name, p in own.items() if name not in ("options", "output")]
+        parameters = [p for name, p in own.items() if name not in ("typed", "output")]
         parameters += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=kind, default=value)
             for name, (kind, value) in shared.items()
@@ -67,10 +67,10 @@ def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
 
 
 def _guarded(
-    body: Callable[..., int], arguments: dict[str, Any], options: Options, output: Output
+    body: Callable[..., int], arguments: dict[str, Any], typed: Typed, output: Output
 ) -> int:
     try:
-        return body(options=options, output=output, **arguments)
+        return body(typed=typed, output=output, **arguments)
     except Exception as error:
         # Python's own exit code for a crash is 1, which here would mean "findings".
         log.debug("", exc_info=True)
@@ -87,22 +87,15 @@ def _fields(record: type[Options | Display], given: dict[str, Any]) -> dict[str,
     }
 
 
-def _options(given: dict[str, Any]) -> Options:
+def _typed(given: dict[str, Any]) -> Typed:
     fields = _fields(Options, given)
-    for name in ("init", "value"):
-        fields[name] = parse_assignments(f"--{name}", fields.get(name, ()))
-    if "mode" in fields:
-        fields["mode"] = choose("--mode", fields["mode"], ["train", "eval"])
-    if not 0 < fields.get("timeout", 1) <= _MOST_SECONDS:
-        raise InspectError(
-            f"--timeout takes seconds, above 0 and up to {_MOST_SECONDS:,}, "
-            f"but got {fields['timeout']:g}."
-        )
-    return Options(**fields)
+    for name in fields.keys() & {"init", "value"}:
+        fields[name] = parse_assignments(f"--{name}", fields[name])
+    return fields
 
 
-def choose(option: str, typed: str, choices: Sequence[str]) -> str:
-    choice = typed.strip().lower()
-    if choice not in choices:
-        raise InspectError(f"{option} takes one of {', '.join(choices)}, but got {typed!r}.")
-    return choice
+def _display(given: dict[str, Any]) -> Display:
+    fields = _fields(Display, given)
+    if "names" in fields:
+        fields["names"] = choose("--names", fields["names"], ["full", "short"])
+    return Display(**fields)

@@ -7,13 +7,14 @@ from typer import Argument, Option
 from modinspect.cli.command import CLEAN, FINDINGS, command
 from modinspect.cli.flags import RUNNING
 from modinspect.cli.output import Output
-from modinspect.garbage import collector_paused
-from modinspect.options import Options
+from modinspect.gc_control import collector_paused
+from modinspect.settings.options import Typed
+from modinspect.subject import Subject
 
 
 @command("init", "key", "fake", "device", *RUNNING, "backward", "all")
 def diff(
-    options: Options,
+    typed: Typed,
     output: Output,
     before: Annotated[str, Argument(help="A snapshot, a file, a folder, or code.")],
     after: Annotated[str, Argument(help="The same kinds.")],
@@ -22,10 +23,11 @@ def diff(
     ] = False,
 ) -> int:
     """List what changed. A file is read without torch, and nothing in it runs."""
-    from modinspect.jobs.diffing import diff_targets
+    from modinspect.jobs.diff import diff_targets
 
-    output.refuse_to_overwrite([(before, options), (after, options)])
+    old, new = Subject(before, typed), Subject(after, typed)
+    output.refuse_to_overwrite([old, new])
     with collector_paused():
-        report = diff_targets(before, after, options, values=values)
+        report = diff_targets(old, new, values=values)
         output.show(report)
     return FINDINGS if report.changes else CLEAN

@@ -10,6 +10,7 @@ def _flag(kind: Any, name: str, help: str, default: Any = None, **more: Any) -> 
     return Annotated[kind, Option(*name.split(), help=help, **more)], default
 
 
+_Switch = bool | None
 _Text = str | None
 _Texts = list[str] | None
 
@@ -21,14 +22,17 @@ FLAGS = {
     "imports": _flag(
         _Texts, "--import", "Where a pickled model's classes are.", metavar="FILE_OR_MODULE"
     ),
-    "trust": _flag(bool, "--trust", "Let the file run its own Python.", False),
-    "fake": _flag(bool, "--fake", "Shapes only: read and allocate no weights.", False),
+    "trust": _flag(_Switch, "--trust", "Let the file run its own Python."),
+    "fake": _flag(_Switch, "--fake", "Shapes only: read and allocate no weights."),
     "device": _flag(_Text, "--device", "Where to run, such as cuda:0.", metavar="DEVICE"),
     "world_size": _flag(
         int | None, "--world-size", "With --fake: plan for N ranks.", metavar="N", min=1
     ),
     "timeout": _flag(
-        float, "--timeout", "Under torchrun: how long to wait for a rank.", 120.0, metavar="SECONDS"
+        float | None,
+        "--timeout",
+        "The longest wait for a target or a rank.",
+        metavar="SECONDS",
     ),
     "input": _flag(
         _Texts,
@@ -41,12 +45,24 @@ FLAGS = {
         _Text, "--input-file", "Real inputs: a saved tensor, tuple or dict, .npy or .npz."
     ),
     "mode": _flag(_Text, "--mode", "Default: as loaded.", metavar="train|eval"),
-    "method": _flag(str, "--method", "The method to run.", "forward", metavar="NAME"),
-    "backward": _flag(bool, "--backward/--no-backward", "Run the backward pass too.", True),
-    "seed": _flag(int, "--seed", "For inputs, dropout and fresh weights.", 0, metavar="N"),
-    "ops": _flag(bool, "--ops", "Show the operators under each call.", False),
-    "cost": _flag(bool, "--cost", "Add FLOPs and memory to each call.", False),
-    "time": _flag(bool, "--time", "Add measured time to each call.", False),
+    "method": _flag(_Text, "--method", "The method to run. Default: forward.", metavar="NAME"),
+    "backward": _flag(_Switch, "--backward/--no-backward", "Run the backward pass too."),
+    "seed": _flag(int | None, "--seed", "For inputs, dropout and fresh weights.", metavar="N"),
+    "ops": _flag(_Switch, "--ops", "Show the operators under each call."),
+    "cost": _flag(_Switch, "--cost", "Add FLOPs and memory to each call."),
+    "time": _flag(_Switch, "--time", "Add measured time to each call."),
+    "stats": _flag(_Switch, "--stats", "Add the values of each call's output and gradient."),
+    "dtype": _flag(_Text, "--dtype", "Cast the model, such as to float16.", metavar="DTYPE"),
+    "autocast": _flag(_Text, "--autocast", "Run under autocast.", metavar="float16|bfloat16"),
+    "causal": _flag(_Switch, "--causal", "Outputs must not depend on later positions."),
+    "optimizer": _flag(
+        _Text, "--optimizer", "With --cost: whose state to count.", metavar="adam|sgd|none"
+    ),
+    "fit": _flag(_Text, "--fit", "The largest batch within SIZE, such as 24GB.", metavar="SIZE"),
+    "checkpointing": _flag(
+        _Switch, "--checkpointing", "Turn on a transformers model's activation checkpointing."
+    ),
+    "names": _flag(_Text, "--names", "Default: whichever fits the row.", metavar="full|short"),
     "depth": _flag(int | None, "--depth", "Show N levels.", metavar="N", min=0),
     "filter": _flag(_Texts, "--filter", "Show only the names that match.", metavar="GLOB"),
     "all": _flag(bool, "--all", "Show everything: fold and leave out nothing.", False),
@@ -56,6 +72,8 @@ FLAGS = {
 
 LOADING = ("model", "init", "key", "imports", "trust", "fake", "device")
 RUNNING = ("input", "value", "input_file", "mode", "method", "seed")
+PRECISION = ("dtype", "autocast")
+MEASURING = ("ops", "cost", "time", "stats", "optimizer", "fit", "checkpointing")
 RANKS = ("world_size", "timeout")
 SHOWING = ("depth", "filter", "all")
 

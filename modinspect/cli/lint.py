@@ -5,14 +5,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modinspect.cli.command import CLEAN, FAILED, FINDINGS, command
-from modinspect.cli.flags import LOADING, RANKS, RUNNING
+from modinspect.cli.flags import LOADING, PRECISION, RANKS, RUNNING
 from modinspect.cli.output import Output
-from modinspect.options import Options
+from modinspect.settings.options import Typed
 
 
-@command(*LOADING, *RUNNING, *RANKS, "all")
+@command(*LOADING, *RUNNING, *PRECISION, "causal", *RANKS, "all")
 def lint(
-    options: Options,
+    typed: Typed,
     output: Output,
     targets: Annotated[
         list[str] | None,
@@ -36,15 +36,15 @@ def lint(
     ] = None,
 ) -> int:
     """Find faults: dead layers, cut ties, NaNs, unsafe pickles, drift from a baseline."""
-    from modinspect.jobs.discovery import resolve_targets
-    from modinspect.jobs.linting import Linter
+    from modinspect.jobs.discovery import configured_subjects
+    from modinspect.jobs.lint import Linter
 
     linter = Linter(
         static=static, select=select or (), ignore=ignore or (), fail_on=fail_on, baseline=baseline
     )
-    resolved = resolve_targets(targets or [], options)
-    output.refuse_to_overwrite(resolved)
-    report = linter.lint_all(resolved)
+    subjects = configured_subjects(targets or [], typed, linter.config)
+    output.refuse_to_overwrite(subjects)
+    report = linter.lint_all(subjects)
     output.show(report)
     if any(model.error for model in report.models):
         return FAILED

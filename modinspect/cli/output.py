@@ -11,13 +11,13 @@ from typing import Any, TextIO
 from msgspec import Struct
 from msgspec.structs import replace
 
-from modinspect import launch
 from modinspect.errors import InspectError
-from modinspect.files import write_atomically
-from modinspect.options import Options
+from modinspect.jobs.ranks import launch
+from modinspect.jobs.writing import write_atomically
 from modinspect.render import Display, render
-from modinspect.render.escape import printable_lines
 from modinspect.report.printable import Printable
+from modinspect.subject import Subject
+from modinspect.text import printable_lines
 
 
 class Output(Struct, frozen=True, kw_only=True):
@@ -26,11 +26,11 @@ class Output(Struct, frozen=True, kw_only=True):
     path: Path | None
     display: Display
 
-    def refuse_to_overwrite(self, targets: Iterable[tuple[str, Options]]) -> None:
+    def refuse_to_overwrite(self, subjects: Iterable[Subject]) -> None:
         """Call before the work: `-o` must name nothing that the command reads as a model."""
         if self.path is None or not self.path.is_file():
             return
-        for target, options in targets:
+        for target, options in ((subject.name, subject.options) for subject in subjects):
             for spec in filter(None, (target, options.model, options.input_file, *options.imports)):
                 for source in {Path(spec), Path(spec.rpartition(":")[0] or spec)}:
                     if any(map(self.path.samefile, _model_files(source.expanduser()))):

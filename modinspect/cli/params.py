@@ -5,17 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from modinspect.cli.command import CLEAN, FAILED, choose, command
+from modinspect.cli.command import CLEAN, FAILED, command
 from modinspect.cli.flags import LOADING, RANKS, SHOWING
 from modinspect.cli.output import Output
-from modinspect.garbage import collector_paused
-from modinspect.options import Options
+from modinspect.gc_control import collector_paused
+from modinspect.settings.options import Typed, choose
 
 
 @command(*LOADING, *RANKS, *SHOWING)
 @collector_paused()
 def params(
-    options: Options,
+    typed: Typed,
     output: Output,
     targets: Annotated[
         list[str] | None,
@@ -36,15 +36,15 @@ def params(
     ] = False,
 ) -> int:
     """List every tensor. A file is read without torch, and nothing in it runs."""
-    from modinspect.jobs.discovery import resolve_targets
-    from modinspect.jobs.inspection import report_each
-    from modinspect.jobs.listing import list_model
+    from modinspect.jobs.discovery import open_subjects
+    from modinspect.jobs.each import report_each
+    from modinspect.jobs.params import list_model
     from modinspect.report.model import ParamsReport
 
     order = sort and choose("--sort", sort, ["name", "size", "bytes"])
-    resolved = resolve_targets(targets or [], options)
-    output.refuse_to_overwrite(resolved)
+    subjects = open_subjects(targets or [], typed)
+    output.refuse_to_overwrite(subjects)
     subtrees = tree or output.display.depth is not None or output.format == "html"
-    models = report_each(resolved, partial(list_model, load=load, stats=stats, subtrees=subtrees))
+    models = report_each(subjects, partial(list_model, load=load, stats=stats, subtrees=subtrees))
     output.show(ParamsReport(models=models), dedupe=dedupe, tree=tree, sort=order)
     return FAILED if any(model.error for model in models) else CLEAN

@@ -7,12 +7,12 @@ from typer import Argument
 
 from modinspect.cli.command import CLEAN, command
 from modinspect.cli.output import Output
-from modinspect.options import Options
+from modinspect.settings.options import Typed
 
 
 @command()
 def rule(
-    options: Options,
+    typed: Typed,
     output: Output,
     name: Annotated[str | None, Argument(help="Default: list them all.")] = None,
 ) -> int:

@@ -1,5 +1,6 @@
 """`modinspect snapshot`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from msgspec.structs import replace
@@ -9,13 +10,13 @@ from modinspect.cli.command import CLEAN, command
 from modinspect.cli.flags import LOADING, RUNNING
 from modinspect.cli.output import Output, complain
 from modinspect.errors import InspectError
-from modinspect.options import Options
-from modinspect.wording import some
+from modinspect.settings.options import Typed
+from modinspect.text import some
 
 
 @command(*LOADING, *RUNNING, "backward")
 def snapshot(
-    options: Options,
+    typed: Typed,
     output: Output,
     target: Annotated[
         str | None, Argument(help="Default: each configured model, into its baseline.")
@@ -25,19 +26,22 @@ def snapshot(
     ] = False,
 ) -> int:
     """Write a baseline to commit: tensors, ties, what is trainable, and call order."""
-    from modinspect.baselines import snapshot_text
-    from modinspect.jobs.discovery import resolve_targets
-    from modinspect.jobs.snapshotting import take_snapshot
+    from modinspect.compare import snapshot_text
+    from modinspect.jobs.discovery import configured_subjects
+    from modinspect.jobs.snapshot import take_snapshot
+    from modinspect.settings.config import load_config
 
-    targets = resolve_targets([target] if target else [], options)
-    outputs = [output] if target or output.path else _to_baselines(targets, output)
-    jobs = [(each, to) for each, to in zip(targets, outputs, strict=False) if to]
-    if len(outputs) < len(targets) or not jobs:
-        names = some([name for name, _ in targets])
+    config = load_config()
+    subjects = configured_subjects([target] if target else [], typed, config)
+    baselines = [subject.settings.get("baseline", config.baseline) for subject in subjects]
+    outputs = [output] if target or output.path else _to_baselines(baselines, output)
+    jobs = [(subject, to) for subject, to in zip(subjects, outputs, strict=False) if to]
+    if len(outputs) < len(subjects) or not jobs:
+        names = some([subject.name for subject in subjects])
         raise InspectError(f"A snapshot is of one model. Name one of {names}.")
     for _, to in jobs:
-        to.refuse_to_overwrite(targets)
-    snapshots = [take_snapshot(name, how, static=static) for (name, how), _ in jobs]
+        to.refuse_to_overwrite(subjects)
+    snapshots = [take_snapshot(subject, static=static) for subject, _ in jobs]
     for (_, to), taken in zip(jobs, snapshots, strict=True):
         to.write(snapshot_text(taken))
         if to.path and str(to.path) != "-":
@@ -46,12 +50,8 @@ def snapshot(
     return CLEAN
 
 
-def _to_baselines(targets: list[tuple[str, Options]], output: Output) -> list[Output | None]:
+def _to_baselines(paths: list[Path | None], output: Output) -> list[Output | None]:
     """Where each model's snapshot goes. Of several, one without a baseline is passed over."""
-    from modinspect.config import load_config
-
-    config = load_config()
-    paths = [config.for_target(*target).baseline for target in targets]
     if len(paths) == 1:
         return [replace(output, path=paths[0])]
     if shared := next((path for path in paths if path and paths.count(path) > 1), None):

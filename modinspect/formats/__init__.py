@@ -12,7 +12,7 @@ from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.readers import reader_of
 from modinspect.formats.source import Source
-from modinspect.garbage import collector_paused
+from modinspect.gc_control import collector_paused
 from modinspect.report.inventory import Inventory
 
 

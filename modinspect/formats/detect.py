@@ -5,7 +5,7 @@ import re
 from modinspect.formats import archive
 from modinspect.formats.limits import BadFile
 from modinspect.formats.source import Source
-from modinspect.wording import some
+from modinspect.text import some
 
 _HEAD = 512
 _JSON_HEAD = 1 << 20

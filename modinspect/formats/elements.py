@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from modinspect.dtypes import ITEMSIZE
 from modinspect.errors import InspectError
 from modinspect.formats.spans import Span
 from modinspect.formats.storages import Dense, reach
 from modinspect.report.inventory import CHUNK_ELEMENTS
+from modinspect.tensors.dtypes import ITEMSIZE
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]

@@ -7,7 +7,7 @@ from modinspect.errors import InspectError
 from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.source import Source
-from modinspect.wording import some
+from modinspect.text import some
 
 # In the order in which their libraries look for them.
 _USUAL_NAMES = (

@@ -14,7 +14,7 @@ from modinspect.formats.storages import Storage, checked_name, checked_shape, pl
 from modinspect.formats.walk import Walker
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.tensors import Kind, ModuleInfo
-from modinspect.wording import some
+from modinspect.text import some
 
 _DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32",

@@ -7,7 +7,6 @@ from math import prod
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from modinspect.dtypes import ITEMSIZE
 from modinspect.formats.documents import decode, read_text
 from modinspect.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, damaged, too_large, truncated
 from modinspect.formats.sections import no_sections
@@ -16,6 +15,7 @@ from modinspect.formats.spans import Span
 from modinspect.formats.storages import Dense, Storage, checked_name, checked_shape, row_major
 from modinspect.formats.walk import is_buffer_name
 from modinspect.report.inventory import Entry, Inventory, View
+from modinspect.tensors.dtypes import ITEMSIZE
 
 _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",

@@ -13,8 +13,8 @@ from modinspect.formats.scalars import scalar_text
 from modinspect.formats.walk import Contents, Walker, children, is_single, label
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.tensors import Section
-from modinspect.sharing import Census
-from modinspect.wording import some
+from modinspect.tensors.sharing import Census
+from modinspect.text import some
 
 # The most telling first. The last three hold a whole checkpoint, which is then split in turn.
 _MODEL_NAMES = (

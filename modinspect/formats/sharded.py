@@ -14,7 +14,7 @@ from modinspect.formats.sections import no_sections
 from modinspect.formats.source import Source
 from modinspect.formats.storages import relocated
 from modinspect.report.inventory import Entry, Inventory
-from modinspect.wording import some
+from modinspect.text import some
 
 
 class _Index(Struct):

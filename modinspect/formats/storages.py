@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from modinspect.dtypes import ITEMSIZE
 from modinspect.formats.limits import (
     MAX_DIMENSIONS,
     MAX_ELEMENTS,
@@ -18,6 +17,7 @@ from modinspect.formats.limits import (
 )
 from modinspect.formats.spans import Span
 from modinspect.report.inventory import Entry, View
+from modinspect.tensors.dtypes import ITEMSIZE
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from modinspect.dtypes import ITEMSIZE
 from modinspect.formats.inert import Blob, Global, Object, as_bytes
 from modinspect.formats.limits import damaged, truncated
 from modinspect.formats.rebuild import Rebuilder
@@ -13,6 +12,7 @@ from modinspect.formats.spans import Span
 from modinspect.formats.storages import Storage
 from modinspect.formats.walk import Walker
 from modinspect.report.inventory import Inventory
+from modinspect.tensors.dtypes import ITEMSIZE
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 

@@ -9,7 +9,7 @@ import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from typing import Any
 
-from modinspect.formats import limits, shortcut
+from modinspect.formats import fast_path, limits
 from modinspect.formats.inert import Global, Object, Persistent, StateDict
 from modinspect.formats.limits import BadFile, damaged, too_large, truncated
 from modinspect.formats.operands import (
@@ -81,8 +81,8 @@ class Unpickler:
                     at += 1
                 elif op == 0x28:  # MARK
                     twice = data[at] == 0x28 and frame_end == _UNFRAMED
-                    if twice and (match := shortcut.TENSOR.match(data, at)):
-                        stack[-1], storage = shortcut.run(match, stack[-1], memo, self._call)
+                    if twice and (match := fast_path.TENSOR.match(data, at)):
+                        stack[-1], storage = fast_path.run(match, stack[-1], memo, self._call)
                         self.storages.append(storage)
                         at = match.end()
                         made += 4

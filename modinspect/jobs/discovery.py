@@ -1,25 +1,35 @@
 """Which models a command works on: those named, else those configured, else those found here."""
 
-from pathlib import Path
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from modinspect.errors import InspectError
-from modinspect.formats import identify, looks_like_model, weights_file
-from modinspect.options import Options
+from modinspect.settings.options import Typed, overriding
+from modinspect.subject import Subject
 
-# A damaged file with one of these endings is reported, not passed over.
-_MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".safetensors")
+if TYPE_CHECKING:
+    from modinspect.settings.config import Config
 
 
-def resolve_targets(targets: list[str], options: Options) -> list[tuple[str, Options]]:
+def open_subjects(targets: Sequence[str], typed: Typed) -> list[Subject]:
+    """A target that is named gets only the options that were typed."""
     if targets:
-        return [(target, options) for target in dict.fromkeys(targets)]
+        return [Subject(target, typed) for target in dict.fromkeys(targets)]
+    from modinspect.settings.config import load_config
 
-    from modinspect.config import load_config
+    return configured_subjects(targets, typed, load_config())
 
-    if models := load_config().models:
-        return [(model.target, model.overridden_by(options)) for model in models]
-    if found := _models_here():
-        return [(target, options) for target in found]
+
+def configured_subjects(targets: Sequence[str], typed: Typed, config: "Config") -> list[Subject]:
+    """A target that is named gets its table's options and settings too."""
+    if targets:
+        return [with_table(target, typed, config) for target in dict.fromkeys(targets)]
+    if config.models:
+        return [Subject(m.target, overriding(m.typed, typed), m.settings) for m in config.models]
+    from modinspect.formats.finding import models_here
+
+    if found := models_here():
+        return [Subject(target, typed) for target in found]
     raise InspectError(
         "No target was given, and there is no model file in this folder.\n"
         "Name one, such as model.pt or model.py:Net, or list them as `models` "
@@ -27,17 +37,10 @@ def resolve_targets(targets: list[str], options: Options) -> list[tuple[str, Opt
     )
 
 
-def _models_here() -> list[str]:
-    if _folder_is_one_model():
-        return ["."]
-    files = sorted(p for p in Path().iterdir() if p.is_file() and not p.name.startswith("."))
-    return [p.name for p in files if p.suffix.lower() in _MODEL_SUFFIXES or looks_like_model(p)]
-
-
-def _folder_is_one_model() -> bool:
-    """A Hugging Face folder, shards or a distributed checkpoint."""
-    try:
-        weights_file(Path())
-        return identify(Path()) in ("huggingface", "sharded", "dcp")
-    except InspectError:
-        return False
+def with_table(target: Any, typed: Typed, config: "Config") -> Subject:
+    tables = config.tables_of(target) if isinstance(target, str) else []
+    if len(tables) == 1:
+        return Subject(target, overriding(tables[0].typed, typed), tables[0].settings)
+    # One factory may be listed several times. What was typed then says which is meant.
+    tables.sort(key=lambda table: overriding(table.typed, typed) != overriding(typed, table.typed))
+    return Subject(target, typed, tables[0].settings if tables else None)

@@ -5,25 +5,25 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
 
-from modinspect import formats, launch
-from modinspect.baselines import read_snapshot
-from modinspect.config import Config
+from modinspect import formats
+from modinspect.compare import read_snapshot
 from modinspect.errors import InspectError, Refused, describe
-from modinspect.jobs.inspection import target_name
-from modinspect.options import Mode, Options
+from modinspect.formats.pickle_names import dangerous
+from modinspect.jobs.ranks import launch
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
-from modinspect.rules.pickle_names import dangerous
-from modinspect.summary import summarize
-from modinspect.targets import parse_target
+from modinspect.settings.config import Config
+from modinspect.settings.options import Mode
+from modinspect.subject import Subject
+from modinspect.tensors.summary import summarize
 
 if TYPE_CHECKING:
-    from modinspect.runtime.inputs import Inputs
+    from modinspect.runtime.model.inputs import Inputs
 
 STATIC = "--static runs nothing"
 _MOST_RIVALS = 8  # each is a further read of the file
@@ -33,8 +33,7 @@ log = logging.getLogger("modinspect")
 
 
 def gather(
-    target: Any,
-    options: Options,
+    subject: Subject,
     inputs: Inputs | None,
     config: Config,
     questions: Collection[Question],
@@ -42,11 +41,10 @@ def gather(
     static: bool,
 ) -> Facts | None:
     """None where there is nothing to read without running it."""
-    name = target_name(target)
-    path = parse_target(target) if isinstance(target, str) else None
+    name, path, options = subject.name, subject.path, subject.options
     baseline = read_snapshot(config.baseline) if config.baseline else None
-    stored = _read(path, options, static) if isinstance(path, Path) else None
-    rivals = _rivals(path, stored) if isinstance(path, Path) and stored else ()
+    stored = _read(subject, static)
+    rivals = _rivals(path, stored) if path and stored else ()
 
     def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
         return Facts(
@@ -61,11 +59,7 @@ def gather(
             seen=Observations(unanswered=dict.fromkeys(get_args(Question), reason)),
         )
 
-    if (
-        isinstance(path, Path)
-        and stored
-        and (reason := _why_not_build(path, stored, options, static))
-    ):
+    if stored and (reason := _why_not_build(subject, stored, static)):
         empty = not (stored.entries or stored.modules or dangerous(stored.pickle_globals))
         return unbuilt(stored, reason, f"{name} holds no tensors." if empty else None)
     if static:
@@ -75,7 +69,7 @@ def gather(
     from modinspect.runtime.probes import examine
 
     try:
-        loaded = load(target, options)
+        loaded = load(subject)
     except WeightsOnly as error:
         return unbuilt(stored or error.inventory, _WEIGHTS_ONLY)
     except InspectError as error:
@@ -95,16 +89,7 @@ def gather(
     seen, ran = examine(loaded, options, inputs, questions, traced)
     # After the runs, which give a lazy module its shapes.
     inventory = loaded.inventory()
-    counted = summarize(name, inventory)
-    report = replace(
-        counted,
-        error=ran.error,
-        calls=ran.calls,
-        backward=ran.backward,
-        uncalled=ran.uncalled,
-        run=ran.run,
-        notes=tuple(dict.fromkeys(counted.notes + ran.notes)),
-    )
+    report = summarize(name, inventory).with_trace(ran)
     return Facts(
         inventory=inventory,
         report=report,
@@ -119,10 +104,10 @@ def gather(
     )
 
 
-def _read(path: Path, options: Options, static: bool) -> Inventory | None:
-    if options.fake and not static and (path / "config.json").is_file():
+def _read(subject: Subject, static: bool) -> Inventory | None:
+    if subject.options.fake and not static and subject.code_source == "folder":
         return None  # the folder need not have any weights
-    return formats.read_inventory(path, options.key)
+    return subject.stored
 
 
 def _rivals(path: Path, stored: Inventory) -> tuple[Entry, ...]:
@@ -134,12 +119,11 @@ def _rivals(path: Path, stored: Inventory) -> tuple[Entry, ...]:
     )
 
 
-def _why_not_build(path: Path, stored: Inventory, options: Options, static: bool) -> str | None:
+def _why_not_build(subject: Subject, stored: Inventory, static: bool) -> str | None:
     if static:
         return STATIC
-    if dangerous(stored.pickle_globals) and not (options.trust and stored.modules):
+    if dangerous(stored.pickle_globals) and not (subject.options.trust and stored.modules):
         return "the file is not safe to load"
-    if options.model or stored.holds_code or stored.format == "huggingface":
-        return None
-    beside_config = (path.parent / "config.json").is_file()
-    return _WEIGHTS_ONLY + (", or lint the whole folder" if beside_config else "")
+    if subject.code_source == "config":
+        return f"{_WEIGHTS_ONLY}, or lint the whole folder"
+    return None if subject.code_source else _WEIGHTS_ONLY

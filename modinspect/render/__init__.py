@@ -4,7 +4,7 @@ from importlib import import_module
 
 from msgspec import Struct
 
-from modinspect.garbage import collector_paused
+from modinspect.gc_control import collector_paused
 from modinspect.report.printable import Printable
 
 # command -> format -> module. Imported on use, to keep start-up short.
@@ -52,6 +52,7 @@ class Display(Struct, frozen=True, kw_only=True):
     dedupe: bool = False
     tree: bool = False
     sort: str | None = None
+    names: str | None = None  # "full" or "short"; by default, whichever fits the row
 
 
 @collector_paused()

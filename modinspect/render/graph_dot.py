@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from modinspect.render import Display, numbers
-from modinspect.render.escape import printable
 from modinspect.render.graph_facts import operation, remarks
 from modinspect.render.names import matcher, owner, root_class
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import printable
 
 _COLORS = {"placeholder": "#d7ecd9", "output": "#d7ecd9", "get_attr": "#eeeeee"}
 _FORWARD, _BACKWARD, _LIFTED = "#dbe9f9", "#fde3cf", "#fff3b0"

@@ -6,7 +6,7 @@ from modinspect.render.terminal.style import Style
 from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
 from modinspect.report.model import ModelReport
-from modinspect.wording import some
+from modinspect.text import some
 
 
 def operation(node: Node) -> str:

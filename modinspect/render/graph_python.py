@@ -1,10 +1,10 @@
 """A graph as a Python file, with the notes as comments."""
 
 from modinspect.render import Display
-from modinspect.render.escape import printable
 from modinspect.render.graph_facts import remarks
 from modinspect.report.graph_report import GraphModel
 from modinspect.report.model import Report
+from modinspect.text import printable
 
 
 def render(report: Report, display: Display) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from modinspect.render.escape import printable
+from modinspect.text import printable
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|~&#$@!:]")
 

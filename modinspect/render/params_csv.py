@@ -6,10 +6,10 @@ import io
 from msgspec.structs import astuple
 
 from modinspect.render import Display
-from modinspect.render.escape import printable
 from modinspect.render.tensor_rows import listed
 from modinspect.report.model import Report
 from modinspect.report.tensors import Stats
+from modinspect.text import printable
 
 _FIELDS = ("target", "name", "aliases", "kind", "shape", "dtype", "numel", "bytes", "trainable")
 

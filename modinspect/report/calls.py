@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from modinspect.report.cost import Flops, Memory, Operator, Timing
 from modinspect.report.ranks import Collective
+from modinspect.report.tensors import Stats
 
 
 class Value(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -12,6 +13,13 @@ class Value(Struct, frozen=True, omit_defaults=True, gc=False):
     shape: tuple[int | None, ...]  # None for a ragged or data-dependent size
     dtype: str
     name: str | None = None
+
+
+class CallStats(Struct, frozen=True, kw_only=True):
+    """Over a call's floating outputs, and over the gradients that reached them. Null if none."""
+
+    output: Stats | None
+    gradient: Stats | None
 
 
 class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,3 +41,4 @@ class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):
     time: Timing | None = None
     ops: tuple[Operator, ...] | None = None  # its own, not those of the calls inside
     collectives: tuple[Collective, ...] = ()
+    stats: CallStats | None = None

@@ -1,8 +1,9 @@
 """The report on a model, and on all the models of one command."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from modinspect.report.calls import Call
 from modinspect.report.cost import StepCost
@@ -10,16 +11,9 @@ from modinspect.report.findings import Finding, Skipped
 from modinspect.report.graph import Edit, Node
 from modinspect.report.printable import Printable
 from modinspect.report.ranks import Ranks
+from modinspect.report.recognition import Recognised
 from modinspect.report.tensors import ModuleInfo, Section, ShareGroup, Subtotal, TensorRow, Totals
-
-
-class Run(Struct, frozen=True, kw_only=True):
-    """How the model was run. `guess` holds the options that repeat guessed inputs."""
-
-    mode: str | None
-    backward: bool
-    fake: bool
-    guess: str | None
+from modinspect.report.trace import Run, Trace
 
 
 class ModelReport(Struct, frozen=True, kw_only=True):
@@ -48,6 +42,11 @@ class ModelReport(Struct, frozen=True, kw_only=True):
     ranks: Ranks | None = None
     nodes: tuple[Node, ...] | None = None
     edits: tuple[Edit, ...] | None = None
+    recognised: Recognised | None = None  # null if the user named the code
+
+    def with_trace(self, trace: Trace) -> Self:
+        notes = tuple(dict.fromkeys((*self.notes, *trace.notes)))
+        return replace(self, **asdict(trace) | {"notes": notes})
 
 
 class Report(Printable, frozen=True, kw_only=True):

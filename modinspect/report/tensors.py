@@ -38,6 +38,7 @@ class TensorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shared_memory: bool = False
     placement: Placement | None = None
     stats: Stats | None = None
+    grad_norm: float | None = None  # with --stats; null also where it is not finite
 
 
 class ShareGroup(Struct, frozen=True, kw_only=True):

@@ -4,6 +4,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from modinspect.errors import InspectError
+from modinspect.rules import behaviour, loop
 from modinspect.rules.rule import Rule
 
 _FILES = (
@@ -32,11 +33,12 @@ _FILES = (
     "over_budget",
     "baseline_drift",
     "rank_divergence",
+    *(f"behaviour.{file}" for file in behaviour.FILES),
+    *(f"loop.{file}" for file in loop.FILES),
 )
 
-RULES: dict[str, Rule] = {
-    file.replace("_", "-"): getattr(import_module(f"{__name__}.{file}"), file) for file in _FILES
-}
+_MADE = (getattr(import_module(f"{__name__}.{f}"), f.rpartition(".")[2]) for f in _FILES)
+RULES: dict[str, Rule] = {made.name: made for made in _MADE}
 
 
 def find_rule(typed: str, where: str = "") -> Rule:

@@ -1,10 +1,10 @@
 from collections.abc import Iterator, Sequence
 
+from modinspect.names import parent
 from modinspect.report.changes import Change
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, NotAsked, Unchecked, rule
-from modinspect.wording import some
+from modinspect.text import some
 
 
 @rule("error", yields_to=("broken-tie",))
@@ -19,7 +19,7 @@ def baseline_drift(facts: Facts) -> Iterator[Fault | Unchecked]:
 
     Values are no part of a snapshot, so retraining is fine.
     """
-    from modinspect.baselines import compare, snapshot_of
+    from modinspect.compare import compare, snapshot_of
 
     if facts.baseline is None:
         raise NotAsked("there is no baseline")

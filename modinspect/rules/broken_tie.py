@@ -1,13 +1,13 @@
 from collections.abc import Iterator, Sequence
 
-from modinspect.fitting import without_wrappers
+from modinspect.compare.mismatch import without_wrappers
+from modinspect.names import parent
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.rules.facts import NOT_LOADED, Facts
-from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, Unchecked, rule
 from modinspect.rules.tensors import digest
-from modinspect.sharing import Census
-from modinspect.wording import some
+from modinspect.tensors.sharing import Census
+from modinspect.text import some
 
 _CONFIG, _BASELINE = "the config", "the baseline"
 

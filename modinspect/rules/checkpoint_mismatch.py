@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from modinspect.fitting import explain
+from modinspect.compare.mismatch import explain
 from modinspect.rules.facts import NOT_LOADED, Facts, lacks_values
 from modinspect.rules.rule import CannotCheck, Fault, NotAsked, Unchecked, rule
 

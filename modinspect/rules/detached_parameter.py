@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
+from modinspect.names import grouped, parent, pattern
 from modinspect.report.observations import Cause, Cut
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, parent, pattern
 from modinspect.rules.rule import Fault, rule
 
 _FREEZE = "If it is not meant to train, freeze it with requires_grad_(False)."

@@ -2,12 +2,12 @@ import re
 from collections.abc import Iterator
 from math import prod
 
-from modinspect.dtypes import ITEMSIZE
+from modinspect.names import grouped, parent
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, parent
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.tensors import digest, with_values
+from modinspect.tensors.dtypes import ITEMSIZE
 
 _LARGE_BYTES = 64 << 10
 _SAMPLED = 4096

@@ -1,9 +1,9 @@
 import re
 from collections.abc import Iterator
 
+from modinspect.names import parent
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.tensors import is_parameter
 

@@ -10,11 +10,11 @@ from msgspec import Struct
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.report.model import ModelReport
 from modinspect.report.observations import Observations
-from modinspect.sharing import Census
+from modinspect.tensors.sharing import Census
 
 if TYPE_CHECKING:
-    from modinspect.baselines import Snapshot
-    from modinspect.config import Config
+    from modinspect.compare import Snapshot
+    from modinspect.settings.config import Config
 
 
 NOT_LOADED = "the stored weights were not loaded"

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
+from modinspect.names import parent
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, parent
+from modinspect.rules.grouping import by_subtree
 from modinspect.rules.rule import Fault, rule
 
 

@@ -1,38 +1,9 @@
 """Gathering names, so that one fault is one finding."""
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Collection, Container
 
+from modinspect.names import grouped, lineage, parent, pattern
 from modinspect.rules.facts import Facts
-
-Item = TypeVar("Item")
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|(?<=\[)[^\]]*")
-_STEP = re.compile(r"[.\[]")
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def pattern(name: str) -> str:
-    """`layers.*.fc` and `heads[*]`: what the same fault in every layer has in common."""
-    return _INDEX.sub("*", name)
-
-
-def parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def lineage(name: str) -> Iterator[str]:
-    """`a`, `a.b`, `a.b[0]` for `a.b[0]`."""
-    yield from (name[: step.start()] for step in _STEP.finditer(name))
-    yield name
 
 
 def caller_of(name: str, called: Container[str]) -> str:

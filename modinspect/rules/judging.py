@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
+from modinspect.names import lineage
 from modinspect.report.findings import Finding, Skipped
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import lineage
 from modinspect.rules.rule import CannotCheck, Fault, NotAsked, Rule, Unchecked
 from modinspect.rules.suppressions import Suppressions
 

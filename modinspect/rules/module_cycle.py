@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
+from modinspect.names import grouped, parent, pattern
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, parent, pattern
 from modinspect.rules.rule import Fault, rule
 
 

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 from math import prod
 
+from modinspect.names import parent
 from modinspect.progress import progress
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import parent
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.tensors import is_parameter, with_values
-from modinspect.wording import some
+from modinspect.text import some
 
 
 @rule("error")

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
-from modinspect.footprints import covered, pattern_of
+from modinspect.names import grouped
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped
 from modinspect.rules.rule import Fault, rule
+from modinspect.tensors.byte_ranges import covered, pattern_of
 
 _TOLERATED_BYTES = 1_000_000
 

@@ -6,14 +6,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from modinspect.names import lineage, parent
 from modinspect.report.findings import Finding, Skipped
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Issued, Trail
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import lineage, parent
 from modinspect.rules.rule import Fault, NotAsked, rule
 from modinspect.rules.suppressions import Suppressions
-from modinspect.wording import some
+from modinspect.text import some
 
 Item = TypeVar("Item")
 # Of two ranks, by number: how early they differ, and in what.

@@ -1,8 +1,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
+from modinspect.names import grouped, lineage, parent, pattern
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, lineage, parent, pattern
 from modinspect.rules.rule import CannotCheck, Fault, rule
 
 _GRAPHS = ("torchscript", "pt2")

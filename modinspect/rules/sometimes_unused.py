@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
+from modinspect.names import parent, pattern
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, caller_of, parent, pattern
+from modinspect.rules.grouping import by_subtree, caller_of
 from modinspect.rules.rule import Fault, rule
 
 

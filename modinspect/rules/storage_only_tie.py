@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
+from modinspect.names import grouped, parent, pattern
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, parent, pattern
 from modinspect.rules.rule import CannotCheck, Fault, rule
-from modinspect.sharing import Census
+from modinspect.tensors.sharing import Census
 
 
 @rule("error")

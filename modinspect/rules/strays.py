@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from modinspect.names import grouped, pattern
 from modinspect.report.observations import Stray
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import grouped, pattern
 
 
 def strays(facts: Facts, kind: str) -> Iterator[tuple[Stray, tuple[str, ...]]]:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from modinspect.names import lineage
 from modinspect.report.findings import Finding
-from modinspect.rules.grouping import lineage
 from modinspect.rules.rule import Fault
 
 STALE = "stale-suppression"

@@ -1,10 +1,10 @@
 import re
 from collections.abc import Iterator
 
+from modinspect.formats.pickle_names import dangerous, refused_by_weights_only
 from modinspect.rules.facts import Facts
-from modinspect.rules.pickle_names import dangerous, refused_by_weights_only
 from modinspect.rules.rule import Fault, rule
-from modinspect.wording import some
+from modinspect.text import some
 
 _NOT_FOR_TORCH_LOAD = ("torchscript", "pt2", "dcp")
 

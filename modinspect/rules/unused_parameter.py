@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
+from modinspect.names import parent
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, caller_of, parent
+from modinspect.rules.grouping import by_subtree, caller_of
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.sometimes_unused import passed_over
-from modinspect.wording import some
+from modinspect.text import some
 
 
 @rule("error", needs="gradients")

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modinspect.baselines import Snapshot, blind_spots, compare
-from modinspect.baselines.snapshot import Tensor, Tie
+from modinspect.compare import Snapshot, blind_spots, compare
+from modinspect.compare.snapshot import Tensor, Tie
 
 
 def snapshot(shapes=(), ties=(), calls=None, source="module", mode="train", kinds=None):

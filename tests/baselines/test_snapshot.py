@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from modinspect.baselines import read_snapshot
+from modinspect.compare import read_snapshot
 from modinspect.errors import InspectError
 from tests.baselines.models import Net, build
 

@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 
-from modinspect.config import Config, load_config
 from modinspect.errors import InspectError
-from modinspect.options import Options
-from modinspect.quantities import parse_bytes, parse_count
+from modinspect.jobs.discovery import with_table
+from modinspect.settings.config import Config, load_config
+from modinspect.settings.options import Options
+from modinspect.settings.quantities import parse_bytes, parse_count
 
 CLEAN = """\
 [tool.modinspect]
@@ -34,7 +35,7 @@ def configure(tmp_path, monkeypatch):
 
 def test_every_key(configure):
     config = configure(CLEAN)
-    assert [(model.target, model.options) for model in config.models] == [
+    assert [(model.target, Options(**model.typed)) for model in config.models] == [
         ("weights/a.pt", Options()),
         ("net.py:Net", Options(input=("2x4",), init={"width": 8})),
     ]
@@ -122,7 +123,7 @@ def test_paths_lead_from_the_file_past_a_nearer_pyproject(configure, tmp_path, m
     config = load_config()
     targets = ["hf:org/name", "torch.nn:Linear", "../nets/small.py:Net", "../a.pt"]
     assert [model.target for model in config.models] == targets
-    assert config.models[3].options == Options(
+    assert Options(**config.models[3].typed) == Options(
         model="../m.py:Net", imports=("../m.py", "timm"), input_file="../x.npy"
     )
     assert config.baseline == Path("../base.json")
@@ -143,10 +144,10 @@ def test_a_model_has_its_own_baseline_and_budget(configure):
           { target = "net.py:Net", init = "depth=9", baseline = "big.json", max-params = 90 },
         ]"""
     )
-    small, big = (config.for_target("./net.py:Net", Options(init={"depth": n})) for n in (1, 9))
-    assert (small.baseline, small.max_params) == (Path("small.json"), 10)
-    assert (big.baseline, big.max_params) == (Path("big.json"), 90)
-    assert config.for_target("other.pt", Options()) == config
+    small, big = (with_table("./net.py:Net", {"init": {"depth": n}}, config) for n in (1, 9))
+    assert small.settings == {"baseline": Path("small.json")}
+    assert big.settings == {"baseline": Path("big.json"), "max_params": 90}
+    assert with_table("other.pt", {}, config).settings == {}
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from modinspect.errors import InspectError
-from modinspect.jobs.discovery import resolve_targets
-from modinspect.options import Options
+from modinspect.jobs.discovery import open_subjects
+from modinspect.settings.options import Options
 
 WEIGHTS = {"weight": torch.ones(2)}
 
@@ -17,12 +17,13 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def found():
-    return [target for target, _ in resolve_targets([], Options())]
+    return [subject.name for subject in open_subjects([], {})]
 
 
 def test_named_targets_do_not_read_the_config():
     Path("pyproject.toml").write_text("[tool.modinspect]\nbroken")
-    assert resolve_targets(["a.pt"], Options(seed=1)) == [("a.pt", Options(seed=1))]
+    (subject,) = open_subjects(["a.pt"], {"seed": 1})
+    assert (subject.name, subject.options) == ("a.pt", Options(seed=1))
 
 
 def test_the_command_line_wins_over_a_models_table():
@@ -30,9 +31,9 @@ def test_the_command_line_wins_over_a_models_table():
         '[[tool.modinspect.models]]\ntarget = "net.py:Net"\n'
         'input = "2x4"\nseed = 3\nno-backward = true\ninit = { a = 1, b = 2 }'
     )
-    ((target, options),) = resolve_targets([], Options(input=("8x4",), init={"b": 5}))
-    assert target == "net.py:Net"
-    assert options == Options(input=("8x4",), seed=3, backward=False, init={"a": 1, "b": 5})
+    (subject,) = open_subjects([], {"input": ("8x4",), "init": {"b": 5}})
+    assert subject.name == "net.py:Net"
+    assert subject.options == Options(input=("8x4",), seed=3, backward=False, init={"a": 1, "b": 5})
 
 
 def test_model_files_are_found_by_content_and_damaged_ones_by_ending():

@@ -118,7 +118,7 @@ def main(folder, target, *flags):
             torch_legacy,
             torchscript,
         )
-        from modinspect.summary import summarize
+        from modinspect.tensors.summary import summarize
 
     # In a process of its own, so that torch's memory does not count.
     (originals := folder / "seeds").mkdir()

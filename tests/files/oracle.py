@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from modinspect import formats
-from modinspect.summary import summarize
+from modinspect.tensors.summary import summarize
 
 
 def report_on(path, key=None):

@@ -21,7 +21,7 @@ def test_no_format_imports_torch(process, save, tmp_path):
     result = process("params", *tmp_path.iterdir(), "--format", "json", python=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert [model["totals"]["unique"] for model in result.json["models"]] == [6] * 6
-    assert "modinspect.sharing" in imported
+    assert "modinspect.tensors.sharing" in imported
     assert not imported & {"torch", "numpy"}
 
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import modinspect
 from modinspect.errors import InspectError
-from modinspect.jobs.listing import list_model
-from modinspect.options import Options
+from modinspect.jobs.params import list_model
 from modinspect.report.inventory import Entry, View
-from modinspect.sharing import Census
-from modinspect.summary import with_subtrees
+from modinspect.subject import Subject
+from modinspect.tensors.sharing import Census
+from modinspect.tensors.summary import with_subtrees
 from sample_models.tiny_lm import TinyLM
 
 
@@ -170,7 +170,7 @@ def test_each_subtree_counts_its_own_ties_once():
 
 def test_subtrees_from_a_finished_report_are_exact_or_absent():
     model = TinyLM()
-    counted = list_model(model, Options(), subtrees=True).subtrees
+    counted = list_model(Subject(model), subtrees=True).subtrees
     assert set(with_subtrees(modinspect.params(model).models[0]).subtrees) == set(counted)
     model.head.weight = torch.nn.Parameter(model.embed.weight.data[:10])
     assert with_subtrees(modinspect.params(model).models[0]).subtrees == ()

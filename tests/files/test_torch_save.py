@@ -13,8 +13,8 @@ from torch import nn
 
 import modinspect
 from modinspect import formats
-from modinspect.dtypes import ITEMSIZE
-from modinspect.formats import shortcut
+from modinspect.formats import fast_path
+from modinspect.tensors.dtypes import ITEMSIZE
 from tests.files.models import Tagged, Tied
 from tests.files.oracle import assert_same, entries_of, groups_of, report_on, values_of
 
@@ -315,8 +315,8 @@ def test_the_shortcut_leaves_the_memo_as_the_opcodes_would(save, monkeypatch):
     shapes = [(2,), (300, 2), (1, 2, 3), (70_000,), (1, 2, 1, 2, 1)] * 20
     tensors = {f"t{n}": torch.full(shape, n, dtype=torch.uint8) for n, shape in enumerate(shapes)}
     tensors |= {"same": tensors["t98"], "slice": tensors["t98"][66_000:], "last": torch.ones(1)}
-    run, runs = shortcut.run, []
-    monkeypatch.setattr(shortcut, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    run, runs = fast_path.run, []
+    monkeypatch.setattr(fast_path, "run", lambda *arguments: runs.append(1) or run(*arguments))
     path = save(tensors)
     assert_same(entries_of(path), tensors)
     assert len(runs) > 50

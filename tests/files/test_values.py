@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from modinspect import values
 from modinspect.formats import elements
 from modinspect.report.inventory import CHUNK_ELEMENTS
+from modinspect.tensors import values
 from tests.files.oracle import assert_same, entries_of
 
 NAN, INF = float("nan"), float("inf")

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import modinspect
-from modinspect.options import Options
 from modinspect.runtime.loading import load
+from modinspect.subject import Subject
 from sample_models import save
 from sample_models.tiny_lm import TinyLM
 
@@ -65,7 +65,7 @@ SAVERS = {
 def test_weights_go_into_the_model_with_ties_kept(how, tmp_path):
     model, path = TinyLM(), tmp_path / "weights"
     SAVERS[how](model, path)
-    loaded = load(path, Options(model=MODEL, seed=99))
+    loaded = load(Subject(path, {"model": MODEL, "seed": 99}))
     torch.testing.assert_close(loaded.module.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert loaded.module.head.weight is loaded.module.embed.weight
     assert not (loaded.mismatch.missing or loaded.mismatch.unexpected or loaded.mismatch.conflicts)

@@ -6,11 +6,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from modinspect.options import Options
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import load
-from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.recording.operators import OperatorWatch, operator_name
 from modinspect.runtime.step import Step
+from modinspect.settings.options import Options
+from modinspect.subject import Subject
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def test_listeners_see_either_the_shards_or_the_whole(sharded, desugar, width):
             products.append((frame.fqn, tuple(args[1].shape)))
 
     with (
-        Step(load(sharded, options), options) as step,
+        Step(load(Subject(sharded)), options) as step,
         OperatorWatch(step.recorder, after=[note], desugar=desugar),
     ):
         step.forward(Inputs(args=(torch.ones(3, 7),))).wait()

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file, save_model
 from torch import nn
 
-from modinspect.rules.pickle_names import dangerous, refused_by_weights_only
+from modinspect.formats.pickle_names import dangerous, refused_by_weights_only
 from modinspect.runtime.private import weights_only_globals
 from sample_models.faults.gradients import ForgottenLayer, TwoLayers
 from sample_models.faults.registration import one_layer_three_times

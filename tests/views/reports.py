@@ -9,7 +9,7 @@ from modinspect.render import Display, render
 from modinspect.report.calls import Call, Value
 from modinspect.report.inventory import Entry, Inventory, View
 from modinspect.report.model import ParamsReport, TraceReport
-from modinspect.summary import summarize
+from modinspect.tensors.summary import summarize
 
 ROW = (Value((2, 4), "float32"),)
 

@@ -8,10 +8,10 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from modinspect.render import numbers
-from modinspect.render.escape import printable
 from modinspect.render.folding import Fold, fold_rows, runs
 from modinspect.report.ranks import Placement
 from modinspect.report.tensors import Section, Stats
+from modinspect.text import printable
 from tests.views.reports import cells, entry, names, params_text, section, stored
 
 TIED = [

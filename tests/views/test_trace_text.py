@@ -5,8 +5,9 @@ from rich.cells import cell_len
 
 from modinspect.report.calls import Value
 from modinspect.report.cost import Flops, Memory, Operator, Span, StepCost, Timing
-from modinspect.report.model import ModelReport, Run
+from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective, Ranks
+from modinspect.report.trace import Run
 from tests.views.reports import block, call, cells, entry, names, section, trace_text, traced
 
 WIDE = (Value((2, 8), "float32"),)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from modinspect.render import Display
 from modinspect.render.ci.locations import Repository
-from modinspect.render.escape import printable_lines
 from modinspect.render.lint_facts import skipped_by_reason, verdict, was_read, whole_text
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import printable_lines
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}

@@ -4,9 +4,9 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from modinspect.render import Display
-from modinspect.render.escape import printable, printable_lines
 from modinspect.render.lint_facts import source_line, subject_line, was_read, whole_text
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import printable, printable_lines
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 

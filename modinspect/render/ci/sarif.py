@@ -10,11 +10,11 @@ from urllib.parse import quote
 
 from modinspect.render import Display
 from modinspect.render.ci.locations import Repository
-from modinspect.render.escape import printable_lines
 from modinspect.render.lint_facts import SHOWN_SUBJECTS, was_read, whole_text
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport, Report
 from modinspect.rules import RULES
+from modinspect.text import printable_lines
 
 Json = dict[str, Any]
 

@@ -9,11 +9,11 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from modinspect.render import Display
-from modinspect.render.escape import printable
 from modinspect.render.html.content import change_sheet, model_sheet
 from modinspect.report.changes import DiffReport
 from modinspect.report.model import Report
-from modinspect.summary import with_subtrees
+from modinspect.tensors.summary import with_subtrees
+from modinspect.text import printable
 
 # Joined, in this order, into the page's one script.
 _SCRIPTS = ("text", "forest", "tree", "chart", "details", "table", "explorer", "main")

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from modinspect.render import Display
 from modinspect.render.call_tree import CallTree, with_ancestors
-from modinspect.render.escape import printable
 from modinspect.render.folding import Run, run_label
 from modinspect.render.names import matcher, qualified, root_class
 from modinspect.render.terminal.page import Block, hidden
@@ -12,6 +11,7 @@ from modinspect.render.terminal.style import painter
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
+from modinspect.text import printable
 
 
 class CallRow(Struct, frozen=True, gc=False):

@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from modinspect.render import Display, numbers
 from modinspect.render.call_tree import with_ancestors
-from modinspect.render.escape import printable, printable_lines
 from modinspect.render.folding import run_label
 from modinspect.render.terminal.call_rows import CallRow, CallRows
 from modinspect.render.terminal.outline import outline
@@ -18,6 +17,7 @@ from modinspect.report.calls import Call, Value
 from modinspect.report.cost import Operator, Phase
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective
+from modinspect.text import printable, printable_lines
 
 _MOST_VALUES = 4
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from modinspect.baselines.names import all_ancestors, ancestors
+from modinspect.names import all_ancestors, ancestors
 from modinspect.render import Display
-from modinspect.render.escape import printable
 from modinspect.render.numbers import plural
 from modinspect.render.terminal.page import Block, sentence
 from modinspect.render.terminal.style import Style, painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.changes import Change, DiffReport
+from modinspect.text import printable
 
 _Row = TypeVar("_Row")
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from modinspect.render import Display, numbers
-from modinspect.render.escape import printable
 from modinspect.render.graph_facts import operation, verdict
 from modinspect.render.names import matcher, qualified, root_class
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
@@ -12,6 +11,7 @@ from modinspect.render.terminal.style import painter, wrap
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import printable
 
 
 def render(report: Report, display: Display) -> str:

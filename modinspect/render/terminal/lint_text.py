@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from modinspect.render import Display
-from modinspect.render.escape import printable, printable_lines
 from modinspect.render.lint_facts import skipped_by_reason, source_line, subject_line, verdict
 from modinspect.render.terminal.page import Block, facts, notes, sentence
 from modinspect.render.terminal.style import Style, painter, wrap
 from modinspect.report.findings import Finding, Severity
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import printable, printable_lines
 
 _COLORS: dict[Severity, Style] = {"error": "red", "warning": "yellow", "note": "cyan"}
 

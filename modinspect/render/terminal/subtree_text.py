@@ -1,7 +1,6 @@
 """The stored hierarchy, with each subtree's share of the parameters."""
 
 from modinspect.render import Display, numbers
-from modinspect.render.escape import printable
 from modinspect.render.folding import run_label
 from modinspect.render.hierarchy import Hierarchy
 from modinspect.render.names import qualified, root_class
@@ -12,6 +11,7 @@ from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import Totals
+from modinspect.text import printable
 
 
 def subtree_table(model: ModelReport, display: Display) -> Block:

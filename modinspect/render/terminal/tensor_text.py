@@ -6,7 +6,6 @@ from itertools import repeat
 from msgspec.structs import astuple
 
 from modinspect.render import Display, numbers
-from modinspect.render.escape import printable
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.tensor_rows import Listed, listed, remarks
@@ -15,6 +14,7 @@ from modinspect.render.terminal.style import Paint, painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
+from modinspect.text import printable
 
 _YES_NO = {True: "yes", False: "no", None: ""}
 

@@ -1,11 +1,11 @@
 """Totals: of the whole model, and by section, dtype, subtree and rank."""
 
 from modinspect.render import Display, numbers
-from modinspect.render.escape import printable
 from modinspect.render.terminal.page import Block
 from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
+from modinspect.text import printable
 
 
 def totals_table(model: ModelReport, display: Display) -> Block:

@@ -13,7 +13,7 @@ from modinspect.render.terminal.subtree_text import subtree_table
 from modinspect.render.terminal.tensor_text import name_list, shared_table, tensor_table
 from modinspect.render.terminal.totals_text import rank_table, totals_table
 from modinspect.report.model import ModelReport, Report
-from modinspect.wording import some
+from modinspect.text import some
 
 
 def render(report: Report, display: Display) -> str:

@@ -12,11 +12,11 @@ from torch import Tensor, fx, nn
 
 from modinspect.report.cost import Phase
 from modinspect.runtime.graphs.attributes import Attributes
-from modinspect.runtime.graphs.recording import Recording
 from modinspect.runtime.graphs.tags import tags
+from modinspect.runtime.graphs.taping import Recording
 from modinspect.runtime.graphs.tidying import detach_as_no_grad_did, drop_bookkeeping
-from modinspect.runtime.nested import all_tensors
-from modinspect.runtime.tree import Tree, type_name
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.tree import Tree, type_name
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _DRAWS_COTANGENT = torch.ops.aten.randn_like.default

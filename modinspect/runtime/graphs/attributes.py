@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from modinspect.names import join
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import own_parameters, unsaved_buffers
-from modinspect.runtime.tree import Tree, join
 
 # fx pastes names into source code as they are.
 _UNSAFE = re.compile(r'["\\\x00-\x1f]')

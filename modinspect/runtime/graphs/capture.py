@@ -7,18 +7,18 @@ from torch import Tensor, fx
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
-from modinspect.options import Options
 from modinspect.runtime.graphs.assembly import Assembly
-from modinspect.runtime.graphs.recording import Recording
 from modinspect.runtime.graphs.remarks import remarks
-from modinspect.runtime.inputs import Inputs
+from modinspect.runtime.graphs.taping import Recording
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.inputs.signature import signature_of
-from modinspect.runtime.loading import Loaded, load
+from modinspect.runtime.loading import Loaded, load, misfit
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import graphs as private
 from modinspect.runtime.step import Step
-from modinspect.runtime.tracing import misfit
-from modinspect.runtime.tree import Tree
+from modinspect.settings.options import Options
+from modinspect.subject import Subject
 
 
 class Captured(NamedTuple):
@@ -31,18 +31,18 @@ class Captured(NamedTuple):
     notes: tuple[str, ...]
 
 
-def graph_of(target: Any, options: Options, given: Inputs | None = None) -> fx.GraphModule:
+def graph_of(subject: Subject, given: Inputs | None = None) -> fx.GraphModule:
     """The joint graph if `options.backward`. It holds the model's own tensors, not copies."""
-    captured = capture(*load_with_inputs(target, options, given), options)
+    captured = capture(*load_with_inputs(subject, given), subject.options)
     captured.module.meta["notes"] = captured.notes
     return captured.module
 
 
-def load_with_inputs(target: Any, options: Options, given: Inputs | None) -> tuple[Loaded, Inputs]:
-    loaded = load(target, options)
+def load_with_inputs(subject: Subject, given: Inputs | None) -> tuple[Loaded, Inputs]:
+    loaded = load(subject)
     if problem := misfit(loaded):
         raise InspectError(problem)
-    return loaded, resolve_inputs(loaded, options, given)
+    return loaded, resolve_inputs(loaded, subject.options, given)
 
 
 def capture(loaded: Loaded, inputs: Inputs, options: Options) -> Captured:

@@ -6,13 +6,19 @@ import torch
 from torch import Tensor, fx
 
 from modinspect.errors import describe
-from modinspect.options import Options
 from modinspect.runtime.graphs.capture import Captured
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import dtype_name, is_inexact, named_tensors, shape_of, value_of
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import (
+    dtype_name,
+    is_inexact,
+    named_tensors,
+    shape_of,
+    value_of,
+)
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.step import Step
+from modinspect.settings.options import Options
 
 Outputs = list[tuple[str | None, Tensor]]
 

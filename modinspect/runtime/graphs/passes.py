@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, fx
 
 from modinspect.errors import InspectError, describe
-from modinspect.options import Options
 from modinspect.report.graph import Check, Edit
 from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.graphs.outputs import Outputs, difference, outputs_of
 from modinspect.runtime.graphs.tags import fqn_of
 from modinspect.runtime.graphs.watch import Watcher
 from modinspect.runtime.loading.code import attribute, import_source, user_code
+from modinspect.runtime.model.randomness import seeded
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import FakeTensor
-from modinspect.runtime.randomness import seeded
-from modinspect.runtime.tree import Tree
-from modinspect.targets import Code
+from modinspect.settings.options import Options
+from modinspect.settings.targets import Code
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule]
 

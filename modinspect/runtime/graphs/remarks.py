@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, fx, nn
 
+from modinspect.names import join
 from modinspect.runtime.graphs.assembly import Assembly
-from modinspect.runtime.graphs.recording import Recording
+from modinspect.runtime.graphs.taping import Recording
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.step import Step
-from modinspect.runtime.tree import Tree, join
-from modinspect.wording import some
+from modinspect.text import some
 
 _COPIES_LITERAL = torch.ops.aten.lift_fresh_copy.default
 

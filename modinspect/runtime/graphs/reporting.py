@@ -5,30 +5,31 @@ import re
 from msgspec.structs import asdict, replace
 from torch import fx
 
-from modinspect.garbage import collector_paused
-from modinspect.options import Options
+from modinspect.gc_control import collector_paused
 from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
-from modinspect.report.model import Run
+from modinspect.report.trace import Run
 from modinspect.runtime.graphs.capture import capture, load_with_inputs
 from modinspect.runtime.graphs.outputs import RESULTS
 from modinspect.runtime.graphs.passes import apply_pass, load_pass
 from modinspect.runtime.graphs.source import source_of
 from modinspect.runtime.graphs.tags import fqn_of
-from modinspect.runtime.nested import named_tensors, value_of
-from modinspect.summary import summarize
-from modinspect.targets import Code
+from modinspect.runtime.model.nested import named_tensors, value_of
+from modinspect.settings.targets import Code
+from modinspect.subject import Subject
+from modinspect.tensors.summary import summarize
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 @collector_paused()
-def graph_report(target: str, options: Options, code: Code | None, *, source: bool) -> GraphModel:
+def graph_report(subject: Subject, code: Code | None, *, source: bool) -> GraphModel:
     """`code` names a pass. The nodes are then those that it left."""
     transform = load_pass(code) if code else None
-    loaded, inputs = load_with_inputs(target, options, None)
+    options = subject.options
+    loaded, inputs = load_with_inputs(subject, None)
     captured = capture(loaded, inputs, options)
-    report = GraphModel(**asdict(summarize(target, loaded.inventory())))
+    report = GraphModel(**asdict(summarize(subject.name, loaded.inventory())))
     module = captured.module
     if transform is not None:
         module, edits, check = apply_pass(transform, captured, options)

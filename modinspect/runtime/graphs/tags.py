@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 
 from modinspect.report.cost import Phase
-from modinspect.runtime.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame
 
 _KEYS = ("fqn", "phase", "nn_module_stack")
 

@@ -6,9 +6,9 @@ from collections.abc import Container, Mapping
 import torch
 from torch import Tensor, fx
 
-from modinspect.runtime.graphs.recording import Origin
 from modinspect.runtime.graphs.tags import tags_of
-from modinspect.runtime.nested import is_inexact
+from modinspect.runtime.graphs.taping import Origin
+from modinspect.runtime.model.nested import is_inexact
 from modinspect.runtime.private.operators import schema
 
 _DETACH = torch.ops.aten.detach.default

@@ -5,7 +5,7 @@ from typing import Any
 from modinspect.runtime.inputs.layers import BATCH, LENGTH
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.inputs.specs import Spec
-from modinspect.runtime.tree import type_name
+from modinspect.runtime.model.tree import type_name
 
 _FIRST_ORDINARY_ID, _ID_LIMIT = 5, 1000  # special tokens lie at the ends of a vocabulary
 

@@ -10,8 +10,8 @@ import torch
 
 from modinspect import formats
 from modinspect.errors import InspectError, describe
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading.pickles import load_data
+from modinspect.runtime.model.inputs import Inputs
 
 
 def read_inputs(file: str, float_dtype: torch.dtype, *, trust: bool) -> Inputs:

@@ -10,18 +10,19 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
-from modinspect.options import Options
-from modinspect.runtime import fake
-from modinspect.runtime.inputs import Inputs, configs
+from modinspect.runtime.inputs import configs
 from modinspect.runtime.inputs.layers import BATCH, FALLBACKS, Layers
 from modinspect.runtime.inputs.search import Attempt, Search, Specs
 from modinspect.runtime.inputs.signature import Signature
 from modinspect.runtime.inputs.specs import Spec
 from modinspect.runtime.inputs.tensors import LENGTHS, MASK, WHOLE_NUMBERS, make_tensors
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import all_tensors, dtype_name, shape_of
+from modinspect.runtime.model import fake
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import all_tensors, dtype_name, shape_of
+from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.runtime.step import Step
-from modinspect.runtime.tree import Tree, unwrap
+from modinspect.settings.options import Options
 
 _PLAIN_VALUES: dict[str, object] = {"int": 1, "float": 1.0, "bool": False}
 _ONE_A_SAMPLE = re.compile(r"^(t|times?|timesteps?|labels?|y|targets?|class_labels|offsets)$")

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime.inputs.specs import Spec
-from modinspect.runtime.tree import Tree, own_tensors, type_name
+from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 
 BATCH = 2  # BatchNorm refuses one in train mode
 LENGTH = 16

@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.errors import InspectError
-from modinspect.options import Options
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inputs.files import read_inputs
 from modinspect.runtime.inputs.guess import Guesser, safe_ids
 from modinspect.runtime.inputs.signature import Signature, signature_of
 from modinspect.runtime.inputs.specs import Spec, parse_spec
 from modinspect.runtime.inputs.tensors import make_tensors
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.nested import all_tensors, dtype_name, map_tensors
-from modinspect.runtime.tree import Tree, unwrap
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import all_tensors, dtype_name, map_tensors
+from modinspect.runtime.model.tree import Tree, unwrap
+from modinspect.settings.options import Options
 
 _BATCH_NAMES = ("batch", "data", "sample", "inputs", "features")
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from torch import jit, nn
 
 from modinspect.runtime import private
-from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.tree import is_cpp
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.tree import is_cpp
 
 Kind = Literal["tensor", "tensors", "int", "float", "bool", "other"]
 

@@ -6,7 +6,7 @@ import torch
 from msgspec import Struct
 
 from modinspect.errors import InspectError
-from modinspect.runtime.nested import dtype_name
+from modinspect.runtime.model.nested import dtype_name
 
 _EXAMPLE = "Write it as [NAME=]SHAPE[:DTYPE], such as 2x3x224x224 or input_ids=1x32:int64."
 _SHORT_DTYPES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint"}

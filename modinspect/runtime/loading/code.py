@@ -17,13 +17,13 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect.errors import InspectError, describe
-from modinspect.options import Options
-from modinspect.runtime.fake import build_without_weights
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import stop_before_memory_runs_out
-from modinspect.runtime.source import user_line
-from modinspect.targets import Code
+from modinspect.runtime.model.fake import build_without_weights
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.source import user_line
+from modinspect.settings.options import Options
+from modinspect.settings.targets import Code
 
 
 def load_code(code: Code, options: Options) -> Loaded:

@@ -16,15 +16,15 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from modinspect.errors import InspectError, Refused, describe
-from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
-from modinspect.runtime.drivers.fx import Program, scopes_of
-from modinspect.runtime.drivers.regions import in_line
-from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.inventory import entry_of
 from modinspect.runtime.loading.loaded import Loaded
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.inventory import entry_of
 from modinspect.runtime.private import operators
+from modinspect.runtime.recording.drivers.fx import Program, scopes_of
+from modinspect.runtime.recording.drivers.regions import in_line
+from modinspect.settings.options import Options
 
 
 def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:

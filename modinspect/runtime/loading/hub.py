@@ -9,17 +9,23 @@ from torch import nn
 
 from modinspect import formats
 from modinspect.errors import InspectError, Refused
-from modinspect.hub_folder import ADAPTER_CONFIG, CONFIG, describes_model, is_timm, read_config
-from modinspect.options import Options
+from modinspect.formats.hub_folder import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    describes_model,
+    is_timm,
+    read_config,
+)
 from modinspect.report.inventory import Inventory, Mismatch
-from modinspect.runtime.fake import build_without_weights
 from modinspect.runtime.loading.libraries import failing_as, fetch, library, quiet_transformers
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import require_room
 from modinspect.runtime.loading.pickles import refuse_dangerous
 from modinspect.runtime.loading.weights import load_weights
-from modinspect.sharing import Census
-from modinspect.wording import some
+from modinspect.runtime.model.fake import build_without_weights
+from modinspect.settings.options import Options
+from modinspect.tensors.sharing import Census
+from modinspect.text import some
 
 _OTHER_VARIANTS = ["*/*", "openvino*", "*.fp16.*", "*.fp32*", "ggml*"]
 # Published weights often lack a tensor or two that only training uses.

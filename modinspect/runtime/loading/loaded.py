@@ -7,13 +7,14 @@ import torch
 from msgspec import Struct
 from torch import jit, nn
 
+from modinspect.compare import mismatch as mismatches
 from modinspect.errors import InspectError
-from modinspect.options import Options
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.runtime import private
-from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.inventory import entries_of, modules_of
-from modinspect.runtime.tree import Tree, type_name, unwrap
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.inventory import entries_of, modules_of
+from modinspect.runtime.model.tree import Tree, type_name, unwrap
+from modinspect.settings.options import Options
 
 
 class WeightsOnly(InspectError):
@@ -103,3 +104,12 @@ def parse_device(text: str, *, available: bool) -> torch.device:
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InspectError(f"--device {text} is not available to this torch.") from error
     return device
+
+
+def misfit(loaded: Loaded) -> str | None:
+    """Why the weights cannot stand for the model. Spare keys alone do no harm."""
+    mismatch = loaded.mismatch
+    if mismatch is None or not (mismatch.missing or mismatch.misshapen):
+        return None
+    lines = ["The weights do not fit the model.", *mismatches.explain(mismatch), *loaded.notes]
+    return "\n".join([*lines, "Check --model, --init and --key."])

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from modinspect.errors import InspectError, Refused, describe
-from modinspect.options import Options
+from modinspect.formats.pickle_names import dangerous
 from modinspect.report.inventory import Inventory
-from modinspect.rules.pickle_names import dangerous
 from modinspect.runtime.loading.code import import_source, search_folder
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.trust import Policy
-from modinspect.wording import some
+from modinspect.settings.options import Options
+from modinspect.text import some
 
 
 def refuse_dangerous(path: Path, stored: Inventory, options: Options) -> None:

@@ -5,14 +5,14 @@ import zipfile
 from pathlib import Path
 
 from modinspect.errors import InspectError, describe
-from modinspect.options import Options
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
-from modinspect.runtime.drivers.script import load_marked
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.loading.code import import_source
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.pickles import load_data
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.recording.drivers.script import load_marked
+from modinspect.settings.options import Options
 
 
 def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:

@@ -11,15 +11,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect import formats
+from modinspect.compare.mismatch import enclosing_prefix, likely_renames, without_wrappers
 from modinspect.errors import InspectError, describe
-from modinspect.fitting import enclosing_prefix, likely_renames, without_wrappers
-from modinspect.options import Options
+from modinspect.names import join
 from modinspect.report.inventory import Entry, Inventory, Mismatch
-from modinspect.runtime import distributed, private
+from modinspect.runtime import private
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.pickles import load_data
-from modinspect.runtime.nested import dtype_name, shape_of
-from modinspect.runtime.tree import Tree, join, unwrap
+from modinspect.runtime.model.nested import dtype_name, shape_of
+from modinspect.runtime.model.shards import shard_like
+from modinspect.runtime.model.tree import Tree, unwrap
+from modinspect.runtime.private.distributed import local_part
+from modinspect.settings.options import Options
 
 _OPTIONAL = "num_batches_tracked"  # older files lack it, and BatchNorm accepts that
 
@@ -54,7 +57,7 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
     else:
         usable = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
         whole = _values(usable, path, stored, options)
-        values = {name: distributed.shard_like(t, slots.saved.get(name)) for name, t in whole}
+        values = {name: shard_like(t, slots.saved.get(name)) for name, t in whole}
         missing, unexpected = _copy_into(slots.model, values)
     mismatch = slots.fit(entries, values, missing, unexpected)
     casts = (
@@ -188,5 +191,5 @@ def _conflicts(wanted: dict[str, Tensor], values: dict[str, Any]) -> tuple[tuple
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
-    first, second = distributed.local_part(first), distributed.local_part(second)
+    first, second = local_part(first), local_part(second)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, jit, nn
 
+from modinspect.names import join
 from modinspect.report.observations import Stray
 from modinspect.runtime import private
-from modinspect.runtime.autograd_graph import nodes_between
-from modinspect.runtime.drivers import script
-from modinspect.runtime.tree import Tree, join
+from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.recording.drivers import script
 
 _DEEPEST = 4
 # A recurrent layer keeps a second list of its weights, which it renews before it reads them.

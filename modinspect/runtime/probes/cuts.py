@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut
-from modinspect.runtime.backward import loss_in, named_losses
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
+from modinspect.runtime.recording.backward import loss_in, named_losses
 
 _Fate = tuple[Cause, Operation]
 _REGIONS = ("no_grad", "checkpoint")

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from modinspect.report.observations import Cause
-from modinspect.runtime.nested import all_tensors, is_inexact
-from modinspect.runtime.operators.storages import storages_of
-from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.private.operators import schema
-from modinspect.runtime.recorder import Frame
+from modinspect.runtime.recording.operators import OperatorWatch, operator_name
+from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
 
 _SHAPE_ONLY = re.compile(r"aten\.(\w+_like|new_\w+|_assert_tensor_metadata)")

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, fx
 
 from modinspect.report.observations import Draw
-from modinspect.runtime.distributed import on_any_rank
-from modinspect.runtime.probes.bench import Bench, Unanswered, changed
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.probes.experiment import Bench, Unanswered, changed
 from modinspect.runtime.probes.first_step import FirstStep, python_random_state
-from modinspect.runtime.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame
 
 _SEEDS = 16
 _SEEDS_IF_LARGE = 4

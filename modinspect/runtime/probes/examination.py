@@ -7,23 +7,23 @@ from msgspec.structs import replace
 from torch import jit
 
 from modinspect.errors import InspectError
-from modinspect.options import Mode, Options
-from modinspect.report.model import ModelReport, Run
 from modinspect.report.observations import NonFinite, Observations, Question, Stray
-from modinspect.runtime.distributed import on_any_rank
-from modinspect.runtime.inputs import Inputs
+from modinspect.report.trace import Run, Trace
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.attributes import Attributes
-from modinspect.runtime.probes.bench import Bench, Unanswered, is_own_code
 from modinspect.runtime.probes.draws import draws, require_eval
+from modinspect.runtime.probes.experiment import Bench, Unanswered, is_own_code
 from modinspect.runtime.probes.first_step import FirstStep
 from modinspect.runtime.probes.gradients import gradients
 from modinspect.runtime.probes.mixing import mixing
 from modinspect.runtime.probes.non_finite import non_finite
 from modinspect.runtime.probes.strays import moved_by_forward
-from modinspect.runtime.tracing import trace_loaded
-from modinspect.runtime.tree import Tree
+from modinspect.runtime.step import Step
+from modinspect.settings.options import Mode, Options
 
 _MODES: dict[Question, tuple[Mode, ...]] = {
     "gradients": ("train",),
@@ -41,8 +41,8 @@ def examine(
     given: Inputs | None,
     questions: Collection[Question],
     traced: Options | None = None,
-) -> tuple[Observations, ModelReport]:
-    """The report holds only what the runs add. With `traced`, its calls are of such a trace."""
+) -> tuple[Observations, Trace]:
+    """With `traced`, the calls of the trace are those of a run with these options."""
     tree = Tree(loaded.module)
     seen = Observations(
         cycles=tuple(tree.cycles),
@@ -55,7 +55,7 @@ def examine(
     )
     asked = [question for question in _MODES if question in questions]
     if not asked and traced is None:
-        return seen, ModelReport(target="")
+        return seen, Trace()
     try:
         # Eval mode asks the least of its inputs: no targets, and any batch size.
         inputs = resolve_inputs(loaded, replace(options, mode="eval"), given)
@@ -63,18 +63,13 @@ def examine(
         seen = examination.answer(asked)
     except InspectError as error:
         unanswered = dict.fromkeys(asked, _FAILED)
-        return replace(seen, unanswered=unanswered), ModelReport(target="", error=str(error))
+        return replace(seen, unanswered=unanswered), Trace(error=str(error))
     report = examination.report()
     if traced is not None:
-        trace = trace_loaded("", loaded, inputs, traced)
-        report = replace(
-            report,
-            error=report.error or trace.error,
-            calls=trace.calls,
-            backward=trace.backward,
-            uncalled=trace.uncalled,
-            run=trace.run,
-        )
+        with Step(loaded, traced) as step:
+            step.backward(step.forward(inputs))
+        trace = step.trace(inputs)
+        report = replace(trace, error=report.error or trace.error, notes=report.notes)
     return seen, report
 
 
@@ -111,18 +106,17 @@ class _Examination:
             **answers,
         )
 
-    def report(self) -> ModelReport:
+    def report(self) -> Trace:
         bench, firsts = self._bench, list(self._steps.values())
         if not firsts:
-            return ModelReport(target="")
+            return Trace()
         errors = [f.step.error for f in firsts if f.step.error and not self._is_excused(f)]
         shown = next((first for first in firsts if not first.step.error), firsts[0])
         if bench.norms_in_eval and "train" in self._steps:
             self._notes.append("The batch has one sample, so BatchNorm was kept in eval mode.")
         self._notes += [note for first in firsts for note in first.step.notes]
         error = "\n".join(filter(None, (errors[0], bench.inputs.advice))) if errors else None
-        return ModelReport(
-            target="",
+        return Trace(
             error=error,
             calls=shown.step.recorder.calls(),
             backward=shown.step.backward_order,

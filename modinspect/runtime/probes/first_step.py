@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.options import Mode
-from modinspect.runtime import distributed
-from modinspect.runtime.nested import all_tensors
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.probes.attributes import Attributes, parameters_behind
-from modinspect.runtime.probes.bench import Bench
 from modinspect.runtime.probes.cuts import Fates
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
+from modinspect.runtime.probes.experiment import Bench
 from modinspect.runtime.probes.non_finite import is_finite
 from modinspect.runtime.probes.strays import strays_read
 from modinspect.runtime.step import Step
+from modinspect.settings.options import Mode
 
 
 class FirstStep:
@@ -72,10 +72,9 @@ def route(step: Step, output: Any) -> frozenset[str]:
 
 def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:
     """For every trainable parameter."""
-    stand_ins = distributed.stand_ins(step.tree)
+    gathered = stand_ins(step.tree)
     by_id = {
-        id(stand_ins.get(key, source.tensor)): source.readers
-        for key, source in flow.sources.items()
+        id(gathered.get(key, source.tensor)): source.readers for key, source in flow.sources.items()
     }
     return {name: by_id.get(id(tensor), []) for name, tensor in trainable(step).items()}
 

@@ -1,8 +1,8 @@
 """Which parameters get a gradient, over several training steps."""
 
 from modinspect.report.observations import Gradients
-from modinspect.runtime.distributed import on_any_rank
-from modinspect.runtime.probes.bench import Bench, Unanswered
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.probes.experiment import Bench, Unanswered
 from modinspect.runtime.probes.first_step import FirstStep, route, with_gradients
 from modinspect.runtime.probes.variation import varied
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from modinspect.report.observations import Mixing
-from modinspect.runtime.distributed import on_any_rank
-from modinspect.runtime.inputs import Inputs
 from modinspect.runtime.inputs.signature import signature_of
-from modinspect.runtime.nested import named_tensors
-from modinspect.runtime.probes.bench import Bench, Unanswered, changed, is_own_code, plain
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import named_tensors
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.tree import type_name, unwrap
+from modinspect.runtime.probes.experiment import Bench, Unanswered, changed, is_own_code, plain
 from modinspect.runtime.probes.first_step import FirstStep
 from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
-from modinspect.runtime.recorder import Frame
-from modinspect.runtime.tree import type_name, unwrap
+from modinspect.runtime.recording.recorder import Frame
 
 _SCALED_BY_BATCH = re.compile(r"_dynamic|fake_quant|moving_avg_obs|quantized_(lstm|gru)")
 _SHORTEST_SEQUENCE = 4

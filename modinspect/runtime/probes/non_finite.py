@@ -7,17 +7,18 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.options import Mode
 from modinspect.report.observations import NonFinite
-from modinspect.runtime.distributed import on_any_rank, stand_ins
-from modinspect.runtime.nested import all_tensors, is_inexact
-from modinspect.runtime.operators.storages import storages_of
-from modinspect.runtime.operators.watch import OperatorWatch, operator_name
+from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import view_base
-from modinspect.runtime.probes.bench import Bench, plain
 from modinspect.runtime.probes.dataflow import tensors_in
-from modinspect.runtime.recorder import Frame
-from modinspect.runtime.tree import Tree
+from modinspect.runtime.probes.experiment import Bench, plain
+from modinspect.runtime.recording.operators import OperatorWatch, operator_name
+from modinspect.runtime.recording.recorder import Frame
+from modinspect.settings.options import Mode
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
 _FILLING = re.compile(

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, jit, nn
 from torch.overrides import TorchFunctionMode
 
-from modinspect.options import Mode
+from modinspect.names import join
 from modinspect.report.observations import Stray
-from modinspect.runtime import distributed
-from modinspect.runtime.nested import all_tensors
-from modinspect.runtime.operators.storages import storages_of
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.attributes import Attributes, Held
-from modinspect.runtime.probes.bench import Bench
 from modinspect.runtime.probes.dataflow import Dataflow, Source
+from modinspect.runtime.probes.experiment import Bench
 from modinspect.runtime.step import Step
-from modinspect.runtime.tree import Tree, join
+from modinspect.settings.options import Mode
 
 _MOVES = ("type_as", "cuda", "new_tensor", "_assert_tensor_metadata")
 _MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
@@ -25,7 +26,7 @@ _MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
 
 def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> Iterator[Stray]:
     """Call inside the step, after forward."""
-    expected = before.accounted | distributed.stand_ins(step.tree).keys()
+    expected = before.accounted | stand_ins(step.tree).keys()
     expected |= set(map(id, all_tensors(given)))
     constants, strangers = _graph_constants(step), []
     for key, source in flow.sources.items():

@@ -4,9 +4,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from modinspect.runtime.inputs import Inputs
-from modinspect.runtime.nested import is_inexact, map_tensors
-from modinspect.runtime.probes.bench import Bench
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import is_inexact, map_tensors
+from modinspect.runtime.probes.experiment import Bench
 
 
 def varied(bench: Bench, number: int) -> Inputs:

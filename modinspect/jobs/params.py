@@ -1,0 +1,87 @@
+"""From a target to the report of `params`. Imports torch only when a model has to be built."""
+
+from msgspec.structs import replace
+
+from modinspect.compare import mismatch as mismatches
+from modinspect.gc_control import collector_paused
+from modinspect.jobs.ranks import launch
+from modinspect.progress import progress
+from modinspect.report.inventory import Inventory
+from modinspect.report.model import ModelReport
+from modinspect.subject import Subject
+from modinspect.tensors.sharing import Census
+from modinspect.tensors.summary import summarize
+from modinspect.text import some
+
+
+@launch.across_ranks
+def list_model(
+    subject: Subject,
+    *,
+    load: bool = False,
+    stats: bool = False,
+    subtrees: bool = False,
+) -> ModelReport:
+    path, options = subject.path, subject.options
+    # For --fake alone only a folder's config is built: loading a file might run a part of it.
+    builds = load or options.model or options.world_size
+    reads = path and not (builds or (options.fake and path.is_dir()))
+    if reads and (inventory := subject.stored):
+        with collector_paused():
+            report = summarize(subject.name, inventory, subtrees=subtrees)
+    else:
+        report, inventory = _built(subject, subtrees)
+    return _with_stats(report, inventory) if stats else report
+
+
+def _built(subject: Subject, subtrees: bool) -> tuple[ModelReport, Inventory]:
+    from modinspect.runtime import loading
+
+    name = subject.name
+    try:
+        loaded = loading.load(subject)
+    except loading.WeightsOnly as error:
+        report = summarize(name, error.inventory, subtrees=subtrees)
+        return replace(report, error=str(error)), error.inventory
+    inventory = loaded.inventory()
+    report = summarize(name, inventory, subtrees=subtrees)
+    if loaded.mismatch is None or loaded.stored is None:
+        return report, inventory
+    unused = loaded.mismatch.unexpected + loaded.mismatch.ignored
+    notes = report.notes + _reconcile(loaded.stored, inventory, unused)
+    return replace(report, unused=unused, notes=notes, error=loading.misfit(loaded)), inventory
+
+
+def _reconcile(stored: Inventory, built: Inventory, unused: tuple[str, ...]) -> tuple[str, ...]:
+    """Why the file's count is not the model's, if it is not."""
+    in_file, totals = Census(stored.entries).stored()[0], Census(built.entries).totals()
+    if not unused and in_file in (totals.unique, totals.unique + totals.buffers):
+        return ()
+    names, _ = mismatches.without_wrappers(
+        [entry.name for entry in stored.entries], {entry.name for entry in built.entries}
+    )
+    spare = set(unused)
+    used = [e for e in stored.entries if e.name not in spare and names[e.name] not in spare]
+    in_use = Census(used).stored()[0]
+    note = f"The file stores {in_file:,} elements"
+    if in_use < in_file:
+        note += f", of which the model does not use {in_file - in_use:,}"
+    note += f". The model has {totals.unique:,} parameters"
+    note += f" and {totals.buffers:,} elements in buffers." if totals.buffers else "."
+    if totals.unique + totals.buffers < in_use <= totals.named + totals.buffers:
+        note += " It ties tensors that the file stores apart."
+    return (note,)
+
+
+def _with_stats(report: ModelReport, inventory: Inventory) -> ModelReport:
+    from modinspect.tensors import values
+
+    entries = {entry.name: entry for entry in reversed(inventory.entries)}
+    total = sum(row.numel or 0 for row in report.tensors if entries[row.name].read)
+    with progress(f"Reading {report.target}", total) as advance:
+        rows = tuple(
+            replace(row, stats=values.stats(entries[row.name], advance)) for row in report.tensors
+        )
+    unread = [row.name for row in rows if row.stats is None]
+    notes = (f"No values to read in {some(unread)}.",) if unread else ()
+    return replace(report, tensors=rows, notes=report.notes + notes)

@@ -1,0 +1,1 @@
+"""Running a command on every rank, and merging what the ranks report."""

@@ -1,0 +1,55 @@
+"""Dotted names, such as `layers.3.fc` and `heads['a'].weight`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import takewhile
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|(?<=\[)[^\]]*")
+_STEP = re.compile(r"[.\[]")
+
+
+def join(outer: str, inner: str) -> str:
+    """Either may be empty, as the root's fqn is."""
+    return f"{outer}.{inner}" if outer and inner else outer or inner
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """`a` and `a.b` for `a.b.c`."""
+    return (name[:index] for index, character in enumerate(name) if character == ".")
+
+
+def all_ancestors(names: Iterable[str]) -> set[str]:
+    owners = set(map(parent, names)) - {""}
+    return owners.union(*map(ancestors, owners))
+
+
+def lineage(name: str) -> Iterator[str]:
+    """`a`, `a.b`, `a.b[0]` for `a.b[0]`."""
+    yield from (name[: step.start()] for step in _STEP.finditer(name))
+    yield name
+
+
+def pattern(name: str) -> str:
+    """`layers.*.fc` and `heads[*]`: what the same name in every layer has in common."""
+    return _INDEX.sub("*", name)
+
+
+def common_start(names: Iterable[Sequence[str]]) -> list[str]:
+    """The parts that all these split names begin with."""
+    columns = zip(*names, strict=False)
+    return [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

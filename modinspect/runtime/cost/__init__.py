@@ -1,0 +1,1 @@
+"""What a step costs: operators, FLOPs, memory and time."""

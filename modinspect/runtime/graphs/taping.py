@@ -1,0 +1,105 @@
+"""One step under `make_fx`, with a note of where each node was made."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+
+from modinspect.errors import InspectError, describe
+from modinspect.report.cost import Phase
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.private import graphs as private
+from modinspect.runtime.private import in_backward
+from modinspect.runtime.recording.operators import Owners
+from modinspect.runtime.recording.recomputing import Attribution, Recomputing
+from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.step import Step
+
+
+class Origin(NamedTuple):
+    claim: Attribution | None  # None outside every call
+    phase: Phase
+    by_autograd: bool  # in forward too, if the model asks for a gradient
+    without_grad: bool
+    in_function: bool  # in the forward of a custom autograd Function
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.claim.frame if self.claim else None
+
+
+class Recording:
+    """A raw graph from `sources` to `results`, which are the output's tensors, then gradients.
+
+    The model's own tensors go in as inputs, so each is one node however it is reached.
+    """
+
+    def __init__(self, step: Step, prepared: Inputs, *, backward: bool) -> None:
+        self._step, self._prepared, self._backward = step, prepared, backward
+        self._phase: Phase = "forward"
+        self._owners, self._recomputing = Owners(step.recorder), Recomputing()
+        self.origins: dict[fx.Node, Origin] = {}
+        self.output: Any = None
+        self.results: list[Tensor] = []
+        self.gradients: list[tuple[Tensor, Tensor]] = []
+
+        state = [tensor for _, _, tensor in step.tree.tensors()]
+        given = all_tensors((prepared.args, prepared.kwargs))
+        self.sources = list({id(tensor): tensor for tensor in (*given, *state)}.values())
+        try:
+            self.raw = private.make_fx(self._traced(), self.sources)
+        except InspectError:
+            raise
+        except Exception as error:
+            raise InspectError(
+                f"torch's make_fx cannot capture this model: {describe(error)}\n"
+                "`modinspect trace --ops` lists its operators without a graph."
+            ) from error
+
+    def _traced(self) -> Callable[..., list[Tensor]]:
+        def traced(*_: Tensor) -> list[Tensor]:
+            tracer = private.running_tracer()
+            # Node hooks live on a GraphModule, and the graph has none until it is finished.
+            tracer.graph.owning_module = owner = fx.GraphModule(nn.Module(), fx.Graph())
+            private.hooks(owner, "create_node").append(self._created)
+            self._run(tracer.root)
+            tracer.graph.owning_module = None
+            return self.results
+
+        return traced
+
+    def _run(self, lifted: nn.Module) -> None:
+        step = self._step
+        self.output = step.call(self._prepared)
+        self.results = all_tensors(self.output)
+        if self._backward:
+            strays = [v for v in (*lifted.parameters(), *vars(lifted).values()) if _is_leaf(v)]
+            trained = [tensor for tensor in (*self.sources, *strays) if tensor.requires_grad]
+            for tensor in trained:
+                tensor.retain_grad()
+            self._phase = "backward"
+            step.recorder.listeners.append(self._recomputing)
+            step.backward(self.output)
+            if step.ran_backward:
+                self.gradients = [(t, t.grad) for t in trained if t.grad is not None]
+            self.results += [gradient for _, gradient in self.gradients]
+        if step.error is not None:
+            raise InspectError("\n".join(filter(None, (step.error, self._prepared.advice))))
+
+    def _created(self, node: fx.Node) -> None:
+        frame, phase = self._owners.now()
+        custom = not (private.forward_ad_enabled() or torch.is_inference_mode_enabled())
+        self.origins[node] = Origin(
+            claim=self._recomputing.claim(frame, phase) if frame else None,
+            phase=self._phase,
+            by_autograd=in_backward(),
+            without_grad=self._phase == phase == "forward"
+            and not (torch.is_grad_enabled() or custom),
+            in_function=self._phase == "forward" and custom,
+        )
+
+
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf

@@ -1,0 +1,1 @@
+"""A live model: its modules and tensors, and keeping it as it was."""

@@ -1,0 +1,103 @@
+"""The contents of containers and plain objects, noted so that they can be put back."""
+
+from collections import OrderedDict, deque
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modinspect.runtime.model.source import is_installed
+
+_INERT = frozenset({bool, int, float, str, type(None), FunctionType, MethodType, ModuleType})
+_TABLES = frozenset({dict, set, OrderedDict})
+_DEEPEST = 4
+_MOST_ITEMS = 1000  # a larger container is data, such as a vocabulary: it is kept, and not entered
+_LARGEST_ARRAY_BYTES = 16 << 20
+
+
+class Contents:
+    """`modules` and `tensors` collect those met on the way, for the caller to look after."""
+
+    def __init__(self) -> None:
+        self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self._seen: set[int] = set()
+        self._empty: list[Any] = []
+        self._filled: list[tuple[Any, Any]] = []
+        self._arrays: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
+
+    def note_attributes(self, attributes: dict[str, Any], tables: tuple[Any, ...]) -> None:
+        """Of a module. Its `tables` of children and tensors are kept, and not entered."""
+        self.keep(attributes)
+        for value in attributes.values():
+            kind = type(value)
+            if kind in _TABLES and not value:
+                self._empty.append(value)
+            elif kind in _INERT:
+                continue
+            elif kind is dict and (value is tables[0] or value is tables[1]):
+                self.keep(value)
+            else:
+                self.note(value)
+
+    def note(self, value: Any, depth: int = 0, *, of_libraries: bool = False) -> None:
+        """Objects of libraries' classes, such as a logger, are entered only on request."""
+        if (
+            type(value) in _INERT
+            or isinstance(value, type)
+            or id(value) in self._seen
+            or depth > _DEEPEST
+        ):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
+        elif isinstance(value, torch.Generator):
+            self._generators.append((value, value.get_state()))
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and value.nbytes < _LARGEST_ARRAY_BYTES:
+                self._arrays.append((value, value.copy()))
+        elif isinstance(value, dict | list | tuple | set | deque):
+            if not isinstance(value, tuple):
+                self.keep(value)
+            if len(value) <= _MOST_ITEMS:
+                for inner in dict.values(value) if isinstance(value, dict) else value:
+                    self.note(inner, depth + 1, of_libraries=of_libraries)
+        elif type(value).__dictoffset__ and (of_libraries or _is_plain_object(type(value))):
+            self.note(vars(value), depth, of_libraries=of_libraries)
+
+    def keep(self, container: Any) -> None:
+        items = dict(container) if isinstance(container, dict) else list(container)
+        self._filled.append((container, items))
+
+    def restore(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, items in self._filled:
+            if type(container) is dict:
+                container.clear()
+                container.update(items)
+            elif not _holds(container, items):
+                container.clear()
+                (container.update if isinstance(container, dict | set) else container.extend)(items)
+        for array, saved in self._arrays:
+            if array.shape == saved.shape:
+                np.copyto(array, saved)
+        for generator, state in self._generators:
+            generator.set_state(state)
+
+
+def _holds(container: Any, items: Any) -> bool:
+    """A container that did not change is left alone: it may be read-only."""
+    now = [*container, *container.values()] if isinstance(container, dict) else container
+    before = [*items, *items.values()] if isinstance(container, dict) else items
+    return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
+
+
+def _is_plain_object(cls: type) -> bool:
+    return cls is SimpleNamespace or not is_installed(cls)

@@ -1,0 +1,100 @@
+"""Putting a model back as it was: attributes, modes, hooks, values and gradients."""
+
+from typing import Any
+
+from torch import Tensor, jit, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+
+from modinspect.runtime import private
+from modinspect.runtime.model.contents import Contents
+from modinspect.runtime.model.copies import Copies, likely_written
+from modinspect.runtime.model.tree import Tree, is_cpp, own_tensors
+from modinspect.runtime.recording.drivers import script
+
+
+class Guard:
+    """Notes a model's state when made, clears its gradients, and puts all back in `restore`."""
+
+    def __init__(self, tree: Tree, *, values: bool = True) -> None:
+        self.modules = list(tree.modules)  # then those that they hold and do not register
+        self.lazy: list[nn.Module] = []
+        self._known = set(tree.names)
+        self._contents = Contents()
+        self._scripted: list[tuple[Any, dict[str, Any]]] = []
+        self._modes: list[tuple[Any, bool]] = []
+        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
+        self._unhooked: list[Tensor] = []
+        for module in tree.wrappers:
+            self._note_module(module)
+        for module in self.modules:
+            self._note_module(module)
+
+        named = {id(tensor): (name, kind, tensor) for name, kind, tensor in tree.tensors()}
+        self._trainable = [(tensor, tensor.requires_grad) for _, _, tensor in named.values()]
+        for tensor, _ in self._trainable:
+            self.clear_gradient(tensor)
+        loose = self._contents.tensors
+        self._copies = [Copies(named, loose, lambda: likely_written(tree))] if values else []
+
+    def note_inputs(self, objects: list[Any]) -> None:
+        """What copying the inputs cannot reach: objects, such as a cache that forward fills."""
+        known = len(self._contents.tensors)
+        self._contents.note(objects, of_libraries=True)
+        if self._copies and objects:
+            self._copies.append(Copies({}, self._contents.tensors[known:], set))
+
+    def clear_gradient(self, tensor: Tensor) -> None:
+        """Also for leaves that the model does not register, as the backward pass finds them."""
+        if id(tensor) in self._gradients or not tensor.is_leaf:
+            return
+        gradient = tensor.grad
+        self._gradients[id(tensor)] = tensor, gradient
+        if gradient is not None:
+            tensor.grad = None
+        if (hooks := private.gradient_hooks(tensor)) is None:
+            self._unhooked.append(tensor)
+        else:
+            self._contents.keep(hooks)
+        if hooks := private.after_accumulate_hooks(tensor):
+            # An optimizer may step from such a hook.
+            self._contents.keep(hooks)
+            hooks.clear()
+
+    def restore(self) -> list[str]:
+        """Return the names of tensors that the run changed and that had been too large to copy."""
+        self._contents.restore()
+        for module, attributes in self._scripted:
+            script.set_attributes(module, attributes)
+        for module, training in self._modes:
+            module.train(training)
+        changed = [name for copies in reversed(self._copies) for name in copies.restore()]
+        for tensor, trainable in self._trainable:
+            if tensor.requires_grad != trainable and tensor.is_leaf:
+                tensor.requires_grad = trainable
+        for tensor, gradient in self._gradients.values():
+            tensor.grad = gradient
+        for hooks in filter(None, map(private.gradient_hooks, self._unhooked)):
+            hooks.clear()
+        return changed
+
+    def _note_module(self, module: Any) -> None:
+        lazy = isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
+        if lazy:
+            self.lazy.append(module)  # its first run gives it its tensors and its class, for good
+        if lazy or not isinstance(module, nn.Module) or is_cpp(module):
+            self._modes.append((module, module.training))
+            return
+        contents = self._contents
+        tables = private.children(module), private.own_parameters(module)
+        contents.note_attributes(vars(module), tables)
+        while contents.modules:
+            held = contents.modules.pop()
+            if id(held) not in self._known and not isinstance(held, jit.ScriptModule):
+                strangers = [m for m in Tree(held).modules if id(m) not in self._known]
+                self._known.update(map(id, strangers))
+                self.modules += strangers
+        if isinstance(module, jit.ScriptModule):
+            saved = script.attributes(module)
+            self._scripted.append((module, saved))
+            contents.tensors += [value for value in saved.values() if type(value) is Tensor]

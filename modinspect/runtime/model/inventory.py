@@ -1,0 +1,129 @@
+"""The inventory of a live model."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from modinspect.names import join
+from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, View
+from modinspect.report.tensors import Kind, ModuleInfo
+from modinspect.runtime import private
+from modinspect.runtime.model.nested import dtype_name, is_inexact
+from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.shards import placed, sharded_entry
+from modinspect.runtime.model.source import class_source
+from modinspect.runtime.model.tree import Tree, type_name
+from modinspect.runtime.private.distributed import class_before_fsdp, is_dtensor
+
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
+    """`gradients` says that a backward pass has just run, from no gradients."""
+    tensors: Iterable[tuple[str, Kind, Tensor]] = tree.tensors()
+    if sharded := stand_ins(tree):
+        tensors = ((name, kind, sharded.get(id(held), held)) for name, kind, held in tensors)
+    entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tensors]
+    for fqn, module in tree.named:
+        if "quantized" in type(module).__module__ or isinstance(module, torch.jit.ScriptModule):
+            entries += [entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module)]
+    return tuple(placed(entries))
+
+
+def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
+    infos = []
+    classes = {type(module) for module in tree.modules}
+    sources = {cls: class_source(class_before_fsdp(cls)) for cls in classes}
+    for module in tree.modules:
+        fqn, *aliases = tree.names[id(module)]
+        file, line = sources[type(module)]
+        infos.append(
+            ModuleInfo(fqn=fqn, type=type_name(module), aliases=(*aliases,), file=file, line=line)
+        )
+    return tuple(infos)
+
+
+def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> Entry:
+    plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+    if not plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        return _unusual_entry(name, kind, tensor, gradients)
+    trainable, on_cpu = tensor.requires_grad, tensor.is_cpu
+    memory = "cpu" if on_cpu else tensor.device
+    return Entry(
+        name=name,
+        kind=kind,
+        shape=tuple(tensor.shape),
+        dtype=dtype_name(tensor.dtype),
+        # By address, since two storages can lie over the same memory.
+        view=View(memory, tensor.data_ptr(), tensor.stride(), tensor.element_size()),
+        identity=id(tensor),
+        trainable=trainable,
+        has_grad=_has_grad(tensor) if gradients else None,
+        shared_memory=on_cpu and tensor.untyped_storage().is_shared(),
+        read=partial(_chunks, tensor),
+    )
+
+
+def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> Entry:
+    entry = Entry(
+        name=name,
+        kind=kind,
+        shape=None,
+        dtype=dtype_name(tensor.dtype),
+        identity=id(tensor),
+        trainable=tensor.requires_grad,
+        has_grad=_has_grad(tensor) if gradients else None,
+    )
+    if is_lazy(tensor):
+        return replace(entry, layout="lazy")
+    if tensor.is_nested:
+        return replace(entry, layout="nested")
+    entry = replace(entry, shape=tuple(tensor.shape))
+    if tensor.layout != torch.strided:
+        layout = str(tensor.layout).removeprefix("torch.")
+        parts = private.sparse_parts(tensor.detach()) if "sparse" in layout else ()
+        return replace(entry, layout=layout, nbytes=sum(part.nbytes for part in parts) or None)
+
+    if is_dtensor(tensor):
+        return sharded_entry(entry, tensor, _chunks)
+
+    size = tensor.element_size()
+    view = View(
+        private.storage_id(tensor), int(tensor.storage_offset()) * size, tensor.stride(), size
+    )
+    if isinstance(tensor, private.FakeTensor):
+        return replace(entry, view=view)
+    if tensor.is_meta:
+        return replace(entry, view=view, layout="meta")
+    if tensor.is_quantized:
+        # Unpacking makes a new tensor each time, and its id could be used again.
+        read = partial(_chunks, tensor)
+        return replace(entry, view=view, identity=None, layout="quantized", read=read)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return replace(entry, layout=type(tensor).__name__)  # a wrapper, with no data of its own
+    inner = entry_of(name, kind, tensor.as_subclass(Tensor))
+    return replace(entry, view=inner.view, read=inner.read, layout=type(tensor).__name__)
+
+
+def _has_grad(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+def _packed(fqn: str, module: Any) -> Iterator[tuple[str, Tensor]]:
+    """The weights that a quantized layer keeps in a C++ object instead of in parameters."""
+    for name, tensor in private.packed_weights(module):
+        yield join(fqn, name), tensor
+
+
+def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    for part in tensor.detach().reshape(-1).split(CHUNK_ELEMENTS):
+        chunk = (part.dequantize() if part.is_quantized else part).cpu().resolve_conj()
+        if chunk.dtype not in _NUMPY_FLOATS and is_inexact(chunk):
+            chunk = chunk.to(torch.complex64 if chunk.is_complex() else torch.float32)
+        yield chunk.numpy()

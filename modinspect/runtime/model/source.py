@@ -1,0 +1,75 @@
+"""Where a module's class is defined."""
+
+import inspect
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from traceback import StackSummary
+from types import FunctionType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+def class_source(cls: type) -> tuple[str | None, int | None]:
+    """The file, relative to the current folder or to its installed package, and the line."""
+    return _locate(cls, os.getcwd()) if cls.__module__ != "builtins" else (None, None)
+
+
+def is_installed(cls: type) -> bool:
+    """Whether the class comes from a library, and so is not the user's to edit."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file is None:
+        return cls.__module__ != "__main__"  # a notebook's classes have no file
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+
+
+def user_line(stack: StackSummary) -> str | None:
+    """The innermost place in the user's own code, such as `model.py:12`."""
+    not_theirs = ("<", str(Path(__file__).parents[2]), _STANDARD_LIBRARY)
+    for frame in reversed(stack):
+        if "-packages" not in frame.filename and not frame.filename.startswith(not_theirs):
+            return f"{os.path.relpath(frame.filename)}:{frame.lineno}"
+    return None
+
+
+@cache
+def _locate(cls: type, folder: str) -> tuple[str | None, int | None]:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file is None or cls.__module__.startswith(("torch.jit", "modinspect.")):
+        return None, None
+    # inspect.getsourcelines parses the whole file, which takes longer than a small trace.
+    codes = [f.__code__ for f in vars(cls).values() if isinstance(f, FunctionType)]
+    first_method = min((c.co_firstlineno for c in codes if c.co_filename == file), default=None)
+    header = re.compile(rf"\s*class {re.escape(cls.__name__)}\b")
+    lines = linecache.getlines(file)[:first_method]
+    line = next((n for n in range(len(lines), 0, -1) if header.match(lines[n - 1])), None)
+    if line is None:
+        return None, None
+    if is_installed(cls):
+        depth = cls.__module__.count(".") + 1 + (Path(file).stem == "__init__")
+        return "/".join(Path(file).parts[-depth:]), line
+    return Path(os.path.relpath(file, folder)).as_posix(), line
+
+
+def _find_names(cls: type) -> dict[str, frozenset[str]]:
+    names: dict[str, frozenset[str]] = {}
+    for base in reversed(cls.__mro__):
+        if not base.__module__.startswith("torch."):
+            for name, member in vars(base).items():
+                # A library's base class has many methods that no forward pass reaches.
+                if isinstance(member, FunctionType) and (
+                    name == "forward" or not is_installed(base)
+                ):
+                    decorated = (
+                        ("no_grad",) if "decorate_context" in member.__code__.co_name else ()
+                    )
+                    names[name] = frozenset((*inspect.unwrap(member).__code__.co_names, *decorated))
+    return names
+
+
+# The globals and attributes that each method of a class mentions: a cheap hint at what it does.
+names_in_methods: Callable[[type], dict[str, frozenset[str]]] = cache(_find_names)

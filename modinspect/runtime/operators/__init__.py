@@ -1,1 +1,0 @@
-"""Below the modules: the operators that ran, and what they cost."""

@@ -1,0 +1,1 @@
+"""One rank of a job under torchrun, or of a plan with --world-size."""

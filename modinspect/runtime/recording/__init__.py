@@ -1,0 +1,1 @@
+"""Watching a model run, without changing what it does."""

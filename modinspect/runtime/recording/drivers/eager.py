@@ -1,0 +1,83 @@
+"""Python modules, seen through torch's global hooks, which also catch unregistered ones."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from modinspect.runtime import private
+from modinspect.runtime.recording.naming import Name, Names
+from modinspect.runtime.recording.recorder import Frame, Recorder
+
+
+@contextmanager
+def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None]:
+    """Record module calls. Without `new_roots`, a stranger called from nowhere is left alone."""
+    known = names.by_id
+    # Exit hooks are not told of an exception. One that was already being handled is not theirs.
+    handled_at_entry: dict[Frame, BaseException] = {}
+    late_hooks: dict[Frame, RemovableHandle] = {}
+
+    def name_stranger(module: nn.Module) -> Name | None:
+        running = recorder.current()
+        around = (known.get(frame.source) for frame in running.lineage()) if running else ()
+        caller = next((name for name in around if name and name.fqn is not None), None)
+        return names.find(module, caller) if caller or new_roots else None
+
+    def entered(module: nn.Module, args: tuple[Any, ...]) -> None:
+        name = known.get(id(module))
+        if name is None or name.module() is not module:
+            name = name_stranger(module)
+        if name is None or name.fqn is None:
+            return
+        kwargs = private.keywords_of_hooked_call()
+        frame = recorder.enter(name.fqn, name.type, args, kwargs, id(module))
+        if (handled := sys.exception()) is not None:
+            handled_at_entry[frame] = handled
+        if private.has_forward_hooks(module):
+            # Global hooks run first, but the module's own are part of its call.
+            def exited_last(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+                if recorder.open_frame() is frame:
+                    close(frame, output)
+
+            late_hooks[frame] = module.register_forward_hook(exited_last, always_call=True)
+
+    def exited(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        frame = recorder.open_frame()
+        if frame is not None and frame.source != id(module):
+            frame = cut_short(module, frame)
+        if frame is not None and frame not in late_hooks:
+            close(frame, output)
+
+    def cut_short(module: nn.Module, inner: Frame) -> Frame | None:
+        """An error in TorchScript or a graph leaves the calls inside this module open."""
+        name = known.get(id(module))
+        if name is None or name.fqn is None:
+            return None
+        frame = next((f for f in inner.lineage() if f.source == id(module)), None)
+        if frame is not None:
+            recorder.exit_until(frame, sys.exception())
+        return frame
+
+    def close(frame: Frame, output: Any) -> None:
+        error = sys.exception()
+        if handled_at_entry and handled_at_entry.pop(frame, None) is error:
+            error = None
+        # While an exception passes, torch is iterating over the module's hooks.
+        if late_hooks and error is None and frame in late_hooks:
+            late_hooks.pop(frame).remove()
+        recorder.exit(output, error)
+
+    def remove_late_hooks() -> None:
+        for handle in late_hooks.values():
+            handle.remove()
+
+    with ExitStack() as hooks:
+        hooks.callback(remove_late_hooks)
+        hooks.enter_context(register_module_forward_pre_hook(entered))
+        hooks.enter_context(register_module_forward_hook(exited, always_call=True))
+        yield

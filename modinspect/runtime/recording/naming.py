@@ -1,0 +1,95 @@
+"""The name of each module that gets called, registered or not."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from modinspect.names import join
+from modinspect.runtime import private
+from modinspect.runtime.model.tree import Tree, own_tensors, type_name
+
+_DEEPEST_HOLDER = 3
+
+
+class Name(NamedTuple):
+    module: "weakref.ref[nn.Module]"
+    fqn: str | None  # None for a module that is no call of its own
+    type: str
+    root: str
+
+
+class Names:
+    """Holds modules weakly, by identity."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Name] = {}
+        self._searched_everywhere = False
+
+    def add(self, tree: Tree, root: str, *, rename: bool = True) -> None:
+        for module in tree.modules:
+            if isinstance(module, nn.Module) and (rename or self.get(module) is None):
+                self.by_id[id(module)] = Name(
+                    weakref.ref(module), tree.fqn(module), type_name(module), root
+                )
+        self.hide([*tree.wrappers, *tree.graph_parts])
+
+    def hide(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            self.by_id[id(module)] = Name(weakref.ref(module), None, "", "")
+
+    def get(self, module: nn.Module) -> Name | None:
+        name = self.by_id.get(id(module))
+        return name if name is not None and name.module() is module else None
+
+    def find(self, module: nn.Module, caller: Name | None) -> Name:
+        """Name a module that was not in any tree so far."""
+        if caller is None:
+            tree = Tree(module)
+            self.add(tree, type_name(tree.modules[0]))
+            self._searched_everywhere = False
+        else:
+            self._name_held_by(caller)
+            if self.get(module) is None and not self._searched_everywhere:
+                self._searched_everywhere = True
+                for holder in list(self.by_id.values()):
+                    self._name_held_by(holder)
+            if self.get(module) is None:
+                self._name_homeless(module, caller.root)
+        return self.by_id[id(module)]
+
+    def _name_held_by(self, holder: Name) -> None:
+        module = holder.module()
+        if module is not None and holder.fqn is not None:
+            for path, held in held_modules(module):
+                if self.get(held) is None:
+                    self.add(Tree(held, join(holder.fqn, path)), holder.root, rename=False)
+
+    def _name_homeless(self, module: nn.Module, root: str) -> None:
+        tree = Tree(module, f"<{type_name(module)}>")
+        strangers = [m for m in tree.modules if isinstance(m, nn.Module) and self.get(m) is None]
+        if any(map(own_tensors, strangers)):
+            self.add(tree, root, rename=False)
+        else:
+            self.hide([*strangers, *tree.wrappers])
+
+
+def held_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The modules in a module's attributes, such as `layers[0]`. Those added since count too."""
+    registered = private.children(module)
+    yield from ((name, child) for name, child in registered.items() if isinstance(child, nn.Module))
+    for attribute, value in vars(module).items():
+        if value is not registered:
+            yield from modules_in(value, attribute)
+
+
+def modules_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield path, value
+    elif depth < _DEEPEST_HOLDER and isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for index, (key, inner) in enumerate(items):
+            if isinstance(inner, nn.Module | list | tuple | dict):
+                shown = repr(key) if isinstance(key, str | int) else index
+                yield from modules_in(inner, f"{path}[{shown}]", depth + 1)

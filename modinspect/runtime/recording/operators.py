@@ -1,0 +1,151 @@
+"""The one dispatch mode. It tells listeners of each operator, and whose work it is."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+from torch import is_grad_enabled
+
+from modinspect.report.cost import Phase
+from modinspect.runtime.private import (
+    AccumulateGrad,
+    DispatchMode,
+    FakeTensor,
+    graph_task_id,
+    running_node,
+)
+from modinspect.runtime.private import operators as private
+from modinspect.runtime.recording.recorder import Frame, Recorder
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Before = Callable[[Any, Args, Kwargs, Frame | None, Phase], None]
+After = Callable[[Any, Args, Kwargs, Any, Frame | None, Phase], None]
+
+# Questions that reach a mode only for fake, nested and other special tensors.
+_QUERY = re.compile(
+    r"(prim|profiler)\..*|aten\.(sym_)?(dim|numel|size|stride|storage_offset|is_contiguous"
+    r"|is_non_overlapping_and_dense|is_strides_like_format)"
+)
+# Higher-order operators that just call the functions they are given.
+_CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "while_loop", "map_impl", "scan")}
+
+
+class OperatorWatch(DispatchMode):
+    """Inside a Step: `with OperatorWatch(step.recorder, after=[listener]): ...`.
+
+    `before` listeners get (operator, args, kwargs, frame, phase), and `after` listeners also the
+    result, ahead of the frame. The frame is None for work outside every call, such as copying the
+    inputs or accumulating a gradient. What a listener itself runs is not watched, nor are other
+    threads.
+
+    With `desugar`, a tensor subclass such as DTensor goes first and listeners see the plain
+    operators that it turns into. Without, they see the subclass and nothing inside it.
+
+    `only` is asked once for each operator. Those that it turns down cost little.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        *,
+        before: Sequence[Before] = (),
+        after: Sequence[After] = (),
+        desugar: bool = True,
+        only: Callable[[Any], object] = lambda operator: True,
+    ) -> None:
+        super().__init__()
+        self._owners = Owners(recorder)
+        self._before = before
+        self._after = after
+        self._desugar = desugar
+        self._saw_subclass = False
+        self._only = only
+        # By id, as hashing an operator runs Python.
+        self._reported: dict[int, Callable[..., Any]] = {}
+        self._unreported: dict[int, Callable[..., Any]] = {}
+
+    def __torch_dispatch__(
+        self, operator: Any, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        if types and self._desugar and any(map(_has_own_dispatch, types)):
+            self._saw_subclass = True
+            return NotImplemented
+        if run := self._unreported.get(id(operator)):
+            return run(*args, **kwargs) if kwargs else run(*args)
+        kwargs = kwargs or {}
+        if id(operator) not in self._reported:
+            self._sort(operator)
+            return self.__torch_dispatch__(operator, types, args, kwargs)
+        if self._saw_subclass and private.planning_shards():
+            return operator(*args, **kwargs)
+
+        frame, phase = self._owners.now()
+        for warn in self._before:
+            warn(operator, args, kwargs, frame, phase)
+        result = self._reported[id(operator)](*args, **kwargs)
+        for tell in self._after:
+            tell(operator, args, kwargs, result, frame, phase)
+        return result
+
+    def _sort(self, operator: Any) -> None:
+        key, name = id(operator), operator_name(operator)
+        plain = not isinstance(operator, private.HigherOrderOperator)
+        if name in _CONTROL_FLOW:
+            self._unreported[key] = lambda *args: operator(*map(self._watching, args))
+        elif _QUERY.fullmatch(name):
+            self._unreported[key] = operator
+        elif plain and private.is_composite(operator):
+            self._unreported[key] = self._watching(partial(private.decompose, operator))
+        else:
+            table = self._reported if self._only(operator) else self._unreported
+            table[key] = private.kernel(operator) if plain else operator
+
+    def _watching(self, argument: Any) -> Any:
+        if not callable(argument):
+            return argument
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return argument(*args, **kwargs)
+
+        return watched
+
+
+def whose_work(recorder: Recorder) -> tuple[Frame | None, Phase]:
+    """Recomputing is backward work; a gradient that forward itself asks for is forward work."""
+    frame = recorder.open_frame()
+    if frame is not None:
+        return frame, "backward" if frame.recompute else "forward"
+    return (None, "forward") if graph_task_id() == -1 else (recorder.current(), "backward")
+
+
+class Owners:
+    """`whose_work`, for a caller that asks at each operator, which lets it follow checkpoints."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._checkpointer: Frame | None = None
+
+    def now(self) -> tuple[Frame | None, Phase]:
+        frame, phase = whose_work(self._recorder)
+        if phase == "backward":
+            if frame is None and type(running_node()) is not AccumulateGrad:
+                # A reentrant checkpoint makes its function's nodes outside every call.
+                return self._checkpointer, phase
+            if is_grad_enabled() and self._recorder.open_frame() is None:
+                self._checkpointer = frame
+        return frame, phase
+
+
+def operator_name(operator: Any) -> str:
+    """Such as `aten.addmm`, without the overload."""
+    return f"{operator.namespace}.{operator.__name__.partition('.')[0]}"
+
+
+@cache
+def _has_own_dispatch(cls: Any) -> bool:
+    return cls is not FakeTensor and cls.__torch_dispatch__ is not private.PLAIN_DISPATCH

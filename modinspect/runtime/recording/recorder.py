@@ -1,0 +1,211 @@
+"""The one recorder. It takes `enter` and `exit` events and knows nothing of their source."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from threading import Lock, get_ident
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from modinspect.report.calls import Call, Value
+from modinspect.runtime import private
+from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.nested import all_tensors, named_tensors, value_of
+
+
+class Frame:
+    """A call while it is being recorded."""
+
+    __slots__ = (
+        "error",
+        "fqn",
+        "id",
+        "inferred",
+        "inputs",
+        "outputs",
+        "parent",
+        "recompute",
+        "source",
+        "type",
+    )
+
+    def __init__(
+        self, id: int, parent: "Frame | None", fqn: str, type: str, source: int, recompute: bool
+    ) -> None:
+        self.id = id
+        self.parent = parent
+        self.fqn = fqn
+        self.type = type
+        self.source = source  # id() of the module, for the driver that entered it
+        self.recompute = recompute
+        self.inputs: tuple[Value, ...] = ()
+        self.outputs: tuple[Value, ...] = ()
+        self.error: str | None = None
+        self.inferred = False
+
+    def lineage(self) -> "list[Frame]":
+        """This call, then each one around it."""
+        frames, frame = [self], self.parent
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.parent
+        return frames
+
+    def call(self) -> Call:
+        return Call(
+            id=self.id,
+            parent=self.parent.id if self.parent else None,
+            fqn=self.fqn,
+            type=self.type,
+            recompute=self.recompute,
+            error=self.error,
+            inputs=self.inputs,
+            outputs=self.outputs,
+            inferred=self.inferred,
+        )
+
+
+class Listener(Protocol):
+    """Sees the live values of each call, which the recorder itself does not keep."""
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+
+    def exited(self, frame: Frame, output: Any) -> None: ...
+
+
+class Recorder:
+    """Records calls, and which call made each autograd node.
+
+    Autograd numbers its nodes as they are made, so noting the next number at each entry and exit
+    is enough to find any node's owner later. The numbers are per thread: calls on other threads
+    than the recorder's own tag their nodes instead.
+    """
+
+    def __init__(self, *, keep_failures: bool = False) -> None:
+        """An exception that is kept keeps its modules alive, through its traceback."""
+        self._keeps_failures = keep_failures
+        self.failures: list[tuple[BaseException, Frame]] = []  # innermost call first
+        self.frames: list[Frame] = []
+        self.listeners: list[Listener] = []
+        self._thread = get_ident()
+        self._stacks: defaultdict[int, list[Frame]] = defaultdict(list)
+        self._numbers: list[int] = [0]
+        self._owners: list[Frame | None] = [None]
+        self._first_runs: set[tuple[Frame | None, str]] = set()
+        self._indexed = 0
+        self._foreign_inputs: dict[Frame, tuple[int, list[Any]]] = {}
+        self._tag: object | None = None
+        self._lock = Lock()
+
+    def enter(
+        self, fqn: str, type: str, args: tuple[Any, ...], kwargs: dict[str, Any], source: int = 0
+    ) -> Frame:
+        thread = get_ident()
+        stack = self._stacks[thread]
+        recompute = private.graph_task_id() != -1
+        if stack and (stack[-1].recompute or not recompute):
+            parent: Frame | None = stack[-1]
+        else:
+            parent = self._parent_of_recomputed(fqn) if recompute else self.open_frame(self._thread)
+        with self._lock:
+            frame = Frame(len(self.frames), parent, fqn, type, source, recompute)
+            self.frames.append(frame)
+        frame.inputs = _values(args) + _values(kwargs) if kwargs else _values(args)
+        stack.append(frame)
+        if thread == self._thread:
+            self._numbers.append(private.next_sequence_number())
+            self._owners.append(frame)
+        else:
+            boundary = [tensor.grad_fn for tensor in all_tensors((args, kwargs))]
+            self._foreign_inputs[frame] = private.next_sequence_number(), boundary
+        for listener in self.listeners:
+            listener.entered(frame, args, kwargs)
+        return frame
+
+    def exit(self, output: Any = None, raised: BaseException | None = None) -> None:
+        thread = get_ident()
+        stack = self._stacks[thread]
+        frame = stack[-1]
+        if raised is None:
+            frame.outputs = _values(output)
+        elif self._keeps_failures:
+            self.failures.append((raised, frame))
+        for listener in self.listeners:
+            listener.exited(frame, output)
+        stack.pop()
+        if thread == self._thread:
+            self._numbers.append(private.next_sequence_number())
+            self._owners.append(stack[-1] if stack else None)
+        else:
+            self._tag_nodes(frame, output)
+
+    def exit_until(self, frame: Frame | None, raised: BaseException | None = None) -> None:
+        """Close the calls inside `frame` whose source could not: an error cut them short."""
+        while self.open_frame() not in (frame, None):
+            self.exit(raised=raised)
+
+    def backdate(self, number: int) -> None:
+        """Move the last event to when autograd's next number was `number`."""
+        self._numbers[-1] = max(number, self._numbers[-2])
+
+    def open_frame(self, thread: int | None = None) -> Frame | None:
+        stack = self._stacks[thread or get_ident()]
+        return stack[-1] if stack else None
+
+    def current(self) -> Frame | None:
+        """The call that the work going on right now belongs to, in forward or in backward."""
+        frame = self.open_frame()
+        if frame is not None and frame.recompute:
+            return frame
+        node = private.running_node()
+        return (self.owner(node) if node is not None else None) or frame
+
+    def owner(self, node: Any) -> Frame | None:
+        """The innermost call that made an autograd node."""
+        if type(node) is private.AccumulateGrad:
+            return None
+        if self._tag is not None and self._tag in node.metadata:
+            return self.frames[node.metadata[self._tag]]  # type: ignore[no-any-return]
+        return self._owners[bisect_right(self._numbers, private.sequence_number(node)) - 1]
+
+    def calls(self) -> tuple[Call, ...]:
+        return tuple([frame.call() for frame in self.frames])
+
+    def clear(self) -> None:
+        """Forget every call. Nodes that were made so far have no owner any more."""
+        self.frames.clear()
+        self.failures.clear()
+        self._numbers, self._owners = [0], [None]
+        self._first_runs, self._indexed, self._tag = set(), 0, None
+
+    def _parent_of_recomputed(self, fqn: str) -> Frame | None:
+        """The parent that it had the first time. Autograd may be deep inside it by now."""
+        fresh = self.frames[self._indexed :]
+        self._indexed += len(fresh)
+        self._first_runs.update((frame.parent, frame.fqn) for frame in fresh)
+        running = self.current()
+        around = running.lineage() if running else []
+        for frame in (*around, None):
+            if (frame, fqn) in self._first_runs:
+                return frame
+        return running
+
+    def _tag_nodes(self, frame: Frame, output: Any) -> None:
+        self._tag = self._tag or object()
+        first, boundary = self._foreign_inputs.pop(frame)
+        for node in nodes_between(all_tensors(output), first, boundary):
+            node.metadata.setdefault(self._tag, frame.id)
+
+
+def _values(value: Any) -> tuple[Value, ...]:
+    # Reading `grad_fn` makes a view that was changed in place rebuild its node now, inside the
+    # call that changed it, and not in whichever call looks next.
+    if type(value) is tuple and len(value) == 1:
+        value = value[0]
+    if isinstance(value, Tensor):
+        value.grad_fn  # noqa: B018
+        return (value_of(value),)
+    tensors = named_tensors(value)
+    for _, tensor in tensors:
+        tensor.grad_fn  # noqa: B018
+    return tuple([value_of(tensor, name) for name, tensor in tensors])

@@ -1,0 +1,1 @@
+"""What the user asked for: targets, options and the config."""

@@ -1,0 +1,1 @@
+"""Counting tensors and reading their values, without torch."""

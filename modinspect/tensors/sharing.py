@@ -1,0 +1,259 @@
+"""Entries in; distinct tensors, share groups and totals out. The only place that counts.
+
+A tensor is what one row stands for: one object or, where a format cannot tell objects apart, one
+view. A share group is every name that is connected by common elements, so a name is in at most one
+group, and the group has the loosest relation found in it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from math import prod
+
+from msgspec import Struct
+
+from modinspect.report.inventory import Entry
+from modinspect.report.tensors import Relation, ShareGroup, Subtotal, TensorRow, Totals
+from modinspect.tensors.byte_ranges import Footprint, covered, pattern_of
+from modinspect.tensors.dtypes import ITEMSIZE
+
+_WEIGHTS = ("parameter", "unknown")
+
+
+class _Tensor(Struct, eq=False, gc=False):
+    """A distinct tensor. `stored` and `stored_bytes` leave out what an expand repeats."""
+
+    entry: Entry
+    numel: int
+    nbytes: int
+    stored: int
+    stored_bytes: int
+    footprint: Footprint | None
+    group: int | None = None  # None while it has one name and meets no other tensor
+
+
+_Name = tuple[Entry, _Tensor]
+
+
+class Census:
+    """The count of one set of entries."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._names = _identify(list(entries))
+        self._tensors: dict[_Tensor, list[Entry]] = {}
+        for entry, tensor in self._names:
+            self._tensors.setdefault(tensor, []).append(entry)
+        self._assign_groups()
+
+    def totals(self) -> Totals:
+        return _totals(self._names)
+
+    def trainable(self) -> int | None:
+        """The stored elements that require gradients. None where that is not recorded."""
+        weights = [(entry, tensor) for entry, tensor in self._names if entry.kind in _WEIGHTS]
+        if any(entry.trainable is None or entry.kind == "unknown" for entry, _ in weights):
+            return None
+        return _union(dict.fromkeys(tensor for entry, tensor in weights if entry.trainable))[0]
+
+    def count(self) -> int:
+        return len(self._tensors)
+
+    def stored(self) -> tuple[int, int]:
+        """The elements and the bytes of tensors of every kind, each counted once."""
+        return _union(self._tensors)
+
+    def rows(self) -> tuple[TensorRow, ...]:
+        return tuple([_row(tensor, entries) for tensor, entries in self._tensors.items()])
+
+    def groups(self) -> tuple[ShareGroup, ...]:
+        members = defaultdict(list)
+        for name in self._names:
+            if name[1].group is not None:
+                members[name[1].group].append(name)
+        return tuple(map(_share_group, members.values()))
+
+    def expanded(self) -> list[str]:
+        """The tensors that repeat their own elements, as `expand` and `unfold` do."""
+        return [tensor.entry.name for tensor in self._tensors if tensor.stored < tensor.numel]
+
+    def by_dtype(self) -> tuple[Subtotal, ...]:
+        """Largest first."""
+        subtotals = self._subtotals(lambda entry: [entry.dtype] if entry.dtype else [])
+        return tuple(sorted(subtotals, key=lambda subtotal: -subtotal.totals.bytes))
+
+    def by_subtree(self) -> tuple[Subtotal, ...]:
+        """Every fqn above a tensor, the root's first and each after its parent's."""
+        return self._subtotals(_owners)
+
+    def _subtotals(self, labels: Callable[[Entry], list[str]]) -> tuple[Subtotal, ...]:
+        parts = defaultdict(list)
+        for name in self._names:
+            for label in labels(name[0]):
+                parts[label].append(name)
+        return tuple(Subtotal(name=label, totals=_totals(part)) for label, part in parts.items())
+
+    def _assign_groups(self) -> None:
+        views = [tensor.entry.view for tensor in self._tensors]
+        users = Counter([view.storage for view in views if view])
+        on_storage = defaultdict(list)
+        for number, (tensor, entries) in enumerate(self._tensors.items()):
+            if len(entries) > 1:
+                tensor.group = number
+            if tensor.footprint and (view := views[number]) and users[view.storage] > 1:
+                on_storage[view.storage].append((number, tensor))
+        for numbered in on_storage.values():
+            if len(numbered) > 1:
+                for component in _overlapping([tensor for _, tensor in numbered]):
+                    for index in component:
+                        numbered[index][1].group = numbered[component[0]][0]
+
+
+def _identify(entries: list[Entry]) -> list[_Name]:
+    """Each entry with the tensor that it names."""
+    declared = any(entry.alias_of is not None for entry in entries)
+    by_name = {entry.name: entry for entry in entries if entry.alias_of is None} if declared else {}
+    tensors: dict[Hashable, _Tensor] = {}
+    names = []
+    for entry in entries:
+        stored = entry if entry.alias_of is None else by_name.get(entry.alias_of, entry)
+        key: Hashable
+        if stored.identity is not None:
+            key = ("object", stored.identity)
+        elif stored.view and stored.shape is not None and 0 not in stored.shape:
+            key = (stored.view, stored.shape, stored.dtype)
+        elif stored.parts:
+            key = (stored.parts, stored.shape, stored.dtype)
+        else:
+            key = id(stored)
+        tensor = tensors.get(key)
+        if tensor is None:
+            tensor = tensors[key] = _measure(stored)
+        names.append((entry, tensor))
+    return names
+
+
+def _measure(entry: Entry) -> _Tensor:
+    view, shape = entry.view, entry.shape
+    numel = 0 if shape is None else prod(shape)
+    if view is None or shape is None or numel == 0:
+        dense = numel * ITEMSIZE.get(entry.dtype or "", 0)
+        nbytes = dense if entry.nbytes is None else entry.nbytes
+        return _Tensor(entry, numel, nbytes, numel, nbytes, None)
+    pattern = pattern_of(shape, view.strides, view.itemsize)
+    footprint = (view.offset, pattern)
+    touched = pattern.extent if pattern.inner is None else covered([footprint])
+    nbytes = numel * view.itemsize
+    return _Tensor(entry, numel, nbytes, touched // view.itemsize, touched, footprint)
+
+
+def _overlapping(tensors: list[_Tensor]) -> list[list[int]]:
+    """The indices of tensors on one storage, in groups that common bytes connect."""
+    leader = list(range(len(tensors)))
+
+    def find(index: int) -> int:
+        while leader[index] != index:
+            leader[index] = leader[leader[index]]
+            index = leader[index]
+        return index
+
+    def link(first: int, second: int) -> None:
+        leader[find(second)] = find(first)
+
+    covered([tensor.footprint for tensor in tensors if tensor.footprint], link)
+    components = defaultdict(list)
+    for index in range(len(tensors)):
+        components[find(index)].append(index)
+    return [component for component in components.values() if len(component) > 1]
+
+
+def _union(tensors: Iterable[_Tensor]) -> tuple[int, int]:
+    """The elements and bytes that the tensors store between them."""
+    elements = nbytes = 0
+    groups: dict[int, dict[_Tensor, None]] = defaultdict(dict)
+    for tensor in tensors:
+        if tensor.group is None:
+            elements += tensor.stored
+            nbytes += tensor.stored_bytes
+        else:
+            groups[tensor.group][tensor] = None
+    for members in groups.values():
+        group_elements, group_bytes = _group_union(list(members))
+        elements += group_elements
+        nbytes += group_bytes
+    return elements, nbytes
+
+
+def _group_union(tensors: list[_Tensor]) -> tuple[int, int]:
+    if len(tensors) == 1:
+        return tensors[0].stored, tensors[0].stored_bytes
+    by_itemsize = defaultdict(list)
+    for tensor in tensors:
+        if tensor.footprint and tensor.entry.view:
+            by_itemsize[tensor.entry.view.itemsize].append(tensor.footprint)
+    # Bytes that are read under two dtypes count as elements of the wider.
+    elements = nbytes = 0
+    footprints: list[Footprint] = []
+    for itemsize in sorted(by_itemsize, reverse=True):
+        footprints += by_itemsize[itemsize]
+        added = covered(footprints) - nbytes
+        elements += added // itemsize
+        nbytes += added
+    return elements, nbytes
+
+
+def _totals(names: Sequence[_Name]) -> Totals:
+    weights = [tensor for entry, tensor in names if entry.kind in _WEIGHTS]
+    unique, nbytes = _union(weights)
+    buffers = 0
+    if len(weights) < len(names):
+        buffers, _ = _union([tensor for entry, tensor in names if entry.kind == "buffer"])
+        _, nbytes = _union([tensor for _, tensor in names])
+    named = sum([tensor.numel for tensor in weights])
+    return Totals(named=named, unique=unique, buffers=buffers, bytes=nbytes)
+
+
+def _row(tensor: _Tensor, entries: list[Entry]) -> TensorRow:
+    entry = tensor.entry
+    known, kind = entry.shape is not None, entry.kind
+    aliases: tuple[str, ...] = ()
+    if len(entries) > 1:
+        aliases = tuple(other.name for other in entries if other is not entry)
+        if any(other.kind == "parameter" for other in entries):
+            kind = "parameter"
+    return TensorRow(
+        name=entry.name,
+        aliases=aliases,
+        kind=kind,
+        shape=entry.shape,
+        dtype=entry.dtype,
+        numel=tensor.numel if known else None,
+        bytes=tensor.nbytes if known else None,
+        trainable=entry.trainable,
+        has_grad=entry.has_grad,
+        layout=entry.layout,
+        shared_memory=entry.shared_memory,
+        placement=entry.placement,
+    )
+
+
+def _share_group(names: list[_Name]) -> ShareGroup:
+    tensors = list(dict.fromkeys(tensor for _, tensor in names))
+    elements, nbytes = _group_union(tensors)
+    relation: Relation
+    if len(tensors) > 1:
+        same = all(tensor.stored_bytes == nbytes for tensor in tensors)
+        relation = "view" if same else "overlap"
+    elif any(entry.alias_of is not None for entry, _ in names):
+        relation = "declared"
+    else:
+        relation = "view" if tensors[0].entry.identity is None else "object"
+    return ShareGroup(
+        names=tuple(entry.name for entry, _ in names),
+        relation=relation,
+        saved=sum(tensor.numel for _, tensor in names) - elements,
+        saved_bytes=sum(tensor.nbytes for _, tensor in names) - nbytes,
+    )
+
+
+def _owners(entry: Entry) -> list[str]:
+    path = entry.name.split(".")[:-1]
+    return list(dict.fromkeys(".".join(path[:depth]) for depth in range(len(path) + 1)))

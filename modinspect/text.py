@@ -1,0 +1,45 @@
+"""Phrases for notes and errors, and text from a model made unable to steer a terminal."""
+
+from collections.abc import Sequence
+
+
+def some(names: Sequence[str], shown: int = 5) -> str:
+    """`a, b, c, d, e and 7 more`."""
+    text = ", ".join(names[:shown])
+    return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shape_text(sizes: Sequence[int | None] | None) -> str:
+    """`2×3`, or `scalar`. What is not known is `?`."""
+    if sizes is None:
+        return "?"
+    return "×".join(["?" if size is None else str(size) for size in sizes]) or "scalar"
+
+
+def size_text(nbytes: int | None) -> str:
+    return "?" if nbytes is None else scaled(nbytes, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def scaled(number: int, units: Sequence[str]) -> str:
+    """Three significant digits, in steps of a thousand."""
+    if number < 1000:
+        return f"{number}{units[0]}"
+    value, step = number / 1000, 1
+    while value >= 999.5 and step < len(units) - 1:
+        value, step = value / 1000, step + 1
+    return f"{value:,.{2 if value < 9.995 else 1 if value < 99.95 else 0}f}{units[step]}"
+
+
+def printable(text: str) -> str:
+    """One line, with control and invisible characters spelled out, as in `\\x1b`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> list[str]:
+    return [printable(line) for line in text.split("\n")]
