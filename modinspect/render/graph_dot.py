@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from modinspect.render import Display, numbers
+from modinspect.names import parent
+from modinspect.render import Display
 from modinspect.render.graph_facts import operation, remarks
-from modinspect.render.names import matcher, owner, root_class
+from modinspect.render.names import matcher, root_class
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable
+from modinspect.text import printable, shape_text
 
 _COLORS = {"placeholder": "#d7ecd9", "output": "#d7ecd9", "get_attr": "#eeeeee"}
 _FORWARD, _BACKWARD, _LIFTED = "#dbe9f9", "#fde3cf", "#fff3b0"
@@ -53,9 +54,9 @@ def _clusters(model: ModelReport, nodes: list[Node], gradients: set[str]) -> Ite
     inside: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for node in nodes:
         members[fqn := node.fqn or ""].append(node)
-        while fqn and fqn not in inside[owner(fqn)]:
-            inside[owner(fqn)][fqn] = None
-            fqn = owner(fqn)
+        while fqn and fqn not in inside[parent(fqn)]:
+            inside[parent(fqn)][fqn] = None
+            fqn = parent(fqn)
 
     def cluster(fqn: str, indent: str) -> Iterator[str]:
         yield from (indent + _node(node, node.name in gradients) for node in members[fqn])
@@ -74,7 +75,7 @@ def _node(node: Node, gradient: bool) -> str:
     color = _COLORS.get(node.op) or (_BACKWARD if node.phase == "backward" else _FORWARD)
     if node.op == "get_attr" and node.target.startswith(("_param_constant", "_tensor_constant")):
         color = _LIFTED
-    label = _label(title, *(numbers.shape(value.shape) for value in node.outputs[:1]))
+    label = _label(title, *(shape_text(value.shape) for value in node.outputs[:1]))
     return (
         f'{_quoted(node.name)} [label={label}, fillcolor="{color}"{", peripheries=2" * gradient}];'
     )

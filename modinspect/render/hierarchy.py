@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable
 
+from modinspect.names import parent
 from modinspect.render import Display
 from modinspect.render.folding import Run, runs
-from modinspect.render.names import matcher, owner
+from modinspect.render.names import matcher
 from modinspect.render.tensor_rows import natural
 from modinspect.render.traits import traits
 from modinspect.report.model import ModelReport
@@ -20,7 +21,7 @@ class Hierarchy:
         self.types = {name: m.type for m in model.modules for name in (m.fqn, *m.aliases)}
         self.children: dict[str, list[str]] = {"": []}
         self.tensors = [name for tensor in model.tensors for name in (tensor.name, *tensor.aliases)]
-        for name in (*self.types, *self.totals, *map(owner, self.tensors)):
+        for name in (*self.types, *self.totals, *map(parent, self.tensors)):
             self._add(name)
         held = traits(model, self.children)
         self.kinds: dict[str, int] = {}
@@ -37,7 +38,7 @@ class Hierarchy:
         missing = []
         while name not in self.children:
             missing.append(name)
-            name = owner(name)
+            name = parent(name)
         for child in reversed(missing):
             self.children[name].append(child)
             self.children[child], name = [], child
@@ -49,10 +50,10 @@ class Hierarchy:
     def shown(self, root: str, display: Display) -> set[str]:
         matches = matcher(display.filter, root)
         shown = {""}
-        for name in (*filter(matches, self.children), *map(owner, filter(matches, self.tensors))):
+        for name in (*filter(matches, self.children), *map(parent, filter(matches, self.tensors))):
             while name not in shown:
                 shown.add(name)
-                name = owner(name)
+                name = parent(name)
         if display.depth is None:
             return shown
         return {name for name in shown if not name or name.count(".") < display.depth}

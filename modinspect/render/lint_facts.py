@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
-from modinspect.render.numbers import plural
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import plural
 
 SHOWN_SUBJECTS = 6
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from modinspect.render import numbers
 from modinspect.report.model import ModelReport
+from modinspect.text import size_text
 
 Unit = Literal["FLOPs", "bytes", "time"]
 
@@ -29,7 +30,7 @@ class Measure(Struct, frozen=True):
     def spell(self, amount: float) -> str:
         if self.unit == "time":
             return numbers.seconds(amount)
-        return (numbers.flops if self.unit == "FLOPs" else numbers.size)(round(amount))
+        return (numbers.flops if self.unit == "FLOPs" else size_text)(round(amount))
 
 
 def measures(model: ModelReport) -> list[Measure]:

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Sequence
 
+from modinspect.names import join
 from modinspect.report.model import ModelReport
 
 
@@ -11,14 +12,6 @@ def root_class(model: ModelReport) -> str:
     """Empty for a file that does not name its classes."""
     known = next((module.type for module in model.modules if not module.fqn), "")
     return known or (model.calls[0].type if model.calls else "")
-
-
-def qualified(root: str, fqn: str) -> str:
-    return f"{root}.{fqn}" if root and fqn else root or fqn
-
-
-def owner(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def matcher(globs: Sequence[str], root: str) -> Callable[[str], bool]:
@@ -30,4 +23,4 @@ def matcher(globs: Sequence[str], root: str) -> Callable[[str], bool]:
     match = re.compile(
         "|".join(fnmatch.translate(glob + under) for glob in spellings for under in ("", ".*"))
     ).match
-    return lambda name: bool(match(name) or match(qualified(root, name)))
+    return lambda name: bool(match(name) or match(join(root, name)))

@@ -8,6 +8,7 @@ from modinspect.render.markdown import code, text
 from modinspect.render.names import root_class
 from modinspect.render.tensor_rows import listed
 from modinspect.report.model import ModelReport, Report
+from modinspect.text import plural, shape_text, size_text
 
 
 def render(report: Report, display: Display) -> str:
@@ -46,7 +47,7 @@ def _sections(model: ModelReport) -> str:
             code(section.key),
             "shown below" if section.key == model.section else text(section.value or ""),
             f"{section.tensors:,}",
-            numbers.size(section.bytes),
+            size_text(section.bytes),
         )
         for section in model.sections
     )
@@ -60,7 +61,7 @@ def _subtrees(model: ModelReport, display: Display) -> str:
         (
             code(each.name) or "(all)",
             f"{each.totals.unique:,}",
-            numbers.size(each.totals.bytes),
+            size_text(each.totals.bytes),
             text(numbers.share(each.totals.unique, whole)),
         )
         for each in model.subtrees
@@ -76,14 +77,14 @@ def _tensors(model: ModelReport, display: Display) -> Iterator[str]:
     rows = (
         (
             code(row.name),
-            numbers.shape(row.tensor.shape),
+            shape_text(row.tensor.shape),
             text(row.tensor.dtype or "?"),
             numbers.count(row.tensor.numel),
-            numbers.size(row.tensor.bytes),
+            size_text(row.tensor.bytes),
             *(numbers.stats(row.tensor.stats) if with_stats else ()),
         )
         for row in shown
     )
     yield markdown.table(titles, rows, left=3)
     if len(shown) < total:
-        yield f"{total - len(shown):,} of {numbers.plural(total, 'tensor')} hidden by `--filter`."
+        yield f"{total - len(shown):,} of {plural(total, 'tensor')} hidden by `--filter`."

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Hashable
 
-from modinspect.render.names import owner
+from modinspect.names import parent
 from modinspect.report.model import ModelReport
 
 
@@ -14,7 +14,7 @@ def traits(model: ModelReport, places: Container[str]) -> dict[str, frozenset[Ha
     def give(name: str, trait: Hashable) -> None:
         place = name
         while place and place not in places:
-            place = owner(place)
+            place = parent(place)
         found[place].append((name[len(place) :], trait))
 
     shared = {name for group in model.shared for name in group.names}

@@ -16,6 +16,7 @@ from modinspect.report.changes import DiffReport
 from modinspect.report.cost import Phase
 from modinspect.report.findings import Finding, Skipped
 from modinspect.report.model import ModelReport
+from modinspect.text import plural, size_text
 
 
 class Figure(Struct, frozen=True):
@@ -83,13 +84,13 @@ def model_sheet(model: ModelReport, command: str) -> Sheet:
 def _figures(model: ModelReport) -> list[Figure]:
     figures = []
     if totals := model.totals:
-        groups = numbers.plural(len(model.shared), "share group")
-        held = numbers.plural(len(model.tensors), "tensor")
-        disk = "" if model.file_bytes is None else f", {numbers.size(model.file_bytes)} on disk"
+        groups = plural(len(model.shared), "share group")
+        held = plural(len(model.tensors), "tensor")
+        disk = "" if model.file_bytes is None else f", {size_text(model.file_bytes)} on disk"
         figures += [
             Figure("Unique parameters", f"{totals.unique:,}", f"{totals.named:,} named"),
             Figure("Shared parameters", f"{totals.named - totals.unique:,}", groups),
-            Figure("Bytes", numbers.size(totals.bytes), held + disk),
+            Figure("Bytes", size_text(totals.bytes), held + disk),
         ]
     if model.calls:
         root = model.calls[0]
@@ -109,7 +110,7 @@ def _figures(model: ModelReport) -> list[Figure]:
 def _verdict(model: ModelReport) -> Figure:
     counts: Counter[str] = Counter(finding.severity for finding in model.findings)
     levels = [level for level in ("error", "warning", "note") if counts[level]]
-    parts = [numbers.plural(counts[level], level) for level in levels]
+    parts = [plural(counts[level], level) for level in levels]
     if model.error:
         return Figure("Findings", f"{len(model.findings) or '?'}", "could not finish", "error")
     if model.skipped:

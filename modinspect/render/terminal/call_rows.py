@@ -2,10 +2,11 @@
 
 from msgspec import Struct
 
+from modinspect.names import join
 from modinspect.render import Display
 from modinspect.render.call_tree import CallTree, with_ancestors
 from modinspect.render.folding import Run, run_label
-from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.page import Block, hidden
 from modinspect.render.terminal.style import painter
 from modinspect.report.calls import Call
@@ -50,8 +51,8 @@ class CallRows:
     def name(self, row: CallRow) -> str:
         """The whole name, with the part that only repeats the caller's made faint."""
         paint, call = self.paint, row.run[0]
-        name, last = (printable(qualified(self.root, c.fqn)) for c in (call, row.run[-1]))
-        known = printable(qualified(self.root, row.caller)) + "."
+        name, last = (printable(join(self.root, c.fqn)) for c in (call, row.run[-1]))
+        known = printable(join(self.root, row.caller)) + "."
         if not name.startswith(known):
             known = printable(self.root) + "." if call.fqn else ""
         own = name[len(known) :]

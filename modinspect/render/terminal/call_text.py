@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from modinspect.render import Display, numbers
+from modinspect.render import Display
 from modinspect.render.call_tree import with_ancestors
 from modinspect.render.folding import run_label
 from modinspect.render.terminal.call_rows import CallRow, CallRows
@@ -17,7 +17,7 @@ from modinspect.report.calls import Call, Value
 from modinspect.report.cost import Operator, Phase
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective
-from modinspect.text import printable, printable_lines
+from modinspect.text import printable, printable_lines, shape_text, size_text
 
 _MOST_VALUES = 4
 
@@ -57,7 +57,7 @@ def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
             if op.parameters:
                 remarks = ["reads " + ", ".join(map(printable, op.parameters))]
         else:
-            name, kind = paint(f"{printable(item.name)} {numbers.size(item.bytes)}", "green"), ""
+            name, kind = paint(f"{printable(item.name)} {size_text(item.bytes)}", "green"), ""
             flow = ""
         rows.append((paint(branch, "dim") + name, kind, flow))
         guide = below.ljust(cells(branch) + 2)
@@ -111,7 +111,7 @@ def _values(values: Sequence[Value], *, every: bool, dtypes: bool = False) -> st
     """Spelled as `--input` takes them. Names are for failures and --all; float32 goes unsaid."""
     texts = [
         (f"{printable(value.name)}=" if value.name and every else "")
-        + numbers.shape(value.shape)
+        + shape_text(value.shape)
         + (f":{printable(value.dtype)}" if dtypes or value.dtype != "float32" else "")
         for value in values
     ]
@@ -119,7 +119,7 @@ def _values(values: Sequence[Value], *, every: bool, dtypes: bool = False) -> st
 
 
 def _shapes(shapes: Sequence[Sequence[int | None]], display: Display) -> str:
-    return _listed([numbers.shape(shape) for shape in shapes], display.all)
+    return _listed([shape_text(shape) for shape in shapes], display.all)
 
 
 def _listed(texts: list[str], every: bool) -> str:

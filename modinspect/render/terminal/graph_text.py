@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from modinspect.render import Display, numbers
+from modinspect.names import join
+from modinspect.render import Display
 from modinspect.render.graph_facts import operation, verdict
-from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
 from modinspect.render.terminal.style import painter, wrap
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable
+from modinspect.text import printable, shape_text
 
 
 def render(report: Report, display: Display) -> str:
@@ -68,7 +69,7 @@ def _shapes(node: Node) -> str:
     """Of a node with several results, only the first: those in use have nodes of their own."""
     first = node.outputs[0]
     dtype = "" if first.dtype == "float32" else f":{first.dtype}"
-    return numbers.shape(first.shape) + dtype + ", …" * (len(node.outputs) > 1)
+    return shape_text(first.shape) + dtype + ", …" * (len(node.outputs) > 1)
 
 
 def _edits(model: ModelReport, display: Display) -> Block:
@@ -86,4 +87,4 @@ def _edits(model: ModelReport, display: Display) -> Block:
 
 
 def _module(root: str, fqn: str | None) -> str:
-    return "?" if fqn is None else printable(qualified(root, fqn))
+    return "?" if fqn is None else printable(join(root, fqn))

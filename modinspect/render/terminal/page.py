@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 
 from modinspect.render import Display
 from modinspect.render.names import root_class
-from modinspect.render.numbers import plural
 from modinspect.render.terminal.style import Style, painter, wrap
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable
+from modinspect.text import plural, printable
 
 Block = list[str]
 

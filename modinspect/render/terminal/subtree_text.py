@@ -1,9 +1,10 @@
 """The stored hierarchy, with each subtree's share of the parameters."""
 
+from modinspect.names import join
 from modinspect.render import Display, numbers
 from modinspect.render.folding import run_label
 from modinspect.render.hierarchy import Hierarchy
-from modinspect.render.names import qualified, root_class
+from modinspect.render.names import root_class
 from modinspect.render.tensor_rows import natural
 from modinspect.render.terminal.outline import outline
 from modinspect.render.terminal.page import Block, hidden, sentence
@@ -11,7 +12,7 @@ from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import Totals
-from modinspect.text import printable
+from modinspect.text import printable, size_text
 
 
 def subtree_table(model: ModelReport, display: Display) -> Block:
@@ -33,7 +34,7 @@ def subtree_table(model: ModelReport, display: Display) -> Block:
 
     rows, guides, folded = [], [], False
     for run, branch, below in outline([[""]], inside):
-        name, last = (printable(qualified(root, fqn)) or "(all)" for fqn in (run[0], run[-1]))
+        name, last = (printable(join(root, fqn)) or "(all)" for fqn in (run[0], run[-1]))
         known = name[: name.rfind(".") + 1]
         label = paint(branch + known, "dim") + name[len(known) :]
         if len(run) > 1:
@@ -42,7 +43,7 @@ def subtree_table(model: ModelReport, display: Display) -> Block:
         amounts = [""] * 4
         if model.subtrees and (totals := tree.totals.get(run[0])):
             shares = numbers.share(totals.unique, whole), numbers.bar(totals.unique, whole, 6)
-            amounts = [f"{totals.unique:,}", numbers.size(totals.bytes), *shares]
+            amounts = [f"{totals.unique:,}", size_text(totals.bytes), *shares]
         rows.append((label, printable(tree.types.get(run[0], "")), *amounts))
         guides.append(below)
     numeric = (Column(title, right=True) for title in ("unique", "bytes", "share"))

@@ -14,7 +14,7 @@ from modinspect.render.terminal.style import Paint, painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
-from modinspect.text import printable
+from modinspect.text import printable, shape_text, size_text
 
 _YES_NO = {True: "yes", False: "no", None: ""}
 
@@ -77,7 +77,7 @@ def shared_table(model: ModelReport, display: Display) -> Block:
     rows: list[tuple[str, ...]] = []
     for group in groups:
         first, *others = map(printable, group.names)
-        saves = (numbers.count(group.saved), numbers.size(group.saved_bytes))
+        saves = (numbers.count(group.saved), size_text(group.saved_bytes))
         rows.append((first, group.relation, *saves))
         sign = paint("  ≈ " if group.relation == "overlap" else "  = ", "dim")
         rows += [(sign + name, "", "", "") for name in others]
@@ -125,10 +125,10 @@ def _folded(shown: list[Listed], display: Display) -> Iterable[FoldedRow]:
 def _describe(tensor: TensorRow, paint: Paint) -> tuple[str, ...]:
     starved = tensor.trainable and tensor.has_grad is False
     return (
-        numbers.shape(tensor.shape),
+        shape_text(tensor.shape),
         printable(tensor.dtype or "?"),
         numbers.count(tensor.numel),
-        numbers.size(tensor.bytes),
+        size_text(tensor.bytes),
         "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
         paint("no", "red") if starved else _YES_NO[tensor.has_grad or None],
         _placement(tensor),

@@ -5,7 +5,7 @@ from modinspect.render.terminal.page import Block
 from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.model import ModelReport
-from modinspect.text import printable
+from modinspect.text import plural, printable, size_text
 
 
 def totals_table(model: ModelReport, display: Display) -> Block:
@@ -21,7 +21,7 @@ def totals_table(model: ModelReport, display: Display) -> Block:
         rows.append(("trainable", f"{model.trainable:,}", "of those"))
     if totals.buffers:
         rows.append(("buffers", f"{totals.buffers:,}", "elements, not among the parameters"))
-    rows.append(("bytes", f"{totals.bytes:,}", f"{numbers.size(totals.bytes)} in all tensors"))
+    rows.append(("bytes", f"{totals.bytes:,}", f"{size_text(totals.bytes)} in all tensors"))
     if model.file_bytes is not None:
         rows.append(("on disk", f"{model.file_bytes:,}", _on_disk(model, totals.bytes)))
     columns = [Column("Totals"), Column("", right=True), Column("", style="dim", wraps=True)]
@@ -31,16 +31,16 @@ def totals_table(model: ModelReport, display: Display) -> Block:
 def _on_disk(model: ModelReport, tensor_bytes: int) -> str:
     """Where the file's size comes from."""
     assert model.file_bytes is not None
-    text, extra = numbers.size(model.file_bytes), model.file_bytes - tensor_bytes
+    text, extra = size_text(model.file_bytes), model.file_bytes - tensor_bytes
     if model.run or model.unused is not None:
         return text  # a built model's tensors need not be the file's, nor of the same dtype
     if extra < 0:
         return f"{text}, less than the tensors take in memory"
     others = sum(section.bytes for section in model.sections if section.key != model.section)
     if model.section and 0 < others <= extra:
-        rest = numbers.size(extra - others)
-        return f"{text}, with {numbers.size(others)} in other sections and {rest} besides"
-    return f"{text}, with {numbers.size(extra)} besides these tensors" if extra else text
+        rest = size_text(extra - others)
+        return f"{text}, with {size_text(others)} in other sections and {rest} besides"
+    return f"{text}, with {size_text(extra)} besides these tensors" if extra else text
 
 
 def dtype_table(model: ModelReport, display: Display) -> Block:
@@ -51,7 +51,7 @@ def dtype_table(model: ModelReport, display: Display) -> Block:
             printable(each.name),
             f"{each.totals.unique:,}",
             f"{each.totals.buffers:,}" if model.totals.buffers else "",
-            numbers.size(each.totals.bytes),
+            size_text(each.totals.bytes),
             numbers.share(each.totals.bytes, model.totals.bytes),
         )
         for each in model.dtypes
@@ -63,7 +63,7 @@ def dtype_table(model: ModelReport, display: Display) -> Block:
 def section_table(model: ModelReport, display: Display) -> Block:
     rows = []
     for section in model.sections:
-        sizes = (f"{section.tensors:,}", f"{section.numel:,}", numbers.size(section.bytes))
+        sizes = (f"{section.tensors:,}", f"{section.numel:,}", size_text(section.bytes))
         remark = "← shown below" if section.key == model.section else section.value or ""
         rows.append(
             (printable(section.key), *(sizes if section.tensors else [""] * 3), printable(remark))
@@ -86,11 +86,11 @@ def rank_table(model: ModelReport, display: Display) -> Block:
     rows = [
         (
             f"rank {span[0]}" if len(span) == 1 else f"ranks {span[0]} … {span[-1]}",
-            numbers.size(ranks.rank_bytes[span[0]]),
+            size_text(ranks.rank_bytes[span[0]]),
             "of tensors" + (" each" if len(span) > 1 else ""),
         )
         for span in spans
     ]
-    rows += [(printable(name), numbers.size(n), "a step") for name, n in ranks.traffic.items()]
-    title = numbers.plural(ranks.world_size, "rank")
+    rows += [(printable(name), size_text(n), "a step") for name, n in ranks.traffic.items()]
+    title = plural(ranks.world_size, "rank")
     return table([Column(title), Column("", right=True), Column("", style="dim")], rows, display)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from modinspect.names import join
 from modinspect.render import Display
-from modinspect.render.names import matcher, qualified, root_class
+from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.call_text import call_tree
 from modinspect.render.terminal.cost_text import cost_tree, step_cost
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
@@ -50,7 +51,7 @@ def _never_ran(model: ModelReport, display: Display) -> Block:
         if row.has_grad
         for name in (row.name, *row.aliases)
     }
-    listed = name_list("Never ran", names, display, lambda fqn: qualified(root, fqn))
+    listed = name_list("Never ran", names, display, lambda fqn: join(root, fqn))
     if used := [fqn for fqn in names if fqn in owners]:
         listed += sentence(f"Not called, but their weights are used: {some(used, 3)}", display)
     return listed + hidden(len(names), len(model.uncalled), "uncalled module", display, depth=False)
