@@ -11,6 +11,16 @@ class Refused(InspectError):
     """Loading would run a file's own Python, and the user has not said to trust it."""
 
 
+class OwnFault(InspectError):
+    """One of our observers failed. That says nothing about the model."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__(
+            f"modinspect failed while it watched the model, which is not at fault: "
+            f"{describe(cause)}\nPlease report this, with the traceback that --verbose gives."
+        )
+
+
 def describe(error: BaseException) -> str:
     """An exception in a few lines, without a traceback."""
     if isinstance(error, InspectError):

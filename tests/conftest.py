@@ -16,6 +16,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+import torch  # noqa: E402
+
+# torch 2.16 no longer exports what tests make TorchScript with. `process` runs without this.
+for home, names in {
+    "_script": "script",
+    "_trace": "trace trace_module",
+    "_serialization": "save load",
+    "_freeze": "freeze",
+    "_async": "fork wait",
+}.items():
+    for name in names.split():
+        vars(torch.jit).setdefault(name, getattr(getattr(torch.jit, home), name))
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -21,7 +21,9 @@ CLEAN, FINDINGS, FAILED = 0, 1, 2
 log = logging.getLogger("modinspect")
 
 
-def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
+def command(
+    *flags: str, joins_ranks: bool = True
+) -> Callable[[Callable[..., int]], Callable[..., None]]:
     """Give a command the shared `flags`; it receives them as `typed` and `output`."""
 
     def decorate(body: Callable[..., int]) -> Callable[..., None]:
@@ -44,7 +46,7 @@ def command(*flags: str) -> Callable[[Callable[..., int]], Callable[..., None]]:
                     typed = _typed(given)
                     options = checked_options(typed)
                     work = partial(_guarded, body, arguments, typed, output)
-                    if launch.under_torchrun():
+                    if joins_ranks and launch.under_torchrun():
                         launch.run_on_every_rank(work, options.device, options.timeout)
                     code = work()
             except InspectError as error:

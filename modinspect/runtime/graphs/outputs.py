@@ -8,10 +8,10 @@ from torch import Tensor, fx
 from modinspect.errors import describe
 from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model.equality import changed
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import (
     dtype_name,
-    is_inexact,
     named_tensors,
     shape_of,
     value_of,
@@ -19,6 +19,7 @@ from modinspect.runtime.model.nested import (
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
+from modinspect.text import shape_text
 
 Outputs = list[tuple[str | None, Tensor]]
 
@@ -26,14 +27,13 @@ RESULTS = "modinspect_results"  # a key of node.meta
 
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-8}
 _USUAL_TOLERANCE = 1e-4
-_MASKS_FROM = 1e4  # -1e9 among logits says nothing of their scale
 _LEAST_SCALE = 1e-2  # a gradient that is zero on paper is all rounding
 
 
 def outputs_of(
     module: fx.GraphModule, captured: Captured, options: Options
 ) -> tuple[Outputs, str | None]:
-    """Or the error. Each run is seeded alike and leaves the buffers as they were."""
+    """The graph's outputs, or why it failed. Each run is seeded alike, and changes no buffer."""
     how = Options(seed=options.seed, fake=captured.fake, device=options.device)
     with Step(Loaded(module=module, format="module"), how) as step:
         cotangents = [torch.randn(like.shape, dtype=like.dtype) for like in captured.cotangents]
@@ -76,7 +76,7 @@ def difference(expected: Outputs, found: Outputs) -> str | None:
 
 
 def _form(tensor: Tensor) -> str:
-    return f"{'×'.join(map(str, shape_of(tensor))) or 'scalar'}:{dtype_name(tensor.dtype)}"
+    return f"{shape_text(shape_of(tensor))}:{dtype_name(tensor.dtype)}"
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -84,12 +84,6 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _gap(was: Tensor, now: Tensor) -> float:
-    exact = not is_inexact(was)
-    tolerance = 0 if exact else _TOLERANCES.get(was.dtype, _USUAL_TOLERANCE)
-    wide = torch.promote_types(torch.float64 if exact else was.dtype, torch.float32)
-    was, now = was.to(wide), now.to(wide)
-    sizes = was.abs()
-    sizes = sizes[sizes < _MASKS_FROM]
-    scale = max(sizes.max().item() if sizes.numel() else 0, _LEAST_SCALE)
-    far = ~torch.isclose(now, was, tolerance, tolerance * scale, equal_nan=True)
-    return (now[far] - was[far]).abs().max().item() if far.any() else 0
+    far = changed(was, now, _TOLERANCES.get(was.dtype, _USUAL_TOLERANCE), _LEAST_SCALE)
+    wide = torch.promote_types(was.dtype, torch.float64)
+    return (now[far].to(wide) - was[far].to(wide)).abs().max().item() if far.any() else 0

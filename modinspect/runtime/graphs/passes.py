@@ -4,7 +4,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from modinspect.errors import InspectError, describe
@@ -14,6 +13,7 @@ from modinspect.runtime.graphs.outputs import Outputs, difference, outputs_of
 from modinspect.runtime.graphs.tags import fqn_of
 from modinspect.runtime.graphs.watch import Watcher
 from modinspect.runtime.loading.code import attribute, import_source, user_code
+from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.randomness import seeded
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import FakeTensor
@@ -148,4 +148,4 @@ def _read_by(module: fx.GraphModule, node: fx.Node) -> dict[str, Tensor]:
 def _is_copy(tensor: Tensor, original: Tensor) -> bool:
     if tensor is original or isinstance(original, FakeTensor):
         return False
-    return tensor.dtype == original.dtype and torch.equal(tensor, original)
+    return tensor.dtype == original.dtype and identical(tensor, original)

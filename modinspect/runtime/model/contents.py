@@ -1,18 +1,19 @@
 """The contents of containers and plain objects, noted so that they can be put back."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from modinspect.runtime.model.attributes import DEEPEST
+from modinspect.runtime.model.randomness import rewinder
 from modinspect.runtime.model.source import is_installed
 
 _INERT = frozenset({bool, int, float, str, type(None), FunctionType, MethodType, ModuleType})
 _TABLES = frozenset({dict, set, OrderedDict})
-_DEEPEST = 4
 _MOST_ITEMS = 1000  # a larger container is data, such as a vocabulary: it is kept, and not entered
 _LARGEST_ARRAY_BYTES = 16 << 20
 
@@ -27,7 +28,7 @@ class Contents:
         self._empty: list[Any] = []
         self._filled: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._generators: list[Callable[[], object]] = []
 
     def note_attributes(self, attributes: dict[str, Any], tables: tuple[Any, ...]) -> None:
         """Of a module. Its `tables` of children and tensors are kept, and not entered."""
@@ -49,7 +50,7 @@ class Contents:
             type(value) in _INERT
             or isinstance(value, type)
             or id(value) in self._seen
-            or depth > _DEEPEST
+            or depth > DEEPEST
         ):
             return
         self._seen.add(id(value))
@@ -57,8 +58,8 @@ class Contents:
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
             self.modules.append(value)
-        elif isinstance(value, torch.Generator):
-            self._generators.append((value, value.get_state()))
+        elif rewind := rewinder(value):
+            self._generators.append(rewind)
         elif isinstance(value, np.ndarray):
             if value.flags.writeable and value.nbytes < _LARGEST_ARRAY_BYTES:
                 self._arrays.append((value, value.copy()))
@@ -88,8 +89,8 @@ class Contents:
         for array, saved in self._arrays:
             if array.shape == saved.shape:
                 np.copyto(array, saved)
-        for generator, state in self._generators:
-            generator.set_state(state)
+        for rewind in self._generators:
+            rewind()
 
 
 def _holds(container: Any, items: Any) -> bool:

@@ -15,12 +15,12 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError, describe
 from modinspect.runtime import private
+from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.fake_distributed import build_fake_shards
 from modinspect.runtime.model.nested import all_tensors, map_tensors
 from modinspect.runtime.model.session import in_session
 from modinspect.runtime.model.tree import is_cpp, own_tensors
 from modinspect.runtime.private.distributed import local_part
-from modinspect.runtime.recording.drivers import script
 
 Built = TypeVar("Built")
 
@@ -65,8 +65,8 @@ def swap_in_fakes(modules: list[Any], device: torch.device) -> Any:
 
     for module in modules:
         if isinstance(module, jit.ScriptModule):
-            attributes = {k: v for k, v in script.attributes(module).items() if all_tensors(v)}
-            script.set_attributes(module, map_tensors(swap, attributes))
+            attributes = {k: v for k, v in attributes_of(module).items() if all_tensors(v)}
+            set_script_attributes(module, map_tensors(swap, attributes))
             continue
         # The tables of parameters and buffers are dicts among the attributes.
         for name, value in list(vars(module).items()):

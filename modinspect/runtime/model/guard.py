@@ -7,10 +7,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime import private
+from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.contents import Contents
 from modinspect.runtime.model.copies import Copies, likely_written
 from modinspect.runtime.model.tree import Tree, is_cpp, own_tensors
-from modinspect.runtime.recording.drivers import script
 
 
 class Guard:
@@ -65,7 +65,7 @@ class Guard:
         """Return the names of tensors that the run changed and that had been too large to copy."""
         self._contents.restore()
         for module, attributes in self._scripted:
-            script.set_attributes(module, attributes)
+            set_script_attributes(module, attributes)
         for module, training in self._modes:
             module.train(training)
         changed = [name for copies in reversed(self._copies) for name in copies.restore()]
@@ -95,6 +95,6 @@ class Guard:
                 self._known.update(map(id, strangers))
                 self.modules += strangers
         if isinstance(module, jit.ScriptModule):
-            saved = script.attributes(module)
+            saved = attributes_of(module)
             self._scripted.append((module, saved))
             contents.tensors += [value for value in saved.values() if type(value) is Tensor]

@@ -24,7 +24,7 @@ def need(path: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise InspectError(
             f"torch {torch.__version__} has no {path.replace(':', '.')}, which modinspect needs. "
-            "Use torch 2.9 to 2.14, or a newer modinspect."
+            "Use torch 2.9 to 2.16, or a newer modinspect."
         ) from error
     return found
 
@@ -143,7 +143,10 @@ def compiler_is_loaded() -> bool:
 # TorchScript
 
 TracedModule: Any = need("torch.jit._trace:TopLevelTracedModule")
-optimized_execution: Any = need("torch.jit:optimized_execution")
+optimized_execution: Any = need("torch.jit._fuser:optimized_execution")
+# torch 2.16 no longer exports these two from torch.jit.
+load_script: Any = need("torch.jit._serialization:load")
+save_script: Any = need("torch.jit._serialization:save")
 
 
 def script_core(module: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.render import numbers
 from modinspect.report.inventory import Entry
 from modinspect.report.ranks import Issued, Trail
 from modinspect.runtime.model.autograd_graph import nodes_between
@@ -20,6 +19,7 @@ from modinspect.runtime.private import AccumulateGrad
 from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recording.collectives import Request
 from modinspect.runtime.recording.recorder import Frame
+from modinspect.text import shape_text
 
 if TYPE_CHECKING:
     from modinspect.runtime.step import Step
@@ -100,7 +100,7 @@ class TrailRecorder:
 
 
 def _describe(shape: tuple[int, ...] | None, dtype: str | None, trainable: bool | None) -> str:
-    size = "lazy" if shape is None else numbers.shape(shape)
+    size = "lazy" if shape is None else shape_text(shape)
     return f"{size} {dtype}" + (" and frozen" if trainable is False else "")
 
 

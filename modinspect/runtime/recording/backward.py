@@ -112,7 +112,7 @@ class BackwardPass:
         if not self._started:
             frames, nested = len(self._recorder.frames), self._nested
             self._nested = defaultdict(list)
-            with self.watching_nodes(roots), suppress(Exception):
+            with self.watching_nodes(roots), suppress(Exception, SystemExit):
                 _run_backward(roots, lambda: cotangents)
                 self._started.clear()
             del self._recorder.frames[frames:]

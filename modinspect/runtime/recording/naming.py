@@ -8,9 +8,8 @@ from torch import nn
 
 from modinspect.names import join
 from modinspect.runtime import private
+from modinspect.runtime.model.attributes import held_by, held_in
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
-
-_DEEPEST_HOLDER = 3
 
 
 class Name(NamedTuple):
@@ -79,17 +78,8 @@ def held_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules in a module's attributes, such as `layers[0]`. Those added since count too."""
     registered = private.children(module)
     yield from ((name, child) for name, child in registered.items() if isinstance(child, nn.Module))
-    for attribute, value in vars(module).items():
-        if value is not registered:
-            yield from modules_in(value, attribute)
+    yield from ((path, held) for path, held in held_by(module) if isinstance(held, nn.Module))
 
 
-def modules_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(value, nn.Module):
-        yield path, value
-    elif depth < _DEEPEST_HOLDER and isinstance(value, list | tuple | dict):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for index, (key, inner) in enumerate(items):
-            if isinstance(inner, nn.Module | list | tuple | dict):
-                shown = repr(key) if isinstance(key, str | int) else index
-                yield from modules_in(inner, f"{path}[{shown}]", depth + 1)
+def modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
+    return ((path, held) for path, held in held_in(value) if isinstance(held, nn.Module))

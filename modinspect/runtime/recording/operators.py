@@ -1,4 +1,4 @@
-"""The one dispatch mode. It tells listeners of each operator, and whose work it is."""
+"""A dispatch mode that tells listeners of each operator, and whose work it is."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -58,6 +58,7 @@ class OperatorWatch(DispatchMode):
         only: Callable[[Any], object] = lambda operator: True,
     ) -> None:
         super().__init__()
+        self._recorder = recorder
         self._owners = Owners(recorder)
         self._before = before
         self._after = after
@@ -85,10 +86,16 @@ class OperatorWatch(DispatchMode):
 
         frame, phase = self._owners.now()
         for warn in self._before:
-            warn(operator, args, kwargs, frame, phase)
+            try:
+                warn(operator, args, kwargs, frame, phase)
+            except Exception as error:
+                self._recorder.blame_observer(error)
         result = self._reported[id(operator)](*args, **kwargs)
         for tell in self._after:
-            tell(operator, args, kwargs, result, frame, phase)
+            try:
+                tell(operator, args, kwargs, result, frame, phase)
+            except Exception as error:
+                self._recorder.blame_observer(error)
         return result
 
     def _sort(self, operator: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from modinspect.errors import InspectError, OwnFault
 from modinspect.report.calls import Call, Value
 from modinspect.runtime import private
 from modinspect.runtime.model.autograd_graph import nodes_between
@@ -87,6 +88,7 @@ class Recorder:
         self.failures: list[tuple[BaseException, Frame]] = []  # innermost call first
         self.frames: list[Frame] = []
         self.listeners: list[Listener] = []
+        self._fault: Exception | None = None
         self._thread = get_ident()
         self._stacks: defaultdict[int, list[Frame]] = defaultdict(list)
         self._numbers: list[int] = [0]
@@ -119,7 +121,10 @@ class Recorder:
             boundary = [tensor.grad_fn for tensor in all_tensors((args, kwargs))]
             self._foreign_inputs[frame] = private.next_sequence_number(), boundary
         for listener in self.listeners:
-            listener.entered(frame, args, kwargs)
+            try:
+                listener.entered(frame, args, kwargs)
+            except Exception as error:
+                self.blame_observer(error)
         return frame
 
     def exit(self, output: Any = None, raised: BaseException | None = None) -> None:
@@ -131,13 +136,28 @@ class Recorder:
         elif self._keeps_failures:
             self.failures.append((raised, frame))
         for listener in self.listeners:
-            listener.exited(frame, output)
+            try:
+                listener.exited(frame, output)
+            except Exception as error:
+                self.blame_observer(error)
         stack.pop()
         if thread == self._thread:
             self._numbers.append(private.next_sequence_number())
             self._owners.append(stack[-1] if stack else None)
         else:
             self._tag_nodes(frame, output)
+
+    def blame_observer(self, error: Exception) -> None:
+        """Keep an observer's error out of the model, which might catch it or be blamed for it."""
+        self._fault = self._fault or error
+
+    def raise_fault(self) -> None:
+        """Call once the model has returned."""
+        fault, self._fault = self._fault, None
+        if isinstance(fault, InspectError):
+            raise fault
+        if fault is not None:
+            raise OwnFault(fault) from fault
 
     def exit_until(self, frame: Frame | None, raised: BaseException | None = None) -> None:
         """Close the calls inside `frame` whose source could not: an error cut them short."""

@@ -1,14 +1,15 @@
 """One recorded forward and backward pass, which leaves the model as it was."""
 
 import logging
+import re
 import traceback
-import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
-from torch import Tensor, jit, nn
+from torch import Tensor, nn
 
 from modinspect.errors import InspectError, describe
 from modinspect.gc_control import collector_paused
@@ -29,10 +30,16 @@ from modinspect.runtime.recording.drivers import control_flow
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.recording.recording import Recording, uncalled
 from modinspect.runtime.recording.traffic import Traffic
+from modinspect.runtime.step import conditions
 from modinspect.runtime.step.among_ranks import among_ranks
 from modinspect.settings.options import Options
 
 log = logging.getLogger("modinspect")
+
+_CPU = torch.device("cpu")
+_WITHOUT_AUTOGRAD = re.compile("does not require grad|not have been used in the graph")
+# Models whose forward was seen to take a gradient itself, as force fields and PINNs do.
+differentiating: WeakSet[nn.Module] = WeakSet()
 
 
 class Step:
@@ -73,8 +80,16 @@ class Step:
             self._guard = Guard(self.tree, values=not faked)
             stack.callback(self._restore)
             # Not the inputs' seed: equal draws would make the cotangent a copy of the input.
-            stack.enter_context(seeded(self.options.seed + 1, None if faked else self.device))
-            self._set_mode(stack)
+            stack.enter_context(seeded(self.options.seed + 1, _CPU if faked else self.device))
+            if self.options.mode and self.loaded.fixed_mode:
+                self.notes.append(
+                    "--mode has no effect: this graph keeps the mode it was saved in."
+                )
+            elif self.options.mode:
+                training = self.options.mode == "train"
+                stack.enter_context(conditions.in_mode(self.tree, training=training))
+            if self.options.dtype:
+                stack.enter_context(conditions.cast_to(self.tree, self.options.dtype))
             for module in self._in_eval:
                 module.training = False
             self._training = getattr(self.tree.modules[0], "training", None)
@@ -82,7 +97,13 @@ class Step:
                 self.fake_mode = fake.swap_in_fakes(self._guard.modules, self.device)
             tables = map(private.own_buffers, self.tree.modules)
             self._buffers = [(t, t.copy()) for t in tables if type(t) is dict and t]
-            self._run_unfused(stack)
+            stack.enter_context(torch.enable_grad())
+            # On an accelerator, a gradient that forward asks for would run on another thread.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(conditions.differentiable_rnns(self.tree, self.device))
+            if branches := control_flow.is_used(self.tree):
+                stack.enter_context(self.control_flow)
+            stack.enter_context(conditions.unfused(uncompiled=branches))
             stack.enter_context(self._recording)
             if self.fake_mode is not None:
                 stack.enter_context(fake.running(self.fake_mode))
@@ -101,6 +122,8 @@ class Step:
             fresh = tensor.detach() if not tensor.is_meta else tensor
             if self.fake_mode is not None:
                 fresh = fake.as_fake(self.fake_mode, fresh, self.device)
+            if self.options.dtype and fresh.is_floating_point():
+                fresh = fresh.to(getattr(torch, self.options.dtype))
             fresh = fresh.to(self.device if inputs.movable else fresh.device, copy=True)
             return fresh.requires_grad_().clone() if tensor.requires_grad else fresh
 
@@ -115,8 +138,11 @@ class Step:
         """Run the model on these very tensors."""
         method = self.loaded.method(self.options.method)
         root = self.tree.modules[0]
+        tracked = self.options.backward or self.loaded.module in differentiating
+        tracked = tracked or conditions.fuses_without_grad(self.tree)
+        precision = conditions.autocast(self.device, self.options.autocast)
         try:
-            with torch.set_grad_enabled(self.options.backward or self._fuses_without_grad()):
+            with torch.set_grad_enabled(tracked), precision:
                 if self.options.method == "forward" and not _bypasses_hooks(type(root)):
                     return method(*prepared.args, **prepared.kwargs)
                 self.recorder.enter("", type_name(root), prepared.args, prepared.kwargs, id(root))
@@ -126,12 +152,17 @@ class Step:
         except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
             self._fail(error, self._innermost_ended_by(error), "failed")
+            if not tracked and _WITHOUT_AUTOGRAD.search(str(error)):
+                differentiating.add(self.loaded.module)
             return None
+        finally:
+            self.recorder.raise_fault()
 
-    def backward(self, output: Any) -> None:
+    def backward(self, output: Any, start: tuple[list[Tensor], list[Tensor]] | None = None) -> None:
+        """`start` has the tensors to begin at and their cotangents, if not the usual ones."""
         if self.error is not None or not self.options.backward:
             return
-        roots, cotangents = backward_roots(output)
+        roots, cotangents = start or backward_roots(output)
         if not roots:
             self.notes.append("No output depends on a trainable tensor, so backward did not run.")
             return
@@ -140,7 +171,7 @@ class Step:
             # Among ranks, a second pass to find a failure would issue lone collectives.
             with backward.watching_nodes(roots) if self.traffic is not None else nullcontext():
                 backward.run(roots, cotangents)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
             frame = self._innermost_ended_by(error)
             node = backward.failing_node(roots, cotangents)
@@ -150,6 +181,8 @@ class Step:
         else:
             self.ran_backward = True
             self.backward_order = backward.order()
+        finally:
+            self.recorder.raise_fault()
 
     def inventory(self) -> Inventory:
         """Call inside the block, while the gradients of this step are still there."""
@@ -206,47 +239,6 @@ class Step:
             cause = cause.__cause__ or cause.__context__
         return next(
             (frame for raised, frame in self.recorder.failures if id(raised) in chain), None
-        )
-
-    def _set_mode(self, stack: ExitStack) -> None:
-        if self.options.mode is None:
-            return
-        root, training = self.tree.modules[0], self.options.mode == "train"
-        if self.loaded.fixed_mode:
-            self.notes.append("--mode has no effect: this graph keeps the mode it was saved in.")
-            return
-        was_training = root.training
-        try:
-            root.train(training)
-        except (RecursionError, NotImplementedError):
-            # A cycle of modules, or an exported graph among the children.
-            for module in self.tree.modules:
-                if isinstance(module, nn.Module):
-                    module.training = training
-        else:
-            # A model's own train() may do more than set flags, such as merging an adapter.
-            stack.callback(root.train, was_training)
-
-    def _run_unfused(self, stack: ExitStack) -> None:
-        """Compiled code and attention's fast path would skip the calls that we came to see."""
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
-        stack.enter_context(torch.enable_grad())
-        branches = control_flow.is_used(self.tree)
-        if branches:
-            stack.enter_context(self.control_flow)
-        if branches or private.compiler_is_loaded():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*when there are global hooks")
-
-    def _fuses_without_grad(self) -> bool:
-        """TorchScript ignores the switch for the fast path, and avoids it only under autograd."""
-        return any(
-            isinstance(module, jit.ScriptModule) and type_name(module) == "TransformerEncoderLayer"
-            for module in self.tree.modules
         )
 
     def _restore(self) -> None:

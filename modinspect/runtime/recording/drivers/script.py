@@ -14,6 +14,7 @@ from torch import Tensor, jit
 
 from modinspect.errors import describe
 from modinspect.runtime import private
+from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 from modinspect.runtime.recording.naming import Names
 from modinspect.runtime.recording.recorder import Recorder
@@ -31,7 +32,7 @@ def load_marked(source: Any, device: str | None = None) -> jit.ScriptModule:
     """Markers take effect only in a module that has never run, so they go in on loading."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch.jit.*")
-        module: jit.ScriptModule = jit.load(source, map_location=device)
+        module: jit.ScriptModule = private.load_script(source, map_location=device)
     _define_markers()
     classes = {}
     for inner in Tree(module).modules:
@@ -86,36 +87,21 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
 
 
 def attributes(module: Any) -> dict[str, Any]:
-    """What a scripted module can assign to. Script objects are left out: Python cannot hold all."""
-    core, values = private.script_core(module), {}
-    for name in private.script_attributes(module):
-        try:
-            values[name] = core.getattr(name)
-        except RuntimeError:
-            continue
-    return values
-
-
-def set_attributes(module: Any, values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        try:
-            private.script_core(module).setattr(name, value)
-        except (RuntimeError, AttributeError):
-            continue
+    return attributes_of(module)
 
 
 def _marked_copy(module: jit.ScriptModule) -> jit.ScriptModule:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch.jit.*")
-        jit.save(module, buffer)
+        private.save_script(module, buffer)
     buffer.seek(0)
     return load_marked(buffer)
 
 
 def _run_in_place_of(module: Any, copy: Any) -> None:
     """The copy takes the original's tensors, so ties and gradients are the original's."""
-    set_attributes(copy, attributes(module))
+    set_script_attributes(copy, attributes_of(module))
     vars(module).update(private.script_methods(copy))
 
 
