@@ -10,10 +10,25 @@ from modinspect.errors import InspectError
 from modinspect.formats import folders
 from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
-from modinspect.formats.readers import reader_of
+from modinspect.formats.readers import reader_of, traits_of
 from modinspect.formats.source import Source
 from modinspect.gc_control import collector_paused
 from modinspect.report.inventory import Inventory
+
+__all__ = [
+    "components",
+    "identify",
+    "looks_like_model",
+    "read_inventory",
+    "traits_of",
+    "weights_file",
+]
+
+
+def components(path: Path) -> list[Path]:
+    """The models of a pipeline or a sentence-transformers folder. Any other path is its own."""
+    with _reading(path):
+        return folders.components(path) if path.is_dir() else [path]
 
 
 def identify(path: Path) -> str:

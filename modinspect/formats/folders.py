@@ -22,11 +22,20 @@ _USUAL_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+# diffusers and sentence-transformers keep each of their models in a folder of its own.
+_LISTS_OF_COMPONENTS = ("model_index.json", "modular_model_index.json", "modules.json")
 SHARD = re.compile(r"-\d+-of-(\d+)\.")
 
 
 def usual_files(folder: Path) -> list[Path]:
     return [folder / name for name in _USUAL_NAMES if (folder / name).is_file()]
+
+
+def components(folder: Path) -> list[Path]:
+    if not any((folder / name).is_file() for name in _LISTS_OF_COMPONENTS):
+        return [folder]
+    inner = sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
+    return [path for path in (folder, *inner) if usual_files(path)] or [folder]
 
 
 def weights_in(folder: Path) -> Path | None:

@@ -110,6 +110,7 @@ def read(source: Source, key: str | None) -> Inventory:
             entries.append(replace(entry, kind=kind, trainable=bool(entry.trainable)))
 
     others = [name for name in models if name != model]
+    choice = f"Took the program {model}. --key takes another: {some(others)}." if others else None
     sizes = {
         entry.view.storage: archive.size(str(entry.view.storage)) for entry in entries if entry.view
     }
@@ -119,9 +120,8 @@ def read(source: Source, key: str | None) -> Inventory:
         modules=_modules(program),
         section=model if others else None,
         storage_bytes={storage: size for storage, size in sizes.items() if size and not others},
-        notes=(f"Took the program {model}. --key takes another: {some(others)}.",)
-        if others
-        else (),
+        choice=choice,
+        notes=(choice,) if choice else (),
     )
 
 

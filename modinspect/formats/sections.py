@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from modinspect.formats import arguments
 from modinspect.formats.inert import Key, Object
 from modinspect.formats.limits import BadFile
 from modinspect.formats.scalars import scalar_text
 from modinspect.formats.walk import Contents, Walker, children, is_single, label
-from modinspect.report.inventory import Entry, Inventory
+from modinspect.report.inventory import Companion, Entry, Inventory, Role
 from modinspect.report.tensors import Section
 from modinspect.tensors.sharing import Census
 from modinspect.text import some
@@ -25,8 +26,9 @@ _MODEL_NAMES = (
 _LIKE_A_MODEL = re.compile(r"model|state_?dict|weights|params")
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa)(?![a-z])|averag|shadow")
 _PROGRESS = re.compile(r"epoch|step|iter")
+_OPTIMIZER = re.compile(r"optim(?!ized)|(^|_)opt\d*($|_)")
 _TRAINING_STATE = re.compile(
-    r"optim(?!ized)|(^|_)opt\d*($|_)|scheduler|grad_?scaler|scaler_state|(^|_)rng|random_state"
+    rf"{_OPTIMIZER.pattern}|scheduler|grad_?scaler|scaler_state|(^|_)rng|random_state"
     r"|^(amp|scaler|callbacks|loops|hyper_parameters|hparams|args|cfg|config|extra_state)$"
 )
 _MAX_DEPTH = 4
@@ -62,6 +64,19 @@ class _Part(Struct, eq=False):
         return named and not (type(self.node) in (list, tuple) and all(map(is_single, self.node)))
 
     @property
+    def role(self) -> Role:
+        if _is_optimizer(self.node) or _OPTIMIZER.search(self.word):
+            return "optimizer"
+        entries = self.contents.entries
+        weights = any(entry.name.endswith(("weight", "bias")) for entry in entries)
+        if not (weights or self.contents.modules or _from_state_dict(self.node)):
+            return "data"
+        return "average" if _AVERAGED.search(self.word) else "model"
+
+    def companion(self) -> Companion:
+        return Companion(self.name, self.role, tuple(self.contents.entries))
+
+    @property
     def preference(self) -> tuple[bool, int, bool, bool]:
         known = _MODEL_NAMES.index(self.word) if self.word in _MODEL_NAMES else len(_MODEL_NAMES)
         # A name that only resembles a model's, such as loss_weights, counts for less than contents.
@@ -75,14 +90,17 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
     contents = checkpoint.find_model() if key is None else checkpoint.follow(key)
     trail, listed = checkpoint.trail, checkpoint.listed
     others = [entry for part in listed if part not in trail for entry in part.contents.entries]
+    stored = _stored_arguments(listed)
     return Inventory(
         format=format,
         entries=tuple(contents.entries),
         modules=contents.modules,
         section=trail[-1].name if trail else None,
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
-        sections=tuple(map(_section, listed)),
-        rivals=tuple(checkpoint.rivals),
+        sections=tuple(_section(part, stored.get(part.name)) for part in listed),
+        companions=tuple(checkpoint.companions),
+        choice=checkpoint.choice,
+        arguments=stored,
         storage_bytes=own_storages(walker.rebuilder.sizes, contents.entries, others),
         notes=tuple(checkpoint.notes),
     )
@@ -98,13 +116,16 @@ class _Checkpoint:
         self.nodes = [root]  # from the root down to the section that has been reached
         self.trail: list[_Part] = []
         self.listed: list[_Part] = []
-        self.rivals: list[str] = []
+        self.companions: list[Companion] = []
+        self.choice: str | None = None
         self.notes: list[str] = []
 
     def find_model(self) -> Contents:
         parts = self._split()
         if _is_optimizer(self.nodes[0]) and not any(part.word == "model" for part in parts):
             self.listed = parts
+            state = tuple(self._walk_root().entries)
+            self.companions.append(Companion("", "optimizer", state))
             self.notes.append("This is an optimizer's state, which is not counted as a model.")
             return Contents([], ())
         while len(self.trail) < _MAX_DEPTH and (part := self._choose(parts)):
@@ -119,9 +140,14 @@ class _Checkpoint:
             prefixes = tuple(f"{label(part.key)}." for part in optimizers)
             weights = [entry for entry in contents.entries if not entry.name.startswith(prefixes)]
             contents = Contents(weights, contents.modules)
-        if optimizers or any(_is_progress(part) for part in parts):
+        if optimizers or any(_is_progress(p) or p.word in arguments.KEYS for p in parts):
             beside = (part for part in parts if part in optimizers or not part.contents)
             self.listed += beside
+        self.companions += [
+            part.companion()
+            for part in self.listed
+            if part.is_group and part.role == "optimizer" and part not in self.trail
+        ]
         return contents
 
     def follow(self, key: str) -> Contents:
@@ -180,12 +206,13 @@ class _Checkpoint:
             if not whole and not any(map(_is_progress, parts)):
                 return None
         chosen = min(candidates, key=lambda part: part.preference)
-        if rivals := [part.name for part in candidates if part is not chosen]:
-            self.rivals += rivals
-            self.notes.append(
-                f"Took the section {chosen.name} as the model. "
-                f"--key takes another: {some(rivals, 12)}."
+        if others := [part for part in candidates if part is not chosen]:
+            self.companions += [part.companion() for part in others]
+            names = some([part.name for part in others], 12)
+            self.choice = (
+                f"Took the section {chosen.name} as the model. --key takes another: {names}."
             )
+            self.notes.append(self.choice)
         return chosen
 
 
@@ -209,10 +236,19 @@ def _is_progress(part: _Part) -> bool:
     return type(part.node) in (int, float) and bool(_PROGRESS.search(part.word))
 
 
-def _section(part: _Part) -> Section:
+def _stored_arguments(parts: list[_Part]) -> dict[str, dict[str, Any]]:
+    named = [part for part in parts if part.word in arguments.KEYS]
+    named.sort(key=lambda part: arguments.KEYS.index(part.word))
+    found = {part.name: arguments.plain_arguments(part.node) for part in named[:16]}
+    return {name: fields for name, fields in found.items() if fields}
+
+
+def _section(part: _Part, stored: dict[str, Any] | None) -> Section:
     census = Census(part.contents.entries)
     numel, nbytes = census.stored()
     value = None if part.is_group else scalar_text(part.node, part.contents.entries)
+    if stored:
+        value = arguments.arguments_text(stored)
     return Section(key=part.name, tensors=census.count(), numel=numel, bytes=nbytes, value=value)
 
 

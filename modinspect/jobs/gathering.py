@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from msgspec.structs import replace
@@ -14,7 +13,7 @@ from modinspect.compare import read_snapshot
 from modinspect.errors import InspectError, Refused, describe
 from modinspect.formats.pickle_names import dangerous
 from modinspect.jobs.ranks import launch
-from modinspect.report.inventory import Entry, Inventory
+from modinspect.report.inventory import Inventory
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
 from modinspect.settings.config import Config
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from modinspect.runtime.model.inputs import Inputs
 
 STATIC = "--static runs nothing"
-_MOST_RIVALS = 8  # each is a further read of the file
 _WEIGHTS_ONLY = "the file holds weights and no code; name the code with --model"
 
 log = logging.getLogger("modinspect")
@@ -41,10 +39,10 @@ def gather(
     static: bool,
 ) -> Facts | None:
     """None where there is nothing to read without running it."""
-    name, path, options = subject.name, subject.path, subject.options
+    name, options = subject.name, subject.options
     baseline = read_snapshot(config.baseline) if config.baseline else None
     stored = _read(subject, static)
-    rivals = _rivals(path, stored) if path and stored else ()
+    rivals = tuple(e for c in stored.companions for e in c.qualified() if e.read) if stored else ()
 
     def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
         return Facts(
@@ -78,7 +76,11 @@ def gather(
         log.debug("", exc_info=True)
         # Like weights without their code, unless the user has tried to supply it.
         if isinstance(error, Refused) and not options.imports:
-            how = "--trust" if stored.format == "pt2" else "--import FILE.py or --trust"
+            how = (
+                "--trust"
+                if formats.traits_of(stored.format).program
+                else "--import FILE.py or --trust"
+            )
             return unbuilt(stored, f"loading the file would run its own Python; add {how}")
         return unbuilt(stored, "the model could not be loaded", describe(error))
 
@@ -108,15 +110,6 @@ def _read(subject: Subject, static: bool) -> Inventory | None:
     if subject.options.fake and not static and subject.code_source == "folder":
         return None  # the folder need not have any weights
     return subject.stored
-
-
-def _rivals(path: Path, stored: Inventory) -> tuple[Entry, ...]:
-    return tuple(
-        replace(entry, name=f"{key}.{entry.name}")
-        for key in stored.rivals[:_MOST_RIVALS]
-        for entry in formats.read_inventory(path, key).entries
-        if entry.read
-    )
 
 
 def _why_not_build(subject: Subject, stored: Inventory, static: bool) -> str | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from modinspect.names import join
 from modinspect.report.ranks import Placement
 from modinspect.report.tensors import Kind, ModuleInfo, Section
 
@@ -48,6 +50,27 @@ class Entry(Struct, frozen=True, kw_only=True):
     read: Callable[[], Iterator[NDArray[Any]]] | None = None
 
 
+# An "average" is an EMA or SWA copy of a model. "data" is any other group of tensors.
+Role = Literal["model", "average", "optimizer", "data"]
+
+
+class Companion(Struct, frozen=True):
+    """A section of a checkpoint beside the one that was taken as the model."""
+
+    key: str
+    role: Role
+    entries: tuple[Entry, ...]  # named as they are inside the section
+
+    def qualified(self) -> list[Entry]:
+        """Its entries with the section in front, as in `D.fc.weight`."""
+        return [
+            replace(
+                e, name=join(self.key, e.name), alias_of=e.alias_of and join(self.key, e.alias_of)
+            )
+            for e in self.entries
+        ]
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     format: str
     entries: tuple[Entry, ...]  # the model's section only
@@ -55,12 +78,25 @@ class Inventory(Struct, frozen=True, kw_only=True):
     section: str | None = None
     section_path: tuple[str | int, ...] = ()  # the keys that lead from the file's root to `section`
     sections: tuple[Section, ...] = ()
-    rivals: tuple[str, ...] = ()  # the other sections that could be the model, such as an EMA
+    companions: tuple[Companion, ...] = ()  # none where --key chose the section
+    choice: str | None = None  # the one of `notes` that says which section was taken, and why
+    # By section, such as hyper_parameters. The most telling comes first.
+    arguments: dict[str, dict[str, Any]] = {}
     file_bytes: int | None = None
     storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file
     pickle_globals: tuple[str, ...] = ()  # every `module.name` that unpickling would import
+    pickle_protocols: tuple[int, ...] = ()
+    outside_operators: tuple[str, ...] = ()  # of a program: those that reach outside the process
     declared_ties: tuple[tuple[str, ...], ...] = ()  # by metadata, whether stored or not
     notes: tuple[str, ...] = ()  # what the format cannot tell, or a choice that was made
+
+    def all_models(self, roles: Collection[Role] = ("model", "average")) -> tuple[Entry, ...]:
+        """Every model's entries. Where there are several, each name begins with its section."""
+        others = [other for other in self.companions if other.role in roles]
+        if not others:
+            return self.entries
+        first = Companion(self.section or "", "model", self.entries)
+        return tuple(entry for part in (first, *others) for entry in part.qualified())
 
     @property
     def holds_graph(self) -> bool:

@@ -35,7 +35,7 @@ def test_a_training_checkpoint_lists_its_sections(save):
         ("epoch", 0, 0, "3"),
         ("loss", 1, 1, "0.25"),
         ("best", 0, 0, "0.5"),
-        ("args", 0, 0, None),
+        ("args", 0, 0, "lr=0.1"),
         ("optimizer", 21, 2 * 200 + 7, None),
         ("ema", 1, 5, None),
         ("model", 12, 220, None),
