@@ -1,6 +1,6 @@
 """`modinspect rule`."""
 
-from textwrap import fill
+from textwrap import fill, indent
 from typing import Annotated
 
 from typer import Argument
@@ -27,5 +27,9 @@ def rule(
         found = find_rule(name)
         paragraphs = [f"{found.name} ({found.severity})", found.summary]
         paragraphs += found.explanation.split("\n\n")
-        output.write("\n\n".join(fill(p, 80, break_on_hyphens=False) for p in paragraphs) + "\n")
+        parts = [fill(paragraph, 80, break_on_hyphens=False) for paragraph in paragraphs]
+        if example := found.example:
+            parts += ["Wrong:", indent(example.wrong, "    ")]
+            parts += ["Right:", indent(example.right, "    ")]
+        output.write("\n\n".join(parts) + "\n")
     return CLEAN

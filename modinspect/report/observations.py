@@ -4,11 +4,26 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Each is the field of Observations that holds the answer.
-Question = Literal["cycles", "held", "read", "gradients", "non_finite", "draws", "mixing"]
+from modinspect.report.behaviour import Behaviour, BehaviourQuestion
+
+# Each is the field of Observations, or of its `behaviour`, that holds the answer.
+Question = Literal[
+    "cycles", "held", "read", "gradients", "non_finite", "draws", "mixing", BehaviourQuestion
+]
 Cause = Literal[
     "discarded", "detach", "no_grad", "checkpoint", "number", "not-in-loss", "side-loss", "other"
 ]
+
+
+class CannotCheck(Exception):
+    """A probe or a rule cannot do its work on this target. The message is the reason.
+
+    With `asked`, the user asked for this check by name, so lint must not pass without it.
+    """
+
+    def __init__(self, reason: object = "", *, asked: bool = False) -> None:
+        super().__init__(reason)
+        self.asked = asked
 
 
 class Stray(Struct, frozen=True, kw_only=True):
@@ -86,6 +101,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     non_finite: NonFinite | None = None
     draws: tuple[Draw, ...] = ()
     mixing: Mixing | None = None
+    behaviour: Behaviour = Behaviour()
 
     own_code: frozenset[str] = frozenset()  # the fqns whose classes are not a library's
     guessed: bool = False

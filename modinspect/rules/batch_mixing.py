@@ -19,6 +19,14 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
     be the second where samples are independent along that, and it is the shorter and at most 4
     long. Where either could be meant, the finding is a note. An output whose batch is folded into
     another axis, as in `view(-1, vocabulary)`, is not checked.
+
+    Wrong:
+
+        model = nn.Sequential(nn.Linear(8, 3), nn.Softmax(dim=0))
+
+    Right:
+
+        model = nn.Sequential(nn.Linear(8, 3), nn.Softmax(dim=1))
     """
     if (mixing := facts.seen.mixing) is None:
         return

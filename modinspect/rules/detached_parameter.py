@@ -58,6 +58,26 @@ def detached_parameter(facts: Facts) -> Iterator[Fault]:
     gradient elsewhere. It is a note for what feeds only an auxiliary loss, or is returned beside a
     `loss` that leaves it out, since the training loop may use either. So it is in a graph that was
     traced or exported in eval mode.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                return self.head(self.body(x).detach())
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                return self.head(self.body(x))
     """
     for cuts in grouped(facts.seen.gradients.cuts, _fault_behind):
         cut = cuts[0]

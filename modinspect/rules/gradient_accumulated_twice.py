@@ -15,6 +15,30 @@ def gradient_accumulated_twice(facts: Facts) -> Iterator[Fault]:
     "Expected to mark a variable ready only once".
 
     Pass `use_reentrant=False` to `checkpoint`, which is fine here.
+
+    Wrong:
+
+        from torch.utils.checkpoint import checkpoint
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return checkpoint(self.layer, self.layer(x), use_reentrant=True)
+
+    Right:
+
+        from torch.utils.checkpoint import checkpoint
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return checkpoint(self.layer, self.layer(x), use_reentrant=False)
     """
     if names := facts.seen.gradients.twice:
         top, _ = by_subtree(facts, names)[0]

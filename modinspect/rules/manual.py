@@ -53,6 +53,9 @@ def manual() -> str:
     for rule in RULES.values():
         paragraphs = [f"**{rule.severity}**: {rule.summary}", *rule.explanation.split("\n\n")]
         parts += [f"## {rule.name}", *(fill(p, 100, break_on_hyphens=False) for p in paragraphs)]
+        if example := rule.example:
+            parts += ["Wrong:", f"```python\n{example.wrong}\n```"]
+            parts += ["Right:", f"```python\n{example.right}\n```"]
     return "\n\n".join(parts) + "\n"
 
 

@@ -14,6 +14,18 @@ def module_cycle(facts: Facts) -> Iterator[Fault]:
 
     Keep the reference out of torch's sight: `weakref.ref(parent)`, or
     `object.__setattr__(self, "parent", parent)`.
+
+    Wrong:
+
+        model = nn.Sequential(nn.Linear(8, 8))
+        model[0].parent = model
+
+    Right:
+
+        import weakref
+
+        model = nn.Sequential(nn.Linear(8, 8))
+        model[0].parent = weakref.ref(model)
     """
     for cycles in grouped(facts.seen.cycles, lambda cycle: pattern(cycle[0])):
         name, ancestor = cycles[0]

@@ -16,6 +16,30 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
 
     A mask that is filled with `-inf`, and any other value that does no harm further on, is fine.
     If the inputs were guessed, the finding is a note: they may lie outside what the model expects.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return self.layer(x).relu().log()
+
+        x = torch.randn(4, 8)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return (self.layer(x).relu() + 1e-6).log()
+
+        x = torch.randn(4, 8)
     """
     seen, found = facts.seen, facts.seen.non_finite
     if found is None:

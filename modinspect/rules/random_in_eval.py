@@ -24,6 +24,26 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
 
     Random numbers that do not change the output are fine. For a model that samples on purpose,
     list the call under `ignore-names`.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return F.dropout(self.layer(x), 0.5)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(8, 8)
+
+            def forward(self, x):
+                return F.dropout(self.layer(x), 0.5, training=self.training)
     """
     # What forward builds, it also fills with random numbers.
     built = {stray.owner: (stray.name,) for stray in facts.seen.read if stray.made_in_forward}

@@ -18,6 +18,14 @@ def repeated_layer(facts: Facts) -> Iterator[Fault]:
     Build each on its own: `nn.ModuleList(Block() for _ in range(3))`.
 
     A shared activation is fine. To share weights on purpose, keep one layer and call it in a loop.
+
+    Wrong:
+
+        model = nn.Sequential(*[nn.Linear(8, 8)] * 3)
+
+    Right:
+
+        model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)])
     """
     modules = facts.inventory.modules
     if not modules:

@@ -1,11 +1,14 @@
 """What a rule is: a pure function from facts to faults, beside its explanation."""
 
+import re
 from collections.abc import Callable, Iterable
 from inspect import cleandoc
+from textwrap import dedent
 
 from msgspec import Struct
 
 from modinspect.report.findings import Severity
+from modinspect.report.observations import CannotCheck as CannotCheck
 from modinspect.report.observations import Question
 from modinspect.rules.facts import Facts
 
@@ -17,6 +20,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     message: str
     fix: str
     owner: str = ""  # the fqn whose class is to be edited
+    place: tuple[str, int] | None = None  # a file and line, in place of the owner's
     severity: Severity | None = None  # where the evidence is weaker than the rule's level
     joint: bool = False  # the subjects are at fault together, so excusing one excuses all
     traces_to: tuple[str, ...] | None = None  # for `yields_to`, if not the subjects
@@ -26,10 +30,7 @@ class Unchecked(Struct, frozen=True):
     """A part of a rule's work that could not be done."""
 
     reason: str
-
-
-class CannotCheck(Exception):
-    """The target cannot supply the rule's facts. The message is the reason."""
+    asked: bool = False  # the user asked for this part by name, so lint must not pass without it
 
 
 class NotAsked(CannotCheck):
@@ -37,6 +38,13 @@ class NotAsked(CannotCheck):
 
 
 Check = Callable[[Facts], Iterable[Fault | Unchecked]]
+
+
+class Example(Struct, frozen=True):
+    """Code that breaks a rule, and the same code mended. tests/rules/test_examples.py runs both."""
+
+    wrong: str
+    right: str
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -49,6 +57,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     severity: Severity
     summary: str
     explanation: str
+    example: Example | None
     check: Check
     needs: Question | None
     wants: Question | None
@@ -62,15 +71,21 @@ def rule(
     wants: Question | None = None,
     yields_to: tuple[str, ...] = (),
 ) -> Callable[[Check], Rule]:
-    """The function gives the rule its name; its docstring, a summary and the explanation."""
+    """The function gives the rule its name, and the docstring gives it its text.
+
+    The first paragraph is the summary. The docstring ends with `Wrong:` and `Right:`, each on a
+    line of its own and followed by an indented block of code.
+    """
 
     def make(check: Check) -> Rule:
-        summary, *paragraphs = cleandoc(check.__doc__ or "").split("\n\n")
+        text, *blocks = re.split(r"\n+(?:Wrong|Right):\n+", cleandoc(check.__doc__ or ""))
+        summary, *paragraphs = text.split("\n\n")
         return Rule(
             name=check.__name__.replace("_", "-"),
             severity=severity,
             summary=summary,
             explanation="\n\n".join(paragraph.replace("\n", " ") for paragraph in paragraphs),
+            example=Example(*map(dedent, blocks)) if blocks else None,
             check=check,
             needs=needs,
             wants=wants,

@@ -19,6 +19,29 @@ def sometimes_unused(facts: Facts) -> Iterator[Fault]:
     Several steps run, with other seeds and varied inputs. An expert that none of them reached is
     reported here, and not as unused, where routing reached others of its kind. Stochastic depth
     that masks a layer's output is fine, and so is a model in a DDP that has been told.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                if not self.training or torch.rand(()) > 0.5:
+                    x = x + self.body(x)
+                return self.head(x)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                keep = not self.training or torch.rand(()) > 0.5
+                return self.head(x + keep * self.body(x))
     """
     if facts.seen.ddp_told:
         return
@@ -42,7 +65,7 @@ def passed_over(facts: Facts) -> set[str]:
     unread = set(gradients.unread)
     if not unread:
         return unread
-    chancy = set(map(pattern, gradients.sometimes))
+    intermittent = set(map(pattern, gradients.sometimes))
     ran = {pattern(r.name) for r in facts.report.tensors if r.trainable and r.name not in unread}
     called = {call.fqn for call in facts.report.calls}
 
@@ -51,4 +74,4 @@ def passed_over(facts: Facts) -> set[str]:
         listed = "*" in pattern(name.removeprefix(caller))
         return listed and caller in gradients.deciding and pattern(name) in ran
 
-    return {name for name in unread if pattern(name) in chancy or routed(name)}
+    return {name for name in unread if pattern(name) in intermittent or routed(name)}

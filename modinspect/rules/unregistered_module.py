@@ -20,6 +20,26 @@ def unregistered_module(facts: Facts) -> Iterator[Fault]:
 
     A list of layers that are registered elsewhere is fine, and so are modules with no parameters
     or buffers. A frozen one is a note, since a list is how a teacher is kept out of checkpoints.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = [nn.Linear(8, 8), nn.Linear(8, 2)]
+
+            def forward(self, x):
+                return self.layers[1](self.layers[0](x))
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 2)])
+
+            def forward(self, x):
+                return self.layers[1](self.layers[0](x))
     """
     for first, names in strays(facts, "module"):
         if first.how == "held":

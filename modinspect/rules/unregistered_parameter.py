@@ -33,6 +33,30 @@ def unregistered_parameter(facts: Facts) -> Iterator[Fault]:
     Pruning, weight norm and parametrizations compute a weight from registered ones, which is fine.
     Known limit: `nn.Parameter(t).to("cuda")` loses its registration too, but on a CPU `.to("cpu")`
     returns the Parameter itself, so a run on a CPU cannot see it.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale = nn.Parameter(torch.ones(8)) * 0.1
+
+            def forward(self, x):
+                return x * self.scale
+
+        x = torch.randn(4, 8)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.scale = nn.Parameter(torch.ones(8) * 0.1)
+
+            def forward(self, x):
+                return x * self.scale
+
+        x = torch.randn(4, 8)
     """
     for first, names in strays(facts, "parameter"):
         state, fix = _WORDS[first.how]

@@ -16,6 +16,30 @@ def unregistered_tensor(facts: Facts) -> Iterator[Fault]:
 
     Scalars are fine, as are tensors made in forward, and one that forward itself moves with
     `.to(x.device)`.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.mean = torch.full((8,), 0.5)
+
+            def forward(self, x):
+                return x - self.mean
+
+        x = torch.randn(4, 8)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("mean", torch.full((8,), 0.5))
+
+            def forward(self, x):
+                return x - self.mean
+
+        x = torch.randn(4, 8)
     """
     for first, names in strays(facts, "tensor"):
         yield Fault(

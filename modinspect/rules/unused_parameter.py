@@ -24,6 +24,26 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     where forward has optional tensor arguments or switches that the guess left out, or the layer's
     caller branches on a tensor's values. So it is in a graph that was traced or exported in eval
     mode.
+
+    Wrong:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                return self.head(x)
+
+    Right:
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 2)
+
+            def forward(self, x):
+                return self.head(self.body(x))
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]

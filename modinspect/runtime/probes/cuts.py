@@ -11,11 +11,11 @@ from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.recording.backward import loss_in, named_losses
 
-_Fate = tuple[Cause, Operation]
+_Ending = tuple[Cause, Operation]
 _REGIONS = ("no_grad", "checkpoint")
 
 
-class Fates:
+class CutFinder:
     """For each operation, the first cut on its way to the output, or else where its way ends."""
 
     def __init__(self, flow: Dataflow, modules: list[Any]) -> None:
@@ -23,16 +23,16 @@ class Fates:
         self._useful = flow.useful
         loss = _loss(flow.output)
         self._in_loss = self._useful if loss is None else flow.leading_to([loss])
-        self._fates: dict[Operation, _Fate] = {}
+        self._endings: dict[Operation, _Ending] = {}
         starts = _region_starts(flow.operations)
         for operation in reversed(flow.operations):
-            cause, where = self._fate_of(operation)
-            self._fates[operation] = cause, starts.get(where, where)
+            cause, where = self._ending_of(operation)
+            self._endings[operation] = cause, starts.get(where, where)
 
     def cuts(self, readers: Mapping[str, list[Operation]]) -> tuple[Cut, ...]:
         names = defaultdict(list)
         for name, operations in readers.items():
-            cause, where = self._fates[self._likeliest(operations)]
+            cause, where = self._endings[self._likeliest(operations)]
             if cause in ("discarded", "not-in-loss") and self._in_side_loss.intersection(
                 operations
             ):
@@ -43,8 +43,8 @@ class Fates:
             for (cause, fqn, operator), each in names.items()
         )
 
-    def _fate_of(self, operation: Operation) -> _Fate:
-        later = operation.users and self._fates[self._likeliest(operation.users)]
+    def _ending_of(self, operation: Operation) -> _Ending:
+        later = operation.users and self._endings[self._likeliest(operation.users)]
         if operation in self._useful:
             if operation.cut:
                 return operation.cut, operation

@@ -56,7 +56,7 @@ class Dataflow:
         self.operations: list[Operation] = []
         self.sources: dict[int, Source] = {}
         self.draws: list[Operation] = []
-        self.tosses = False  # whether it drew a few numbers, as layer drop does
+        self.drew_few_numbers = False  # whether it drew a few numbers, as layer drop does
         self.choices: list[Operation] = []  # whose result may steer Python's control flow
         self.branches: list[Operation] = []  # those among them that are an `if` or a selection
         self.batch_statistics = False
@@ -126,7 +126,7 @@ class Dataflow:
                 self.branches.append(operation)
         if random and _is_switched_on(operator, args, kwargs):
             self.draws.append(operation)
-            self.tosses |= any(tensor.dim() <= 1 for tensor in outputs[:1])
+            self.drew_few_numbers |= any(tensor.dim() <= 1 for tensor in outputs[:1])
         if "batch_norm" in name and frame and "BatchNorm" in frame.type:
             given = _arguments(operator, args, kwargs)
             training = given.get("training", "no_training" not in name)

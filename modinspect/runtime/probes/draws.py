@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from modinspect.report.observations import Draw
+from modinspect.report.observations import CannotCheck, Draw
 from modinspect.runtime.model.session import on_any_rank
-from modinspect.runtime.probes.experiment import Bench, Unanswered, changed
+from modinspect.runtime.probes.experiment import Experiment, changed
 from modinspect.runtime.probes.first_step import FirstStep, python_random_state
 from modinspect.runtime.recording.recorder import Frame
 
@@ -16,41 +16,43 @@ _SEEDS_IF_LARGE = 4
 _OBEDIENT = ("Dropout", "DropPath", "StochasticDepth", "MultiheadAttention", "RReLU", "LSTM", "GRU")
 
 
-def draws(bench: Bench, first: FirstStep) -> tuple[Draw, ...]:
+def draws(experiment: Experiment, first: FirstStep) -> tuple[Draw, ...]:
     flow = first.flow
     counting = flow.useful | flow.behind(set(flow.choices))
     found = {op.fqn: op.name for op in reversed(flow.draws) if op in counting}
     suspects: dict[str, str | None] = dict(reversed(found.items()))
-    if bench.has_values:
-        if not on_any_rank(bool(suspects) or first.python_drew) or not _varies(bench):
+    if experiment.has_values:
+        if not on_any_rank(bool(suspects) or first.python_drew) or not _varies(experiment):
             return ()
         if on_any_rank(not suspects):
-            suspects |= _PythonDraws(bench).fqns
-    sure = not _mode_unknown(bench) or any("Dropout" in f.type for f in first.step.recorder.frames)
+            suspects |= _PythonDraws(experiment).fqns
+    sure = not _mode_unknown(experiment) or any(
+        "Dropout" in f.type for f in first.step.recorder.frames
+    )
     return tuple(Draw(fqn=fqn, operator=name, sure=sure) for fqn, name in suspects.items())
 
 
-def require_eval(bench: Bench, first: FirstStep) -> None:
+def require_eval(experiment: Experiment, first: FirstStep) -> None:
     """A saved graph ignores `eval()`. Only what it does can show that it was saved in training."""
-    if not (_mode_unknown(bench) or bench.has_graphs):
+    if not (_mode_unknown(experiment) or experiment.has_graphs):
         return
     types = {op.frame.type for op in first.flow.draws if op.frame}
     if first.flow.batch_statistics or any(part in name for name in types for part in _OBEDIENT):
-        raise Unanswered("this graph was saved in train mode")
+        raise CannotCheck("this graph was saved in train mode")
 
 
-def _mode_unknown(bench: Bench) -> bool:
+def _mode_unknown(experiment: Experiment) -> bool:
     """TorchScript's tracing keeps the flag. Exporting and torch.fx do not."""
-    loaded = bench.loaded
+    loaded = experiment.loaded
     if loaded.format == "pt2" or isinstance(loaded.module, fx.GraphModule):
         return True
     return loaded.fixed_mode and getattr(loaded.module, "training", False)
 
 
-def _varies(bench: Bench) -> bool:
-    before = bench.outputs(bench.inputs) or []
-    for number in range(1, _SEEDS_IF_LARGE if bench.is_large else _SEEDS):
-        after = bench.outputs(bench.inputs, number) or []
+def _varies(experiment: Experiment) -> bool:
+    before = experiment.outputs(experiment.inputs) or []
+    for number in range(1, _SEEDS_IF_LARGE if experiment.is_large else _SEEDS):
+        after = experiment.outputs(experiment.inputs, number) or []
         if on_any_rank(any(map(_differ, before, after))):
             return True
     return False
@@ -63,12 +65,12 @@ def _differ(before: Tensor, after: Tensor) -> bool:
 class _PythonDraws:
     """Runs a step to find the calls that draw from Python's or numpy's generator."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, experiment: Experiment) -> None:
         self.fqns: dict[str, None] = {}
-        with bench.step("eval") as step:
+        with experiment.step("eval") as step:
             self._state = python_random_state()
             step.recorder.listeners.append(self)
-            step.forward(bench.inputs)
+            step.forward(experiment.inputs)
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.exited(frame.parent or frame, None)

@@ -21,11 +21,7 @@ from modinspect.settings.options import Mode, Options
 _LARGE_ELEMENTS = 20_000_000
 
 
-class Unanswered(Exception):
-    """A probe cannot tell. The message is the reason."""
-
-
-class Bench:
+class Experiment:
     def __init__(self, loaded: Loaded, options: Options, inputs: Inputs) -> None:
         self.loaded, self.options, self.inputs = loaded, options, inputs
         tree = Tree(loaded.module)

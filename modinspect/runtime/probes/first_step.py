@@ -2,7 +2,8 @@
 
 import random
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,26 +12,36 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.probes.attributes import Attributes, parameters_behind
-from modinspect.runtime.probes.cuts import Fates
+from modinspect.runtime.probes.cuts import CutFinder
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
-from modinspect.runtime.probes.experiment import Bench
+from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.non_finite import is_finite
 from modinspect.runtime.probes.strays import strays_read
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
+# Given a step and the very tensors that the model gets, it watches the step's passes.
+Observer = Callable[[Step, Inputs], AbstractContextManager[Any]]
+
 
 class FirstStep:
     """Forward, and in train mode backward too. It keeps no tensor alive."""
 
-    def __init__(self, bench: Bench, mode: Mode) -> None:
+    def __init__(
+        self, experiment: Experiment, mode: Mode, observers: Mapping[str, Observer]
+    ) -> None:
         self.mode: Mode = mode
-        with bench.step(mode) as step:
+        with experiment.step(mode) as step, ExitStack() as observing:
             self.step = step
-            attributes, prepared = Attributes(step.tree), step.prepare(bench.inputs)
+            attributes, prepared = Attributes(step.tree), step.prepare(experiment.inputs)
+            self.observed = {
+                question: observing.enter_context(observer(step, prepared))
+                for question, observer in observers.items()
+            }
             state = python_random_state()
             self.flow = flow = Dataflow(step, prepared)
             self.python_drew = python_random_state() != state
@@ -40,12 +51,16 @@ class FirstStep:
             checked = outputs = all_tensors(flow.output)
             self.has_outputs = bool(outputs)
             if mode == "train":
-                self.fates, self.readers = Fates(flow, step.tree.modules), _readers(step, flow)
+                self.cut_finder, self.readers = (
+                    CutFinder(flow, step.tree.modules),
+                    _readers(step, flow),
+                )
                 self.route = route(step, flow.output)
                 self.arrivals = _backward_counting(step, flow.output)
                 self.trained = with_gradients(step)
                 checked = outputs + [t.grad for t in trainable(step).values() if t.grad is not None]
-            self.finite = not bench.has_values or all(map(is_finite, checked))
+            observing.close()
+            self.finite = not experiment.has_values or all(map(is_finite, checked))
             flow.output = None
             flow.sources.clear()
 

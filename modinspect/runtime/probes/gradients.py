@@ -1,8 +1,8 @@
 """Which parameters get a gradient, over several training steps."""
 
-from modinspect.report.observations import Gradients
+from modinspect.report.observations import CannotCheck, Gradients
 from modinspect.runtime.model.session import on_any_rank
-from modinspect.runtime.probes.experiment import Bench, Unanswered
+from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.first_step import FirstStep, route, with_gradients
 from modinspect.runtime.probes.variation import varied
 
@@ -13,21 +13,21 @@ _STEPS = 3, 32
 _STEPS_IF_LARGE = 1, 6
 
 
-def gradients(bench: Bench, first: FirstStep) -> Gradients:
+def gradients(experiment: Experiment, first: FirstStep) -> Gradients:
     if not first.has_outputs:
-        raise Unanswered("forward returns no tensor to start a backward pass from")
+        raise CannotCheck("forward returns no tensor to start a backward pass from")
     if first.step.control_flow.chose:
-        raise Unanswered("torch.cond gives gradients to both its branches, and only one ran")
+        raise CannotCheck("torch.cond gives gradients to both its branches, and only one ran")
     if any(operation.name.startswith("quantized.") for operation in first.flow.operations):
-        raise Unanswered("a model with quantized layers is past its training")
+        raise CannotCheck("a model with quantized layers is past its training")
     by_route = {first.route: first.trained}
-    chancy = first.flow.tosses or first.flow.choices or first.python_drew
-    fewest, most = _STEPS_IF_LARGE if bench.is_large else _STEPS
+    route_may_vary = first.flow.drew_few_numbers or first.flow.choices or first.python_drew
+    fewest, most = _STEPS_IF_LARGE if experiment.is_large else _STEPS
     for number in range(1, most):
-        if number >= fewest and not on_any_rank(bool(chancy) or len(by_route) > 1):
+        if number >= fewest and not on_any_rank(bool(route_may_vary) or len(by_route) > 1):
             break
-        inputs = varied(bench, number)
-        with bench.step("train", number) as step:
+        inputs = varied(experiment, number)
+        with experiment.step("train", number) as step:
             output = step.forward(inputs)
             taken = route(step, output)
             if on_any_rank(taken not in by_route):
@@ -37,11 +37,11 @@ def gradients(bench: Bench, first: FirstStep) -> Gradients:
 
     ever, always = set.union(*by_route.values()), set.intersection(*by_route.values())
     never = {name: readers for name, readers in first.readers.items() if name not in ever}
-    made_up = bench.inputs.guess is not None  # such inputs need not reach every route
+    made_up = experiment.inputs.guess is not None  # such inputs need not reach every route
     choosers = [op.frame for op in first.flow.choices if (op.learned or made_up) and op.frame]
     return Gradients(
         unread=tuple(name for name, readers in never.items() if not readers),
-        cuts=first.fates.cuts({name: readers for name, readers in never.items() if readers}),
+        cuts=first.cut_finder.cuts({name: readers for name, readers in never.items() if readers}),
         sometimes=tuple(name for name in first.readers if name in ever and name not in always),
         twice=tuple(name for name in first.readers if first.arrivals[name] > 1),
         # A router is often a child of the module that acts on its choice.

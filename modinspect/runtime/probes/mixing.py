@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from modinspect.report.observations import Mixing
+from modinspect.report.observations import CannotCheck, Mixing
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import named_tensors
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.tree import type_name, unwrap
-from modinspect.runtime.probes.experiment import Bench, Unanswered, changed, is_own_code, plain
+from modinspect.runtime.probes.experiment import Experiment, changed, is_own_code, plain
 from modinspect.runtime.probes.first_step import FirstStep
 from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
 from modinspect.runtime.recording.recorder import Frame
@@ -28,61 +28,65 @@ _SEQUENCE_FIRST = {
 }
 
 
-def mixing(bench: Bench, first: FirstStep, notes: list[str]) -> Mixing | None:
-    leading = _batch(bench)
-    before = _predictions(bench, bench.inputs) or []
+def mixing(experiment: Experiment, first: FirstStep, notes: list[str]) -> Mixing | None:
+    leading = _batch(experiment)
+    before = _predictions(experiment, experiment.inputs) or []
     for index in (0, len(leading) - 1):
-        mixed = _outputs_mixed_by(bench, before, index)
+        mixed = _outputs_mixed_by(experiment, before, index)
         if on_any_rank(bool(mixed)):
             break
     else:
         return None
     if any(_SCALED_BY_BATCH.search(operation.name) for operation in first.flow.operations):
-        raise Unanswered("quantization takes its scale from the whole batch")
+        raise CannotCheck("quantization takes its scale from the whole batch")
 
-    more = with_one_more_sample(bench)
-    again, larger = _predictions(bench, bench.inputs), _predictions(bench, more)
+    more = with_one_more_sample(experiment)
+    again, larger = _predictions(experiment, experiment.inputs), _predictions(experiment, more)
     if on_any_rank(again is None or any(changed(old, again[n]).any() for n, old in mixed.items())):
-        raise Unanswered("the output differs from run to run, even with one seed")
+        raise CannotCheck("the output differs from run to run, even with one seed")
     if larger is not None and len(larger) == len(before):
         # An axis that is as long as the batch by chance does not grow with it.
         mixed = {n: old for n, old in mixed.items() if len(larger[n]) == len(leading) + 1}
     if not on_any_rank(bool(mixed)):
         return None
 
-    either = _independent_along_second(bench, leading, mixed)
-    stock = _is_stock_sequence_layer(bench)
+    either = _independent_along_second(experiment, leading, mixed)
+    stock = _is_stock_sequence_layer(experiment)
     longer_first = either and leading.shape[0] + stock > leading.shape[1]
     # 32 x 10 may be 32 samples in a layer that wants the sequence first. 10 x 2 hardly is.
     # A guess follows the layer, so it tells nothing of the user's data.
-    telling = longer_first and bench.inputs.guess is None and leading.shape[1] <= _SHORTEST_SEQUENCE
+    telling = (
+        longer_first and experiment.inputs.guess is None and leading.shape[1] <= _SHORTEST_SEQUENCE
+    )
     if on_any_rank(telling or (longer_first and stock)):
         notes.append("The batch was taken to be the second axis of the input.")
         return None
     if larger is not None and len(leading) in leading.shape[1:]:
         # With two axes of one length, a transpose would look like a sample's own row.
-        bench = Bench(bench.loaded, bench.options, more)
-    fqn = _first_call(bench, index)
+        experiment = Experiment(experiment.loaded, experiment.options, more)
+    fqn = _first_call(experiment, index)
     layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
     one_sequence = layer in _SEQUENCE_FIRST and leading.dim() == 2 and leading.is_floating_point()
-    guessed = bench.inputs.guess is not None
+    guessed = experiment.inputs.guess is not None
     if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer) or (one_sequence and guessed):
-        raise Unanswered(_UNBATCHED)
-    sure = not (longer_first or (either and (stock or bench.inputs.guess is not None)))
+        raise CannotCheck(_UNBATCHED)
+    sure = not (longer_first or (either and (stock or experiment.inputs.guess is not None)))
     return Mixing(fqn=fqn, sure=sure) if mixed else None
 
 
-def _predictions(bench: Bench, inputs: Inputs) -> list[Tensor] | None:
+def _predictions(experiment: Experiment, inputs: Inputs) -> list[Tensor] | None:
     """A loss may well compare samples, or give each the mean of all."""
-    return bench.outputs(inputs, losses=False)
+    return experiment.outputs(inputs, losses=False)
 
 
-def _outputs_mixed_by(bench: Bench, before: list[Tensor], index: int) -> dict[int, Tensor]:
+def _outputs_mixed_by(
+    experiment: Experiment, before: list[Tensor], index: int
+) -> dict[int, Tensor]:
     """Those of the outputs `before`, by number, in which this sample reaches another."""
-    after = _predictions(bench, with_sample_changed(bench, 0, index))
+    after = _predictions(experiment, with_sample_changed(experiment, 0, index))
     if on_any_rank(after is None):
-        raise Unanswered("the model failed when one sample was changed")
-    size = len(_batch(bench))
+        raise CannotCheck("the model failed when one sample was changed")
+    size = len(_batch(experiment))
     return {
         number: old
         for number, (old, new) in enumerate(zip(before, after or (), strict=False))
@@ -90,26 +94,26 @@ def _outputs_mixed_by(bench: Bench, before: list[Tensor], index: int) -> dict[in
     }
 
 
-def _is_stock_sequence_layer(bench: Bench) -> bool:
-    root = unwrap(bench.loaded.module)
+def _is_stock_sequence_layer(experiment: Experiment) -> bool:
+    root = unwrap(experiment.loaded.module)
     return type_name(root) in _SEQUENCE_FIRST and not is_own_code(root)
 
 
-def _batch(bench: Bench) -> Tensor:
-    leading = bench.leading
-    if not bench.has_values:
-        raise Unanswered("--fake has no values")
+def _batch(experiment: Experiment) -> Tensor:
+    leading = experiment.leading
+    if not experiment.has_values:
+        raise CannotCheck("--fake has no values")
     if leading is None or (leading.dim() < 2 and leading.is_floating_point()):
-        raise Unanswered(_UNBATCHED)
-    if leading.dim() < 3 and _is_stock_sequence_layer(bench):
-        raise Unanswered(_UNBATCHED)
+        raise CannotCheck(_UNBATCHED)
+    if leading.dim() < 3 and _is_stock_sequence_layer(experiment):
+        raise CannotCheck(_UNBATCHED)
     if on_any_rank(len(leading) < 2):
-        raise Unanswered("the batch has one sample")
-    others = (tensor for tensor in bench.tensors if tensor is not leading)
-    arguments = signature_of(unwrap(bench.loaded.module), bench.options.method).arguments
+        raise CannotCheck("the batch has one sample")
+    others = (tensor for tensor in experiment.tensors if tensor is not leading)
+    arguments = signature_of(unwrap(experiment.loaded.module), experiment.options.method).arguments
     edges = any(_EDGES.match(argument.name) for argument in arguments)
     if leading.dim() == 2 and (edges or any(_is_graph(tensor, len(leading)) for tensor in others)):
-        raise Unanswered("the inputs look like the nodes and edges of a graph")
+        raise CannotCheck("the inputs look like the nodes and edges of a graph")
     return leading
 
 
@@ -130,12 +134,14 @@ def _spreads(before: Tensor, after: Tensor, size: int, index: int) -> bool:
     return bool(moved.any())
 
 
-def _independent_along_second(bench: Bench, leading: Tensor, mixed: dict[int, Tensor]) -> bool:
+def _independent_along_second(
+    experiment: Experiment, leading: Tensor, mixed: dict[int, Tensor]
+) -> bool:
     if leading.dim() < 2 + leading.is_floating_point():
         return False
     if on_any_rank(any(old.shape[:2] != leading.shape[:2] for old in mixed.values())):
         return False
-    after = _predictions(bench, with_sample_changed(bench, 1, 0))
+    after = _predictions(experiment, with_sample_changed(experiment, 1, 0))
     if after is None or not mixed:
         return False
     return not any(changed(old, after[number])[:, 1:].any() for number, old in mixed.items())
@@ -159,12 +165,12 @@ class _Events(list[_Event]):
         self.append(_Event(worker.fqn, frame.fqn, tensors))
 
 
-def _first_call(bench: Bench, index: int) -> str:
-    size, inputs = len(_batch(bench)), with_sample_changed(bench, 0, index)
+def _first_call(experiment: Experiment, index: int) -> str:
+    size, inputs = len(_batch(experiment)), with_sample_changed(experiment, 0, index)
 
     def events(inputs: Inputs) -> Iterator[_Event]:
         seen = _Events()
-        with bench.step("eval") as step:
+        with experiment.step("eval") as step:
             step.recorder.listeners.append(seen)
             step.forward(inputs)
         return iter(seen)
@@ -178,7 +184,7 @@ def _first_call(bench: Bench, index: int) -> str:
         folded = any(length % size == 0 for length in before.shape[:2])
         return folded and int(changed(before, after).sum()) * size > before.numel()
 
-    for old, new in zip(events(bench.inputs), events(inputs), strict=False):
+    for old, new in zip(events(experiment.inputs), events(inputs), strict=False):
         if old.call != new.call or any(map(mixed, old.tensors, new.tensors)):
             return old.fqn
     return ""

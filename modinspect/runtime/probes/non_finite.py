@@ -1,13 +1,13 @@
 """Following a NaN or an infinity back to the operator in which it began."""
 
 import re
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.report.observations import NonFinite
+from modinspect.report.observations import CannotCheck, NonFinite
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.session import on_any_rank
@@ -15,10 +15,13 @@ from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.probes.dataflow import tensors_in
-from modinspect.runtime.probes.experiment import Bench, plain
+from modinspect.runtime.probes.experiment import Experiment, plain
 from modinspect.runtime.recording.operators import OperatorWatch, operator_name
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.settings.options import Mode
+
+if TYPE_CHECKING:
+    from modinspect.runtime.probes.runs import Runs
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
 _FILLING = re.compile(
@@ -43,10 +46,21 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(values.sum().isfinite() or values.isfinite().all())
 
 
-def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
+def non_finite(runs: "Runs") -> NonFinite | None:
+    if not runs.experiment.has_values:
+        raise CannotCheck("--fake has no values")
+    for first in runs.whose_forward_ran():
+        if on_any_rank(not first.finite):
+            found = _followed_back(runs.experiment, first.mode)
+            if on_any_rank(found is not None):
+                return found
+    return None
+
+
+def _followed_back(experiment: Experiment, mode: Mode) -> NonFinite | None:
     """Repeat a step that showed one, now looking at the result of every operator."""
-    with bench.step(mode) as step:
-        tracer, prepared = _Tracer(step.tree), step.prepare(bench.inputs)
+    with experiment.step(mode) as step:
+        tracer, prepared = _Tracer(step.tree), step.prepare(experiment.inputs)
         named = list(step.tree.tensors())
         for name, kind, tensor in named:
             tracer.start(tensor, name, may_be_mask=kind != "parameter" or not tensor.requires_grad)
@@ -66,7 +80,7 @@ def non_finite(bench: Bench, mode: Mode) -> NonFinite | None:
                 return NonFinite(
                     value="NaN" if _has_nan(tensor) else "infinity",
                     gradient=gradient,
-                    mode=None if bench.loaded.fixed_mode else mode,
+                    mode=None if experiment.loaded.fixed_mode else mode,
                     fqn=origin.fqn,
                     operator=origin.operator,
                     backward=origin.backward,

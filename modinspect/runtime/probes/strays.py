@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, jit, nn
@@ -12,16 +12,33 @@ from modinspect.names import join
 from modinspect.report.observations import Stray
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.attributes import Attributes, Held
 from modinspect.runtime.probes.dataflow import Dataflow, Source
-from modinspect.runtime.probes.experiment import Bench
+from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
+if TYPE_CHECKING:
+    from modinspect.runtime.probes.runs import Runs
+
 _MOVES = ("type_as", "cuda", "new_tensor", "_assert_tensor_metadata")
 _MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
+
+
+def strays(runs: "Runs") -> tuple[Stray, ...]:
+    """Those that only running the model shows."""
+    known = {stray.name for stray in Attributes(Tree(runs.experiment.loaded.module)).strays()}
+    found = []
+    for first in runs.whose_forward_ran():
+        fresh = [stray for stray in first.strays if stray.name not in known]
+        known.update(stray.name for stray in fresh)
+        plain = on_any_rank(any(stray.kind == "tensor" for stray in fresh))
+        moved = moved_by_forward(runs.experiment, first.mode) if plain else set()
+        found += [stray for stray in fresh if stray.kind != "tensor" or stray.name not in moved]
+    return tuple(found)
 
 
 def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> Iterator[Stray]:
@@ -79,12 +96,12 @@ def _stranger(source: Source, registered: set[str], late_name: str | None) -> St
     return Stray(name=join(owner, "<Parameter>"), owner=owner, kind="parameter", how="nowhere")
 
 
-def moved_by_forward(bench: Bench, mode: Mode) -> set[str]:
+def moved_by_forward(experiment: Experiment, mode: Mode) -> set[str]:
     """The plain tensors that forward brings to the right device itself."""
-    with bench.step(mode) as step:
+    with experiment.step(mode) as step:
         held = Attributes(step.tree).tensors
         names = {key: each.name for key, each in held.items()} | _graph_constants(step)
-        prepared = step.prepare(bench.inputs)
+        prepared = step.prepare(experiment.inputs)
         placed = [tensor for _, _, tensor in step.tree.tensors()]
         with _Moves(names, placed + all_tensors((prepared.args, prepared.kwargs))) as moves:
             step.call(prepared)

@@ -6,33 +6,33 @@ from torch import Tensor
 
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import is_inexact, map_tensors
-from modinspect.runtime.probes.experiment import Bench
+from modinspect.runtime.probes.experiment import Experiment
 
 
-def varied(bench: Bench, number: int) -> Inputs:
+def varied(experiment: Experiment, number: int) -> Inputs:
     """With other values in the first tensor, so that routing may take other ways."""
-    leading = bench.leading
-    if leading is None or not bench.has_values or not _is_plain(leading):
-        return bench.inputs
-    generator = _generator(bench, number)
+    leading = experiment.leading
+    if leading is None or not experiment.has_values or not _is_plain(leading):
+        return experiment.inputs
+    generator = _generator(experiment, number)
     if leading.is_floating_point():
         size = float(leading.detach().float().square().mean().sqrt()) or 1.0
         other = torch.randn(leading.shape, generator=generator) * size
-    elif bench.inputs.synthetic and leading.dtype in (torch.int32, torch.int64):
+    elif experiment.inputs.synthetic and leading.dtype in (torch.int32, torch.int64):
         other = torch.randint(
             int(leading.min()), int(leading.max()) + 1, leading.shape, generator=generator
         )
     else:
-        return bench.inputs  # real token ids follow rules that we do not know
-    return _swapped(bench.inputs, {id(leading): other.to(leading)})
+        return experiment.inputs  # real token ids follow rules that we do not know
+    return _swapped(experiment.inputs, {id(leading): other.to(leading)})
 
 
-def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
+def with_sample_changed(experiment: Experiment, axis: int, index: int) -> Inputs:
     """In the first tensor, and in the other arguments that have that axis too."""
-    leading, generator = bench.leading, _generator(bench, 0)
+    leading, generator = experiment.leading, _generator(experiment, 0)
     assert leading is not None
     changes = {}
-    arguments = (leading, *bench.inputs.args, *bench.inputs.kwargs.values())
+    arguments = (leading, *experiment.inputs.args, *experiment.inputs.kwargs.values())
     for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
         if _is_plain(tensor) and _goes_with(tensor, leading, axis):
             other = changes[id(tensor)] = tensor.detach().clone()
@@ -46,13 +46,17 @@ def with_sample_changed(bench: Bench, axis: int, index: int) -> Inputs:
                 sample.copy_(torch.where(sample > 0, sample.long() - 1, 1))
             else:
                 sample.copy_(neighbour)
-    return _swapped(bench.inputs, changes)
+    return _swapped(experiment.inputs, changes)
 
 
-def with_one_more_sample(bench: Bench) -> Inputs:
-    assert bench.leading is not None
-    batched = (t for t in bench.tensors if _is_plain(t) and t.shape[:1] == bench.leading.shape[:1])
-    return _swapped(bench.inputs, {id(t): torch.cat([t, t[-1:]]).detach() for t in batched})
+def with_one_more_sample(experiment: Experiment) -> Inputs:
+    assert experiment.leading is not None
+    batched = (
+        t
+        for t in experiment.tensors
+        if _is_plain(t) and t.shape[:1] == experiment.leading.shape[:1]
+    )
+    return _swapped(experiment.inputs, {id(t): torch.cat([t, t[-1:]]).detach() for t in batched})
 
 
 def _goes_with(tensor: Tensor, leading: Tensor, axis: int) -> bool:
@@ -68,8 +72,8 @@ def _is_plain(tensor: Tensor) -> bool:
     return dense and not (tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
 
 
-def _generator(bench: Bench, number: int) -> torch.Generator:
-    return torch.Generator().manual_seed((bench.options.seed + 1000 + number) % 2**64)
+def _generator(experiment: Experiment, number: int) -> torch.Generator:
+    return torch.Generator().manual_seed((experiment.options.seed + 1000 + number) % 2**64)
 
 
 def _swapped(inputs: Inputs, changes: dict[int, Tensor]) -> Inputs:
