@@ -21,6 +21,7 @@ from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.non_finite import is_finite
 from modinspect.runtime.probes.strays import strays_read
+from modinspect.runtime.recording.backward import backward_roots
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
@@ -38,10 +39,11 @@ class FirstStep:
         with experiment.step(mode) as step, ExitStack() as observing:
             self.step = step
             attributes, prepared = Attributes(step.tree), step.prepare(experiment.inputs)
-            self.observed = {
-                question: observing.enter_context(observer(step, prepared))
-                for question, observer in observers.items()
+            entered = {
+                observer: observing.enter_context(observer(step, prepared))
+                for observer in dict.fromkeys(observers.values())
             }
+            self.observed = {question: entered[each] for question, each in observers.items()}
             state = python_random_state()
             self.flow = flow = Dataflow(step, prepared)
             self.python_drew = python_random_state() != state
@@ -50,6 +52,10 @@ class FirstStep:
             self.strays = tuple(strays_read(step, attributes, flow, given))
             checked = outputs = all_tensors(flow.output)
             self.has_outputs = bool(outputs)
+            roots = backward_roots(flow.output)[0] if mode == "train" else []
+            for each in entered.values():
+                if hasattr(each, "before_backward"):
+                    each.before_backward(flow.output, roots)
             if mode == "train":
                 self.cut_finder, self.readers = (
                     CutFinder(flow, step.tree.modules),
