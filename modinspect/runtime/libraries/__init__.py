@@ -1,0 +1,1 @@
+"""What is known of each outside library, one file for each."""

@@ -1,0 +1,52 @@
+"""torchvision's architectures by name, with the two edits that people make to them by hand."""
+
+import inspect
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+
+_HEADS = ("fc", "classifier", "heads", "head")
+_CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
+
+
+def build(name: str, in_chans: int | None = None, **init: Any) -> nn.Module:
+    """Fresh weights, and no download.
+
+    As in timm, `in_chans` sets the first convolution's channels, and `num_classes=0` leaves out
+    the last layer. `num_classes=None` leaves out the whole head.
+    """
+    builder = import_module("torchvision.models").get_model_builder(name)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        init = {"weights_backbone": None} | init
+    if name.endswith(("googlenet", "inception_v3")):
+        init = {"init_weights": True} | init  # the default, which warns unless it is stated
+    headless = "num_classes" in init and not init["num_classes"]
+    whole_head = headless and init.pop("num_classes") is None
+    model: nn.Module = builder(**init)
+    if headless:
+        _remove_head(model, whole=whole_head)
+    if in_chans is not None:
+        _set_channels(model, in_chans)
+    return model
+
+
+def _remove_head(model: nn.Module, *, whole: bool) -> None:
+    head = next((name for name in _HEADS if hasattr(model, name)), None)
+    if head is None:
+        raise ValueError(f"{type(model).__name__} has no head to leave out")
+    if not whole:
+        layers = model.get_submodule(head).named_modules(prefix=head)
+        head = [name for name, layer in layers if isinstance(layer, (nn.Linear, *_CONVOLUTIONS))][
+            -1
+        ]
+    model.set_submodule(head, nn.Identity())
+
+
+def _set_channels(model: nn.Module, channels: int) -> None:
+    first = next(layer for layer in model.modules() if isinstance(layer, _CONVOLUTIONS))
+    first.in_channels = channels
+    first.weight = nn.Parameter(
+        first.weight.new_empty(first.out_channels, channels, *first.kernel_size)
+    )
+    first.reset_parameters()
