@@ -20,7 +20,7 @@ class Pairing:
     """The name that each tensor of `before` has in `after`, and the other way round."""
 
     def __init__(self, before: Snapshot, after: Snapshot) -> None:
-        self.renames = Renames(before.tensors, after.tensors)
+        self.renames = Renames(before.shapes, after.shapes)
         moved = self.renames.new_name
         self.forward = {
             name: moved.get(name, name)

@@ -1,10 +1,11 @@
 """How the names in a checkpoint relate to the names in a model."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 
+from modinspect.compare.renames import Renames, Shapes
 from modinspect.report.inventory import Mismatch
-from modinspect.text import some
+from modinspect.text import shape_text, some
 
 _COMPILED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _PARALLEL = "module"
@@ -40,51 +41,23 @@ def enclosing_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
     return min(whole, key=lambda prefix: "ema" in prefix.lower(), default="")
 
 
-def likely_renames(
-    unexpected: Mapping[str, object], missing: Mapping[str, object]
-) -> tuple[tuple[str, str], ...]:
+def likely_renames(unexpected: Shapes, missing: Shapes) -> tuple[tuple[str, str], ...]:
     """Pairs of a prefix in the file and one in the model, with like names and shapes under both."""
-    in_file, in_model = _by_prefix(unexpected), _by_prefix(missing)
-    model_prefixes = defaultdict(list)
-    for prefix, rest in in_model.items():
-        model_prefixes[frozenset(rest)].append(prefix)
-    renames: list[tuple[str, str]] = []
-    explained: set[str] = set()
-    taken: set[str] = set()
-    for prefix in sorted(in_file, key=lambda prefix: (-len(in_file[prefix]), -len(prefix))):
-        rest = in_file[prefix]
-        if prefix + rest[0][0] in explained:
-            continue
-        free = (new for new in model_prefixes[frozenset(rest)] if new + rest[0][0] not in taken)
-        if (new := next(free, None)) is not None:
-            explained.update(prefix + name for name, _ in rest)
-            taken.update(new + name for name, _ in rest)
-            renames.append(_without_common_end(prefix, new))
-    return tuple(dict.fromkeys(renames))
-
-
-def _without_common_end(old: str, new: str) -> tuple[str, str]:
-    before, after = old.split(".")[:-1], new.split(".")[:-1]
-    while before and after and before[-1] == after[-1]:
-        del before[-1], after[-1]
-    return "".join(f"{part}." for part in before), "".join(f"{part}." for part in after)
-
-
-def _by_prefix(shapes: Mapping[str, object]) -> dict[str, list[tuple[str, object]]]:
-    under = defaultdict(list)
-    for name, shape in shapes.items():
-        for cut in [0, *(at + 1 for at, character in enumerate(name) if character == ".")]:
-            under[name[:cut]].append((name[cut:], shape))
-    return under
+    return Renames(unexpected, missing).prefixes()
 
 
 def explain(mismatch: Mismatch) -> list[str]:
     """A sentence for each way in which weights and model disagree."""
     shapes = [
-        f"{name} ({_shape(stored)} in the file, {_shape(built)} in the model)"
+        f"{name} ({shape_text(stored)} in the file, {shape_text(built)} in the model)".replace(
+            "×", "x"
+        )
         for name, stored, built in mismatch.misshapen
     ]
-    renames = [f"{old}* in the file to {new}* in the model" for old, new in mismatch.renames]
+    renames = [
+        f"{_as_glob(old)} in the file to {_as_glob(new)} in the model"
+        for old, new in mismatch.renames
+    ]
     parts = {
         "Missing from the file": mismatch.missing,
         "Stored but not in the model": mismatch.unexpected,
@@ -98,5 +71,5 @@ def explain(mismatch: Mismatch) -> list[str]:
     return [f"{title}: {some(names).removesuffix('.')}." for title, names in parts.items() if names]
 
 
-def _shape(shape: tuple[int, ...]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+def _as_glob(start: str) -> str:
+    return start if start and not start.endswith(".") else f"{start}*"

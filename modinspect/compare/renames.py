@@ -5,42 +5,58 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 
-from modinspect.compare.snapshot import Tensor
 from modinspect.names import common_start, pattern
 from modinspect.report.changes import Change
 
 Parts = tuple[str, ...]
 Rewrite = tuple[Parts, Parts]  # a run of a name's parts, and what replaced it
-_Held = dict[Parts, dict[str, tuple[int, ...] | None]]  # module -> attribute -> shape
+Shapes = Mapping[str, Hashable]  # the shape of each tensor, by its name
+_Held = dict[Parts, dict[str, Hashable]]  # module -> attribute -> shape
 
 # Replacements tried for one run of parts. The bound keeps the search linear.
 _TRIES = 8
 
 
 class Renames:
-    """Modules are matched, not tensors: two biases of one size are no sign of a rename."""
+    """`new_name` has the name in `after` of each tensor of `before` that was renamed.
 
-    def __init__(self, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:
+    Modules are matched, not tensors: two biases of one size are no sign of a rename. What is
+    ambiguous is left unpaired. `known` are pairs that other evidence, such as values, has settled.
+    """
+
+    def __init__(self, before: Shapes, after: Shapes, known: Mapping[str, str] = {}) -> None:
         self.new_name: dict[str, str] = {}
         self._pairs: dict[tuple[str, ...], list[tuple[str, str]]] = defaultdict(list)
         self._replacements: dict[Parts, dict[Parts, None]] = defaultdict(dict)
-        gone = {name: tensor for name, tensor in before.items() if name not in after}
-        came = {name: tensor for name, tensor in after.items() if name not in before}
+        gone = {name: shape for name, shape in before.items() if name not in after}
+        came = {name: shape for name, shape in after.items() if name not in before}
 
         def accept(old: str, new: str, rewrite: Rewrite) -> None:
             self.new_name[old] = new
             self._pairs[tuple(pattern(".".join(run)) for run in rewrite)].append((old, new))
             del gone[old], came[new]
 
-        for old, new in _moved_tensors(_by_module(gone), _by_module(came)):
+        def learn(old: Parts, new: Parts) -> None:
             rewrite = _rewrite(old, new)
             if not any(part.isdecimal() for part in rewrite[0]):
                 self._replacements[rewrite[0]][rewrite[1]] = None
             accept(".".join(old), ".".join(new), rewrite)
+
+        for name, partner in known.items():
+            learn(tuple(name.split(".")), tuple(partner.split(".")))
+        for old, new in _moved_tensors(_by_module(gone), _by_module(came)):
+            learn(old, new)
         # The rest of a renamed subtree may have changed in other ways too.
         for name in list(gone):
             if found := self._apply(name, came.__contains__):
                 accept(name, *found)
+
+    def prefixes(self) -> tuple[tuple[str, str], ...]:
+        """Each start of a name that changed, and what replaced it, as in `("enc.", "body.")`.
+
+        Where the last part changed too, these are the whole names.
+        """
+        return tuple(dict.fromkeys(_starts(old, new) for old, new in self.new_name.items()))
 
     def follow(self, fqn: str, exists: Callable[[str], bool]) -> str:
         """The name that a module has now."""
@@ -63,11 +79,16 @@ class Renames:
             yield Change(kind="renamed", names=old + new, message=_describe(pairs))
 
 
-def _by_module(tensors: Mapping[str, Tensor]) -> _Held:
+def _starts(old: str, new: str) -> tuple[str, str]:
+    ending = len(".".join(common_start([old.split(".")[::-1], new.split(".")[::-1]])))
+    return old[: len(old) - ending], new[: len(new) - ending]
+
+
+def _by_module(shapes: Shapes) -> _Held:
     held: _Held = defaultdict(dict)
-    for name, tensor in tensors.items():
+    for name, shape in shapes.items():
         *module, attribute = name.split(".")
-        held[tuple(module)][attribute] = tensor.shape
+        held[tuple(module)][attribute] = shape
     return held
 
 

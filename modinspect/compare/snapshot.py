@@ -35,6 +35,10 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     calls: tuple[str, ...] | None
 
     @property
+    def shapes(self) -> dict[str, tuple[int, ...] | None]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
     def knows_every_tie(self) -> bool:
         """Metadata can declare a tie, but its silence does not prove that there is none."""
         return self.ties is not None and all(tie.relation != "declared" for tie in self.ties)

@@ -1,6 +1,6 @@
 """What differs between two models."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from msgspec import Struct
 
@@ -24,6 +24,43 @@ class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
     message: str
     movement: Movement | None = None
 
+    @property
+    def pairs(self) -> list[tuple[str, str]]:
+        """Of a rename: each old name with its new one."""
+        half = len(self.names) // 2
+        return list(zip(self.names[:half], self.names[half:], strict=True))
+
+
+Verdict = Literal["agrees", "differs", "inherits", "harmless", "unpaired"]
+
+
+class Pair(Struct, frozen=True, kw_only=True):
+    """A call, or a returned tensor, of each model. The name is null on a side that lacks it.
+
+    A call that `differs` makes a difference of its own. One that `inherits` only passes one on.
+    A `harmless` difference is gone from the calls around it or after it.
+    """
+
+    before: str | None
+    after: str | None
+    verdict: Verdict
+    max_abs: float | None = None  # null where shapes differ, or only one side is finite
+    relative: float | None = None  # the norm of the difference over the first model's norm
+    cause: str | None = None
+
+
+class Outputs(Struct, frozen=True, kw_only=True):
+    """What two models computed from the same inputs."""
+
+    agree: bool
+    mode: str
+    guess: str | None  # the options that repeat guessed inputs
+    precision: str  # the coarsest dtype of either model, which the default tolerance follows
+    atol: float | None  # null for the default, a share of each tensor's largest value
+    rtol: float
+    returned: tuple[Pair, ...]
+    calls: tuple[Pair, ...]  # in the order in which they end, so the roots are last
+
 
 class DiffReport(Printable, frozen=True, kw_only=True):
     command: ClassVar[str] = "diff"
@@ -32,3 +69,13 @@ class DiffReport(Printable, frozen=True, kw_only=True):
     changes: tuple[Change, ...]
     unchanged: tuple[str, ...] | None = None  # with --values: the tensors that did not move at all
     notes: tuple[str, ...] = ()
+    parameters: tuple[int, int] | None = None  # of each side, a tied tensor counted once
+    outputs: Outputs | None = None
+
+    @property
+    def compared_values(self) -> bool:
+        return self.unchanged is not None
+
+    @property
+    def compared_structure(self) -> bool:
+        return self.outputs is None or self.compared_values
