@@ -1,0 +1,57 @@
+"""What watching a training loop showed: the report of `run`, and the evidence for its rules."""
+
+from typing import ClassVar, Literal
+
+from msgspec import Struct
+
+from modinspect.report.model import Report
+
+Place = tuple[str, int]  # a file of the user's, and a line
+
+# What there may be evidence of. Each is judged by one rule.
+Topic = Literal["unheld", "stale", "idle", "mode", "retained", "replicas", "batches"]
+
+
+class ParameterGroup(Struct, frozen=True, kw_only=True):
+    """`lr` is that of the last step seen. A tensor of no model is named `<3×4>`, by its shape."""
+
+    lr: float | None
+    weight_decay: float | None
+    names: tuple[str, ...]
+
+
+class OptimizerInfo(Struct, frozen=True, kw_only=True):
+    """If it holds parameters of several `models`, each name has its model's target in front."""
+
+    type: str
+    groups: tuple[ParameterGroup, ...]
+    models: tuple[str, ...]
+    steps: int
+    file: str | None = None  # where it was built
+    line: int | None = None
+
+
+class RunReport(Report, frozen=True, kw_only=True):
+    """`steps` counts those of the optimizer that took most."""
+
+    command: ClassVar[str] = "run"
+    steps: int
+    optimizers: tuple[OptimizerInfo, ...]
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """One fault. Its topic's rule lists the causes, and has the words for each."""
+
+    topic: Topic
+    cause: str
+    names: tuple[str, ...] = ()  # of parameters or modules
+    place: Place | None = None
+    about: str = ""  # the optimizer, module or variable that the words mention
+
+
+class Loop(Struct, frozen=True, kw_only=True):
+    """For one model. A topic that is in neither `checked` nor `unseen` does not apply to it."""
+
+    evidence: tuple[Evidence, ...] = ()
+    checked: frozenset[Topic] = frozenset()
+    unseen: dict[Topic, str] = {}  # with the reason
