@@ -1,12 +1,46 @@
 """What every format says of a lint report in the same words."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
+
+from msgspec import Struct
 
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import plural
+from modinspect.text import plural, some
 
 SHOWN_SUBJECTS = 6
+
+
+class Fault(Struct, frozen=True):
+    """A finding, and the models that have it: the same code may be checked with several weights."""
+
+    finding: Finding
+    models: list[ModelReport]
+
+    @property
+    def targets(self) -> str:
+        return some(list(dict.fromkeys(model.target for model in self.models)))
+
+
+def faults(report: Report) -> list[Fault]:
+    """Each fault once. Findings are one if they say the same of one line of one class of model."""
+    found: dict[Hashable, Fault] = {}
+    for at, model in enumerate(report.models):
+        root = next((module for module in model.modules if not module.fqn), None)
+        for place, finding in enumerate(model.findings):
+            key = (finding, root) if finding.line and root else (at, place)
+            found.setdefault(key, Fault(finding, [])).models.append(model)
+    return list(found.values())
+
+
+def skips(report: Report) -> dict[tuple[str, tuple[str, ...]], list[ModelReport]]:
+    """For each reason and the rules that it kept from running, the models where it did."""
+    found = defaultdict(list)
+    for model in report.models:
+        for reason, rules in skipped_by_reason(model).items():
+            found[reason, tuple(rules)].append(model)
+    return found
 
 
 def subjects(finding: Finding, everything: bool = False) -> tuple[list[str], str]:
@@ -22,9 +56,9 @@ def subject_line(finding: Finding, everything: bool = False) -> str:
     return ", ".join(names) + more
 
 
-def whole_text(model: ModelReport, finding: Finding) -> str:
+def whole_text(targets: str, finding: Finding) -> str:
     """A finding that stands alone, away from its model's heading."""
-    where = ": ".join(filter(None, (model.target, subject_line(finding))))
+    where = ": ".join(filter(None, (targets, subject_line(finding))))
     return "\n".join(filter(None, (where, finding.message, finding.fix and f"Fix: {finding.fix}")))
 
 
@@ -47,7 +81,7 @@ def was_read(model: ModelReport) -> bool:
 def verdict(report: Report) -> str:
     """One line that never says "no findings" without saying what was not checked."""
     models = report.models
-    counts = Counter(finding.severity for model in models for finding in model.findings)
+    counts = Counter(fault.finding.severity for fault in faults(report))
     found = [
         plural(counts[level], level) for level in ("error", "warning", "note") if counts[level]
     ]

@@ -1,10 +1,12 @@
 """The columns of `--cost` and `--time`: each call's amount, with and without the calls inside."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from modinspect.render import numbers
+from modinspect.report.calls import Call
 from modinspect.report.model import ModelReport
 from modinspect.text import size_text
 
@@ -44,19 +46,22 @@ def measures(model: ModelReport) -> list[Measure]:
         if any(getattr(getattr(call, record), field, None) is not None for call in calls):
             total, own = recorded(record, field), recorded(f"self_{record}", field)
             found.append(Measure(name, title, unit, total, own))
-    forward = [call.time.forward.duration if call.time else 0 for call in calls]
-    backward = [sum(s.duration for s in call.time.backward) if call.time else 0 for call in calls]
-    own_forward, own_backward = forward.copy(), backward.copy()
+    return found + _times(calls)
+
+
+def _times(calls: Sequence[Call]) -> list[Measure]:
+    """A recomputation runs during its parent's backward, so all of it is backward time."""
+    forward, backward = [0.0] * len(calls), [0.0] * len(calls)
     for call in calls:
-        if call.parent is not None:
-            # A recomputation runs during its parent's backward.
-            begins_rerun = call.recompute and not calls[call.parent].recompute
-            (own_backward if begins_rerun else own_forward)[call.parent] -= forward[call.id]
-            own_backward[call.parent] -= backward[call.id]
-    for name, title, total, own in (
-        ("Time", "time", forward, own_forward),
-        ("Backward time", "bwd time", backward, own_backward),
-    ):
+        if call.time:
+            (backward if call.recompute else forward)[call.id] = call.time.forward.duration
+            backward[call.id] += sum(span.duration for span in call.time.backward)
+    found = []
+    for name, title, total in (("Time", "time", forward), ("Backward time", "bwd time", backward)):
+        own = total.copy()
+        for call in calls:
+            if call.parent is not None:
+                own[call.parent] -= total[call.id]
         if any(total):
             found.append(Measure(name, title, "time", total, [max(each, 0) for each in own]))
     return found

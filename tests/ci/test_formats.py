@@ -114,8 +114,7 @@ def test_text():
         "  at net.py:7\n"
         "  aux is never called.\n"
         "  fix: Call it.\n\n"
-        "net.py:Net\n"
-        "skipped (code never runs): broken-tie\n\n"
+        "skipped broken-tie in net.py:Net: code never runs\n"
         "1 error in 1 model. 1 model not checked at all. 1 rule skipped.\n"
     )
 
@@ -133,8 +132,8 @@ def test_annotations_are_placed_from_the_root_of_the_repository():
         ("error", "src/net.py", "7"),
         ("warning", "src/my model.pt", None),
         ("notice", "src/my model.pt", None),
-        ("notice", "src/my model.pt", None),
         ("error", None, None),
+        ("notice", "src/my model.pt", None),
         ("warning", "src/net.py", None),
     ]
 

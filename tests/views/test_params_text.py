@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from modinspect.render import numbers
 from modinspect.render.folding import Fold, fold_rows, runs
 from modinspect.report.ranks import Placement
 from modinspect.report.tensors import Section, Stats
-from modinspect.text import printable
+from modinspect.text import printable, size_text
 from tests.views.reports import cells, entry, names, params_text, section, stored
 
 TIED = [
@@ -162,7 +161,7 @@ def test_markdown_cells_stay_text(name):
     [(0, "0 B"), (999, "999 B"), (9_996, "10.0 kB"), (999_600, "1.00 MB"), (None, "?")],
 )
 def test_sizes_round_to_three_digits(size, text):
-    assert numbers.size(size) == text
+    assert size_text(size) == text
 
 
 ODD_NAMES = st.lists(st.text("01a.[ |\x1b编", max_size=6), max_size=12, unique=True)

@@ -140,21 +140,8 @@ def test_what_is_hidden_is_counted(display, expected):
     assert [name.removeprefix("Mod.") for name in names(text, "Forward")[1:]] == expected
 
 
-@pytest.mark.parametrize("width", [60, 80, 100])
-@pytest.mark.parametrize("color", [False, True])
-def test_long_names_stay_whole_and_lines_fit(width, color):
-    deep = "encoder.layer.0.attention.output.LayerNorm"
-    many = tuple(Value((2, 512, 768), "bfloat16") for _ in range(3))
-    model = traced(call(deep, type="BertSelfAttention", inputs=many), entries=[entry(f"{deep}.w")])
-    text = re.sub("\x1b\\[\\d+m", "", trace_text(model, width=width, color=color))
-    assert text == trace_text(model, width=width)
-    assert max(map(len, text.splitlines())) <= width
-    assert text.count(f"Mod.{deep}") == 2
-    assert text.count("2×512×768:bfloat16") == 3
-
-
 def test_a_name_wider_than_the_terminal_is_not_cut():
-    assert f"Mod.{'x' * 300}\n" in trace_text(traced(call("x" * 300)), width=80)
+    assert f"└ {'x' * 300}  2×4 → 2×4\n" in trace_text(traced(call("x" * 300)), width=80)
 
 
 def test_wide_characters_align():

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from modinspect.names import grouped
 from modinspect.render import Display
 from modinspect.render.ci.locations import Repository
-from modinspect.render.lint_facts import skipped_by_reason, verdict, was_read, whole_text
+from modinspect.render.lint_facts import faults, skipped_by_reason, verdict, was_read, whole_text
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable_lines
+from modinspect.text import printable_lines, some
 
 _COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 _IN_MESSAGE = {"%": "%25", "\r": "%0D", "\n": "%0A"}
@@ -15,25 +16,35 @@ _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 
 def render(report: Report, display: Display) -> str:
     repository = Repository()
-    lines = [line for model in report.models for line in _annotations(model, repository)]
-    return "".join(f"{line}\n" for line in (*lines, verdict(report)))
+    lines = (*_annotations(report, repository), verdict(report))
+    return "".join(f"{line}\n" for line in lines)
 
 
-def _annotations(model: ModelReport, repository: Repository) -> Iterator[str]:
-    target = repository.target_file(model.target)
-    if model.error:
-        message = f"{model.target}: {model.error}"
-        yield _command("error", message, file=target, title="modinspect could not check this model")
-    for finding in model.findings:
-        file, line = repository.locate(model.target, finding)
-        message, title = whole_text(model, finding), f"modinspect {finding.rule}"
+def _annotations(report: Report, repository: Repository) -> Iterator[str]:
+    for fault in faults(report):
+        finding = fault.finding
+        file, line = repository.locate(fault.models[0].target, finding)
+        message, title = whole_text(fault.targets, finding), f"modinspect {finding.rule}"
         yield _command(_COMMANDS[finding.severity], message, file=file, line=line, title=title)
-    if model.skipped:
-        # One for each model: GitHub shows only ten annotations of a level for a step.
-        reasons = (f"{', '.join(rules)}: {why}" for why, rules in skipped_by_reason(model).items())
-        level = "notice" if was_read(model) or model.error else "warning"
-        message = "\n".join((f"{model.target}: these rules were skipped.", *reasons))
-        yield _command(level, message, file=target, title="modinspect skipped rules")
+    for model in report.models:
+        if model.error:
+            file, title = (
+                repository.target_file(model.target),
+                "modinspect could not check this model",
+            )
+            yield _command("error", f"{model.target}: {model.error}", file=file, title=title)
+    # Models that skip alike share one: GitHub shows only ten annotations of a level for a step.
+    skipping = (model for model in report.models if model.skipped)
+    for models in grouped(skipping, lambda model: (model.skipped, _skip_level(model))):
+        first, targets = models[0], some([model.target for model in models])
+        reasons = (f"{', '.join(rules)}: {why}" for why, rules in skipped_by_reason(first).items())
+        message = "\n".join((f"{targets}: these rules were skipped.", *reasons))
+        file = repository.target_file(first.target)
+        yield _command(_skip_level(first), message, file=file, title="modinspect skipped rules")
+
+
+def _skip_level(model: ModelReport) -> str:
+    return "notice" if was_read(model) or model.error else "warning"
 
 
 def _command(name: str, message: str, **properties: object) -> str:

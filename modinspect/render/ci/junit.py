@@ -44,7 +44,7 @@ def _suite(model: ModelReport) -> Element:
             message = _first_line(finding.message)
             detail = SubElement(parent, "failure", type=finding.severity, message=message)
         place = f"\nAt {source_line(finding)}" if finding.file else ""
-        detail.text = _lines(whole_text(model, finding) + place)
+        detail.text = _lines(whole_text(model.target, finding) + place)
     for skipped in model.skipped:
         SubElement(case(skipped.rule), "skipped", message=printable(skipped.reason))
     return suite

@@ -27,10 +27,11 @@ class Repository:
         return next((self._relative(place) for place in places if os.path.exists(place)), None)
 
     def locate(self, target: str, finding: Finding) -> tuple[str | None, int | None]:
-        """The owning class if it is the repository's own code, or else the model's file."""
+        """The finding's line if it is in the repository's own code, or else the model's file."""
         if finding.file and os.path.isfile(finding.file):
             file = self._relative(finding.file)
-            if not {"..", "site-packages", "dist-packages"}.intersection(file.split("/")):
+            foreign = {"..", "site-packages", "dist-packages"}.intersection(file.split("/"))
+            if not foreign and not os.path.isabs(file):
                 return file, finding.line
         file_of_target = self.target_file(target)
         is_there = finding.file and self._relative(finding.file) == file_of_target
@@ -39,4 +40,8 @@ class Repository:
     def _relative(self, path: str) -> str:
         # Folders are resolved as the root's are, but a link to a file keeps its own name.
         folder, name = os.path.split(os.path.abspath(path))
-        return Path(os.path.relpath(Path(folder).resolve() / name, self.root)).as_posix()
+        whole = Path(folder).resolve() / name
+        try:
+            return Path(os.path.relpath(whole, self.root)).as_posix()
+        except ValueError:  # on Windows, no relative path leads to another drive
+            return whole.as_posix()

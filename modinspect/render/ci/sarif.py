@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
 
 from modinspect.render import Display
+from modinspect.render.ci.line_hash import line_hashes
 from modinspect.render.ci.locations import Repository
-from modinspect.render.lint_facts import SHOWN_SUBJECTS, was_read, whole_text
+from modinspect.render.lint_facts import SHOWN_SUBJECTS, faults, was_read, whole_text
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport, Report
 from modinspect.rules import RULES
@@ -27,20 +29,17 @@ def render(report: Report, display: Display) -> str:
     repository = Repository()
     found = (finding.rule for model in report.models for finding in model.findings)
     rules = list(dict.fromkeys((*RULES, *found)))
-    seen: Counter[str] = Counter()
+    fingerprints = _Fingerprints(repository)
     results = [
         {
-            "ruleId": finding.rule,
-            "ruleIndex": rules.index(finding.rule),
-            "level": finding.severity,
-            "message": _message(whole_text(model, finding)),
-            "locations": [_location(model, finding, repository)],
-            "partialFingerprints": {
-                "modinspect/v1": _fingerprint(repository.target_name(model.target), finding, seen)
-            },
+            "ruleId": fault.finding.rule,
+            "ruleIndex": rules.index(fault.finding.rule),
+            "level": fault.finding.severity,
+            "message": _message(whole_text(fault.targets, fault.finding)),
+            "locations": [_location(fault.models[0], fault.finding, repository)],
+            "partialFingerprints": fingerprints.of(fault.models[0].target, fault.finding),
         }
-        for model in report.models
-        for finding in model.findings
+        for fault in faults(report)
     ]
     invocation = {
         "executionSuccessful": not any(model.error for model in report.models),
@@ -84,11 +83,31 @@ def _location(model: ModelReport, finding: Finding, repository: Repository) -> J
     }
 
 
-def _fingerprint(target: str, finding: Finding, seen: Counter[str]) -> str:
+class _Fingerprints:
     """Free of line numbers and wording, so that an alert outlives edits and upgrades."""
-    identity = json.dumps([finding.rule, target, sorted(finding.subjects)])
-    seen[identity] += 1
-    return f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}:{seen[identity]}"
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository, self._line_hashes = repository, cache(line_hashes)
+        self._seen: Counter[Hashable] = Counter()
+
+    def of(self, target: str, finding: Finding) -> Json:
+        name = self._repository.target_name(target)
+        identity = json.dumps([finding.rule, name, sorted(finding.subjects)])
+        self._seen[identity] += 1
+        ours = f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}:{self._seen[identity]}"
+        return {
+            "modinspect/v1": ours,
+            "primaryLocationLineHash": self._line(target, finding) or ours,
+        }
+
+    def _line(self, target: str, finding: Finding) -> str | None:
+        """None for weights, which change with each save, and for a rule's next alert on a line."""
+        file, line = self._repository.locate(target, finding)
+        self._seen[place := (finding.rule, file, line)] += 1
+        if not file or not line or self._seen[place] > 1:
+            return None
+        hashes = self._line_hashes(self._repository.root / file)
+        return hashes[line - 1] if line <= len(hashes) else None
 
 
 def _notifications(model: ModelReport) -> Iterator[Json]:

@@ -9,6 +9,7 @@ from modinspect.render.folding import Run, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.page import Block, hidden
 from modinspect.render.terminal.style import painter
+from modinspect.render.terminal.tree_table import Label
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
@@ -48,22 +49,29 @@ class CallRows:
                 self.folded |= len(lane) > 1
         return rows
 
-    def name(self, row: CallRow) -> str:
-        """The whole name, with the part that only repeats the caller's made faint."""
+    def label(self, row: CallRow, branch: str) -> Label:
+        """The name after its guide, with the part that only repeats the caller's made faint."""
         paint, call = self.paint, row.run[0]
         name, last = (printable(join(self.root, c.fqn)) for c in (call, row.run[-1]))
-        known = printable(join(self.root, row.caller)) + "."
-        if not name.startswith(known):
-            known = printable(self.root) + "." if call.fqn else ""
+        caller = printable(join(self.root, row.caller)) + "."
+        inside = name.startswith(caller)
+        known = caller if inside else printable(self.root) + "." if call.fqn else ""
         own = name[len(known) :]
-        text = paint(known, "dim") + (paint(own, "red") if call.error else own)
-        if len(row.run) > 1:
-            text += paint(run_label(name, last, len(row.run), row.in_turn), "magenta")
-        if call.recompute:
-            text += paint(" (recomputed)", "yellow")
-        if call.inferred:
-            text += paint(" (inferred)", "yellow")
-        return text
+
+        def spell(faint: str, first: str, last: str) -> str:
+            text = paint(branch + faint, "dim") + (paint(own, "red") if call.error else own)
+            if len(row.run) > 1:
+                text += paint(run_label(first, last, len(row.run), row.in_turn), "magenta")
+            if call.recompute:
+                text += paint(" (recomputed)", "yellow")
+            return text + paint(" (inferred)", "yellow") * call.inferred
+
+        full = spell(known, name, last)
+        short = spell("", own, last[len(known) :]) if inside else full
+        return Label(full, short, len(branch))
+
+    def name(self, row: CallRow) -> str:
+        return self.label(row, "").full
 
     def hidden(self) -> Block:
         return hidden(len(self.tree.ids), self.total, "call", self.display)

@@ -1,7 +1,7 @@
 """The forward and backward trees in a terminal."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
@@ -9,17 +9,25 @@ from modinspect.render import Display
 from modinspect.render.call_tree import with_ancestors
 from modinspect.render.folding import run_label
 from modinspect.render.terminal.call_rows import CallRow, CallRows
+from modinspect.render.terminal.flows import Flow, call_flow, operator_flow, spelled, usual_float
 from modinspect.render.terminal.outline import outline
-from modinspect.render.terminal.page import Block
-from modinspect.render.terminal.style import cells, wrap
-from modinspect.render.terminal.table import Column, table
-from modinspect.report.calls import Call, Value
+from modinspect.render.terminal.page import Block, sentence
+from modinspect.render.terminal.style import cells, cut, wrap
+from modinspect.render.terminal.table import GAP, Column
+from modinspect.render.terminal.tree_table import (
+    Label,
+    TreeRow,
+    least_size,
+    name_column,
+    tree_table,
+)
 from modinspect.report.cost import Operator, Phase
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective
-from modinspect.text import printable, printable_lines, shape_text, size_text
+from modinspect.text import printable, printable_lines, size_text
 
-_MOST_VALUES = 4
+_LEAST_TYPE = 10
+_LEAST_FLOW, _AMPLE_FLOW = 20, 60
 
 
 class OperatorRow(Struct, frozen=True):
@@ -30,48 +38,52 @@ class OperatorRow(Struct, frozen=True):
 
 
 Item = CallRow | OperatorRow | Collective
+# A name, a class and shapes; or a remark on the row above.
+Row = tuple[Label | str, str, Flow | None] | str
 
 
 def call_tree(model: ModelReport, phase: Phase, display: Display) -> Block:
     calls = CallRows(model, phase, display)
-    paint = calls.paint
+    titles = ("type", "input → output")
+    rows, unsaid = _fitted(list(_rows(calls)), titles, display)
+    kinds = Column(titles[0], style="cyan", optional=phase == "forward")
+    columns = [Column(phase.capitalize()), kinds, Column(titles[1])]
+    lines = tree_table(columns, rows, display)
+    if unsaid != "float32":
+        lines += sentence(f"A shape without a dtype is {unsaid}.", display, "dim")
+    return lines + calls.hidden()
+
+
+def _rows(calls: CallRows) -> Iterator[Row]:
+    model, paint, forward = calls.model, calls.paint, calls.tree.phase == "forward"
     stopped = with_ancestors(model.calls, (call.id for call in model.calls if call.error))
-    rows: list[tuple[str, ...]] = []
-    guides: list[str] = []
     roots: Sequence[Item] = calls.under(None)
     for item, branch, below in outline(roots, lambda item, _: _inside(calls, item)):
         remarks = []
         if isinstance(item, CallRow):
             call = item.run[0]
-            flow = _flow(call, call.id in stopped, display) if phase == "forward" else ""
-            name, kind = calls.name(item), printable(call.type)
-            if call.error and phase == "forward":
-                given = _values(call.inputs, every=True, dtypes=True)
-                remarks = [f"✗ failed on {given}", *printable_lines(call.error)]
+            flow = call_flow(call, call.id in stopped) if forward else None
+            yield calls.label(item, branch), printable(call.type), flow
+            if call.error and forward:
+                given = ", ".join(spelled(value, named=True) for value in call.inputs)
+                remarks = [f"✗ failed on {given or 'none'}", *printable_lines(call.error)]
         elif isinstance(item, OperatorRow):
-            op, kind = item.op, ""
-            name = paint(printable(op.name), "blue")
+            op = item.op
+            name = paint(branch, "dim") + paint(printable(op.name), "blue")
             if item.times > 1:
                 name += paint(run_label("", "", item.times, in_turn=True), "magenta")
-            flow = f"{_shapes(op.inputs, display)} → {_shapes(op.outputs, display)}".strip()
+            yield name, "", operator_flow(op.inputs, op.outputs)
             if op.parameters:
                 remarks = ["reads " + ", ".join(map(printable, op.parameters))]
         else:
-            name, kind = paint(f"{printable(item.name)} {size_text(item.bytes)}", "green"), ""
-            flow = ""
-        rows.append((paint(branch, "dim") + name, kind, flow))
+            name = f"{printable(item.name)} {size_text(item.bytes)}"
+            yield paint(branch, "dim") + paint(name, "green"), "", None
         guide = below.ljust(cells(branch) + 2)
         for remark in remarks:
-            for line in wrap(remark, display.width - len(guide)):
-                style = paint(line, "red" if isinstance(item, CallRow) else "dim")
-                rows.append((paint(guide, "dim") + style,))
-        guides += [below] * (len(rows) - len(guides))
-    columns = [
-        Column(phase.capitalize()),
-        Column("type", style="cyan"),
-        Column("input → output", wraps=True),
-    ]
-    return table(columns, rows, display, guides) + calls.hidden()
+            for line in wrap(remark, calls.display.width - len(guide)):
+                yield paint(guide, "dim") + paint(
+                    line, "red" if isinstance(item, CallRow) else "dim"
+                )
 
 
 def _inside(calls: CallRows, item: Item) -> list[Item]:
@@ -98,31 +110,43 @@ def _inside(calls: CallRows, item: Item) -> list[Item]:
     return items + [OperatorRow(op) for op in waiting]
 
 
-def _flow(call: Call, stopped: bool, display: Display) -> str:
-    outputs = _values(call.outputs, every=display.all)
-    if stopped and not call.outputs:
-        outputs = "✗"
-    elif call.recompute and not call.outputs:
-        outputs = "…"  # checkpointing stops a recomputation once it has what backward needs
-    return f"{_values(call.inputs, every=display.all)} → {outputs}"
+def _fitted(
+    rows: Sequence[Row], titles: tuple[str, str], display: Display
+) -> tuple[list[TreeRow], str]:
+    """The rows within the terminal's width, and the dtype that they leave unsaid.
 
+    In turn, the usual dtype goes unsaid, further values are counted, and long classes are cut.
+    """
+    drawn = [row for row in rows if not isinstance(row, str)]
+    flows = {flow for _, _, flow in drawn if flow}
+    sizes = [least_size(label, display) for label, _, _ in drawn]
+    types = max(map(cells, (titles[0], *(kind for _, kind, _ in drawn))))
+    room = display.width - GAP * (2 if flows else 1)
 
-def _values(values: Sequence[Value], *, every: bool, dtypes: bool = False) -> str:
-    """Spelled as `--input` takes them. Names are for failures and --all; float32 goes unsaid."""
-    texts = [
-        (f"{printable(value.name)}=" if value.name and every else "")
-        + shape_text(value.shape)
-        + (f":{printable(value.dtype)}" if dtypes or value.dtype != "float32" else "")
-        for value in values
-    ]
-    return _listed(texts, every) or "none"
+    full = [cells(label.full if isinstance(label, Label) else label) for label, _, _ in drawn]
+    if not display.names and max(full, default=0) + types + _AMPLE_FLOW <= room:
+        sizes = full
 
+    def spell(unsaid: str) -> dict[Flow, list[str]]:
+        return {f: [f.complete(unsaid)] if display.all else f.spellings(unsaid) for f in flows}
 
-def _shapes(shapes: Sequence[Sequence[int | None]], display: Display) -> str:
-    return _listed([shape_text(shape) for shape in shapes], display.all)
-
-
-def _listed(texts: list[str], every: bool) -> str:
-    if every or len(texts) <= _MOST_VALUES:
-        return ", ".join(texts)
-    return ", ".join(texts[: _MOST_VALUES - 1]) + f", +{len(texts) - _MOST_VALUES + 1:,} more"
+    spellings = spell(unsaid := "float32")
+    widest = max((cells(each[0]) for each in spellings.values()), default=0)
+    if max(sizes, default=0) + types + widest > room:
+        spellings = spell(unsaid := usual_float(flow for _, _, flow in drawn if flow))
+    # A call with one input and one output should be shown whole.
+    simple = (each[0] for f, each in spellings.items() if len(f.inputs) <= 1 >= len(f.outputs))
+    needed = min(max(map(cells, (titles[1], *simple))), room // 2) if flows else 0
+    names = name_column(sizes, room - types - needed)
+    if not display.all and room - names - needed >= _LEAST_TYPE:
+        types = min(types, room - names - needed)
+    left = max(room - names - types, min(needed, _LEAST_FLOW))
+    chosen = {
+        f: next((t for t in each if cells(t) <= left), each[-1]) for f, each in spellings.items()
+    }
+    return [
+        (row,)
+        if isinstance(row, str)
+        else (row[0], cut(row[1], types), chosen[row[2]] if row[2] else "")
+        for row in rows
+    ], unsaid

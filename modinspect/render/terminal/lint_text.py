@@ -1,53 +1,107 @@
 """`lint` in a terminal."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
+from modinspect.names import grouped
 from modinspect.render import Display
-from modinspect.render.lint_facts import skipped_by_reason, source_line, subject_line, verdict
-from modinspect.render.terminal.page import Block, facts, notes, sentence
+from modinspect.render.lint_facts import (
+    Fault,
+    faults,
+    skipped_by_reason,
+    skips,
+    source_line,
+    subject_line,
+    verdict,
+)
+from modinspect.render.terminal.page import Block, joined, notes, recognised, sentence, title
 from modinspect.render.terminal.style import Style, painter, wrap
-from modinspect.report.findings import Finding, Severity
+from modinspect.report.findings import Severity
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable, printable_lines
+from modinspect.text import plural, printable, printable_lines, some
 
+_NAMED = 3
 _COLORS: dict[Severity, Style] = {"error": "red", "warning": "yellow", "note": "cyan"}
 
 
 def render(report: Report, display: Display) -> str:
-    blocks = [block for model in report.models for block in _blocks(model, display)]
-    blocks.append(sentence(verdict(report), display, "bold"))
-    return "\n".join("\n".join(block) + "\n" for block in blocks if block)
+    """One model gets its title in any case. Of several, only those with something to say do."""
+    if len(report.models) == 1 or display.all:
+        blocks = [block for model in report.models for block in _alone(model, display)]
+        return joined([*blocks, sentence(verdict(report), display, "bold")])
+    found = faults(report)
+    blocks = []
+    for model in report.models:
+        own = [fault for fault in found if fault.models[0] is model]
+        if own or model.error:
+            blocks += [_title(model, display), *(_finding(fault, display) for fault in own)]
+            blocks.append(notes(model, display))
+    ending = [*_shared_skips(report, display), *sentence(verdict(report), display, "bold")]
+    return joined([*blocks, _shared_notes(report, found, display), ending])
 
 
-def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
-    paint = painter(display)
-    about = paint(printable(" · ".join(facts(model))), "dim")
-    title = [f"{paint(printable(model.target), 'bold')}  {about}".rstrip()]
-    if model.error:
-        cause = model.error.partition("\n")[0]
-        title += sentence(f"could not be checked: {cause}", display, "red")
-    remarks = [
+def finding_blocks(model: ModelReport, display: Display) -> Iterator[Block]:
+    """A block for each finding, and one for the rules that were skipped."""
+    yield from (_finding(Fault(finding, [model]), display) for finding in model.findings)
+    yield [
         line
         for reason, rules in skipped_by_reason(model).items()
         for line in sentence(f"skipped ({reason.rstrip('.')}): {', '.join(rules)}", display, "dim")
-    ] + notes(model, display)
-    if not model.findings:
-        yield title + remarks
-        return
-    yield title
-    yield from (_finding(finding, display) for finding in model.findings)
-    yield remarks
+    ]
 
 
-def _finding(finding: Finding, display: Display) -> Block:
-    paint = painter(display)
+def _alone(model: ModelReport, display: Display) -> list[Block]:
+    *findings, skipped = finding_blocks(model, display)
+    title, remarks = _title(model, display), skipped + notes(model, display)
+    return [title, *findings, remarks] if findings else [title + remarks]
+
+
+def _title(model: ModelReport, display: Display) -> Block:
+    lines = title(model, display) + recognised(model, display)[:1]
+    if model.error:
+        cause = model.error.partition("\n")[0]
+        lines += sentence(f"could not be checked: {cause}", display, "red")
+    return lines
+
+
+def _shared_skips(report: Report, display: Display) -> Block:
+    """A line for each reason, whatever the number of models."""
+    lines = []
+    for group in grouped(skips(report).items(), lambda skip: skip[0][0]):
+        reason = group[0][0][0].rstrip(".")
+        rules = list(dict.fromkeys(rule for (_, names), _ in group for rule in names))
+        targets = [model.target for _, models in group for model in models]
+        which = ", ".join(rules) if len(rules) <= _NAMED else plural(len(rules), "rule")
+        where = some(targets, _NAMED) if len(targets) < len(report.models) else "every model"
+        hint = " (--all lists them)" * (len(rules) > _NAMED)
+        lines += sentence(f"skipped {which} in {where}: {reason}{hint}", display, "dim")
+    return lines
+
+
+def _shared_notes(report: Report, found: Sequence[Fault], display: Display) -> Block:
+    """The notes of the models that have no title, each once."""
+    titled = {id(fault.models[0]) for fault in found}
+    targets = defaultdict(list)
+    for model in report.models:
+        for note in () if model.error or id(model) in titled else model.notes:
+            targets[note].append(model.target)
+    texts = (f"note on {some(names, _NAMED)}: {note}" for note, names in targets.items())
+    return [line for text in texts for line in sentence(text, display, "yellow")]
+
+
+def _finding(fault: Fault, display: Display) -> Block:
+    paint, finding = painter(display), fault.finding
     label = f"{finding.severity}[{printable(finding.rule)}]"
     lines = sentence(f"{label} {subject_line(finding, display.all)}".rstrip(), display)
-    lines[0] = paint(label, _COLORS[finding.severity]) + lines[0].removeprefix(label)
+    lines[0] = paint(paint(label, _COLORS[finding.severity]), "bold") + lines[0].removeprefix(label)
     if finding.file:
         lines.append(paint(f"  at {printable(source_line(finding))}", "dim"))
-    for text in filter(None, (finding.message, finding.fix and f"fix: {finding.fix}")):
+    also = fault.models[1:] and f"also in: {some([model.target for model in fault.models[1:]])}"
+    for text in filter(None, (finding.message, finding.fix and f"fix: {finding.fix}", also)):
         lines += [
             f"  {part}" for line in printable_lines(text) for part in wrap(line, display.width - 2)
         ]
+    if finding.fix:
+        at = next(i for i, line in enumerate(lines) if line.startswith("  fix:"))
+        lines[at] = "  " + paint("fix:", "green") + lines[at].removeprefix("  fix:")
     return lines

@@ -19,8 +19,12 @@ def page(
         block
         for model in report.models
         if model.totals or model.calls
-        for block in (_title(model, display), *draw(model, display))
+        for block in (title(model, display), recognised(model, display), *draw(model, display))
     )
+    return joined(blocks)
+
+
+def joined(blocks: Iterable[Block]) -> str:
     return "\n".join("\n".join(block) + "\n" for block in blocks if block)
 
 
@@ -46,6 +50,13 @@ def notes(model: ModelReport, display: Display) -> Block:
     return [line for note in model.notes for line in sentence(f"note: {note}", display, "yellow")]
 
 
+def recognised(model: ModelReport, display: Display) -> Block:
+    """Not wrapped, since one of the sentences holds a command to copy."""
+    paint = painter(display)
+    sentences = model.recognised.notes if model.recognised else ()
+    return [paint(printable(text), "dim" if i else "green") for i, text in enumerate(sentences)]
+
+
 def facts(model: ModelReport) -> list[str]:
     """What the model is and how it ran, in a few words each."""
     run = model.run
@@ -59,7 +70,7 @@ def facts(model: ModelReport) -> list[str]:
     return [fact for fact in found if isinstance(fact, str) and fact]
 
 
-def _title(model: ModelReport, display: Display) -> Block:
+def title(model: ModelReport, display: Display) -> Block:
     paint = painter(display)
     target, about = printable(model.target), " · ".join(facts(model))
     if len(wrap(f"{target}  {about}", display.width)) > 1:

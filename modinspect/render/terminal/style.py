@@ -24,7 +24,7 @@ _MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u2
 
 
 def painter(display: Display) -> Paint:
-    """`paint(text, style)`, for text that has been through `escape.printable`."""
+    """`paint(text, style)`, for text that has been through `text.printable`."""
     if display.color:
         return lambda text, style: text and f"\x1b[{_CODES[style]}m{text}\x1b[0m"
     return lambda text, style: text
@@ -39,6 +39,16 @@ def cells(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def cut(text: str, width: int) -> str:
+    """Text without paint, ending in `…` if it was wider."""
+    if cells(text) <= width:
+        return text
+    text = text[:width]
+    while text and cells(text) >= width:
+        text = text[:-1]
+    return text + "…"
 
 
 def wrap(text: str, width: int) -> list[str]:

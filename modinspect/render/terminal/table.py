@@ -9,7 +9,7 @@ from msgspec import Struct
 from modinspect.render import Display
 from modinspect.render.terminal.style import Style, cells, painter, wrap
 
-_GAP = 2
+GAP = 2
 _LEAST_INDENT = 4
 
 
@@ -18,7 +18,7 @@ class Column(Struct, frozen=True):
     right: bool = False
     style: Style | None = None
     wraps: bool = False  # its cells may be broken at spaces, and so hold no paint
-    optional: bool = False  # may give way to a footnote, if all its cells are the same
+    optional: bool = False  # gives way where room is short: to a footnote, or to a long name
 
 
 def table(
@@ -59,7 +59,7 @@ def table(
             column, text = columns[i], rest[i - 1]
             room = " " * (width - cells(text))
             text = paint(text, column.style) if column.style and styled else text
-            line += " " * _GAP + (room + text if column.right else text + room)
+            line += " " * GAP + (room + text if column.right else text + room)
         return line.rstrip()
 
     drawn = {rest: lay_out(rest) for rest in rests} | {
@@ -74,7 +74,7 @@ def table(
 
 
 def _span(widths: Sequence[int]) -> int:
-    return sum(widths) + _GAP * (len(widths) - 1)
+    return sum(widths) + GAP * (len(widths) - 1)
 
 
 class _Narrow:
@@ -100,8 +100,8 @@ class _Narrow:
                 least = max(min(usual, display.width // 3), sizes[i][0])
                 widths[i] = max(least, widths[i] - max(0, _span(widths) - display.width))
         excess = max(0, _span(widths) - display.width)
-        widths[0] = max(_LEAST_INDENT - _GAP, widths[0] - excess)
-        self.starts = [0, *accumulate(width + _GAP for width in widths)]
+        widths[0] = max(_LEAST_INDENT - GAP, widths[0] - excess)
+        self.starts = [0, *accumulate(width + GAP for width in widths)]
 
     def lines(self, guides: Sequence[str]) -> list[str]:
         rows = enumerate(zip_longest(self.rows, guides[: len(self.rows)]))
@@ -120,7 +120,7 @@ class _Narrow:
             for down, part in enumerate(parts):
                 size = cells(part) if len(parts) > 1 else sizes[i]
                 start = self.starts[i] + (width - size if self.right[i] else 0)
-                if not down and ends[top] and ends[top] + _GAP > start:
+                if not down and ends[top] and ends[top] + GAP > start:
                     top += 1
                 if top + down == len(lines):
                     lines.append(self.paint(guide[: start - 1], "dim"))

@@ -1,5 +1,6 @@
 """The tables of tensors and of share groups."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 
@@ -9,14 +10,29 @@ from modinspect.render import Display, numbers
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.tensor_rows import Listed, listed, remarks
-from modinspect.render.terminal.page import Block, hidden
-from modinspect.render.terminal.style import Paint, painter
-from modinspect.render.terminal.table import Column, table
+from modinspect.render.terminal.page import Block, hidden, sentence
+from modinspect.render.terminal.style import Paint, cells, painter
+from modinspect.render.terminal.table import GAP, Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
 from modinspect.text import printable, shape_text, size_text
 
 _YES_NO = {True: "yes", False: "no", None: ""}
+_COLUMNS = (
+    Column("shape"),
+    Column("dtype", style="cyan"),
+    Column("count", right=True),
+    Column("bytes", right=True),
+    Column("trainable"),
+    Column("grad"),
+    Column("placement", wraps=True, optional=True),
+)
+# The columns that give way to a footnote, and the words for their cells.
+_BY_EXCEPTION: dict[int, dict[str, str]] = {
+    1: {},
+    4: {"yes": "trainable", "no": "frozen"},
+    5: {"yes": "has a gradient"},
+}
 
 
 def tensor_table(model: ModelReport, display: Display) -> Block:
@@ -24,34 +40,73 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
     shown, total = listed(model, display)
     if not total:
         return ["No tensors."]
-    paint = painter(display)
-
+    entries = list(_folded(shown, display))
     # A large model has many tensors but few kinds of them.
-    described: dict[Hashable, tuple[str, ...]] = {}
+    kinds: dict[Hashable, int] = {}
+    described: list[tuple[str, ...]] = []
+    kind_of: dict[int, int] = {}
+    paint = painter(display)
+    for _, entry in entries:
+        if isinstance(entry, int):
+            tensor = shown[entry].tensor
+            kind_of[entry] = kinds.setdefault(astuple(tensor)[1:], len(kinds))
+            if len(kinds) > len(described):
+                described.append(_describe(tensor, paint))
+    title = Column("Unique tensors" if display.dedupe else "Tensors")
+    spare = display.width - sum(
+        GAP + max(map(cells, (column.title, *texts)))
+        for column, texts in zip(_COLUMNS, zip(*described, strict=True), strict=False)
+        if any(texts)
+    )
+    longest = max((2 * i + len(shown[e].name) for i, e in entries if isinstance(e, int)), default=0)
+    marks, footnote = [""] * len(described), ""
+    if tight := longest > spare:
+        counts = Counter(kind_of.values())
+        described, marks, footnote = _by_exception(described, counts)
+    short = display.names == "short" or (tight and not display.names)
+
     rows: list[tuple[str, ...]] = []
-    for level, entry in _folded(shown, display):
-        indent = "  " * level
+    blocks = [""]  # at each level, the start of the name that the heading above has shown
+    for level, entry in entries:
+        known = blocks[level]
+        lead = "  " * level + (paint(printable(known), "dim") if known and not short else "")
         if isinstance(entry, Fold):
-            first, last = printable(entry.first), printable(entry.last)
-            rows.append((indent + first + paint(run_label(first, last, entry.times), "magenta"),))
+            blocks[level + 1 :] = [entry.first + "."]
+            first, last = (printable(name[len(known) :]) for name in (entry.first, entry.last))
+            rows.append((lead + first + paint(run_label(first, last, entry.times), "magenta"),))
             continue
-        item = shown[entry]
-        if (kind := astuple(item.tensor)[1:]) not in described:
-            described[kind] = _describe(item.tensor, paint)
-        rows.append((indent + printable(item.name), *described[kind]))
+        item, kind = shown[entry], kind_of[entry]
+        own = item.name[len(known) :]
+        name = lead + printable(own) if own else "  " * level + printable(item.name)
+        rows.append((name + marks[kind], *described[kind]))
         if about := remarks(item):
-            rows.append((paint(f"{indent}  {printable(', '.join(about))}", "dim"),))
-    columns = [
-        Column("Unique tensors" if display.dedupe else "Tensors"),
-        Column("shape"),
-        Column("dtype", style="cyan", optional=True),
-        Column("count", right=True),
-        Column("bytes", right=True),
-        Column("trainable", optional=True),
-        Column("grad", optional=True),
-        Column("placement", wraps=True, optional=True),
-    ]
-    return table(columns, rows, display) + hidden(len(shown), total, "tensor", display, depth=False)
+            rows.append((paint(f"{'  ' * level}  {printable(', '.join(about))}", "dim"),))
+    lines = table([title, *_COLUMNS], rows, display)
+    lines += sentence(footnote, display, "dim") if footnote else []
+    return lines + hidden(len(shown), total, "tensor", display, depth=False)
+
+
+def _by_exception(
+    described: list[tuple[str, ...]], counts: Counter[int]
+) -> tuple[list[tuple[str, ...]], list[str], str]:
+    """For a narrow table: a footnote says what is usual, and a mark after a name what is not."""
+    usual = {}
+    for at in _BY_EXCEPTION:
+        found: Counter[str] = Counter()
+        for kind, count in counts.items():
+            found[described[kind][at]] += count
+        del found[""]
+        usual[at] = max(found, key=found.__getitem__, default="")
+
+    def words(row: Sequence[str] | dict[int, str], columns: Iterable[int]) -> str:
+        return ", ".join(_BY_EXCEPTION[at].get(row[at], row[at]) for at in columns if row[at])
+
+    unusual = [words(row, (at for at in usual if row[at] != usual[at])) for row in described]
+    return (
+        [tuple("" if at in usual else cell for at, cell in enumerate(row)) for row in described],
+        [mark and f" ({mark})" for mark in unusual],
+        f"{'Unless marked' if any(unusual) else 'All rows'}: {words(usual, usual)}.",
+    )
 
 
 def stats_table(model: ModelReport, display: Display) -> Block:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from modinspect.names import join
+from modinspect.names import join, parent
 from modinspect.render import Display
 from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.call_text import call_tree
@@ -12,16 +12,20 @@ from modinspect.render.terminal.cost_text import cost_tree, step_cost
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
 from modinspect.render.terminal.subtree_text import subtree_table
 from modinspect.render.terminal.tensor_text import name_list, shared_table, tensor_table
-from modinspect.render.terminal.totals_text import rank_table, totals_table
+from modinspect.render.terminal.totals_text import rank_table, section_table, totals_table
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import some
+from modinspect.text import plural, size_text, some
 
 
 def render(report: Report, display: Display) -> str:
-    return page(report, replace(display, dedupe=True), _blocks)
+    return page(report, display, blocks)
 
 
-def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
+def blocks(model: ModelReport, display: Display) -> Iterator[Block]:
+    display = replace(display, dedupe=True)
+    if model.error and not model.calls and not display.all:
+        yield from _did_not_run(model, display)
+        return
     if model.run and model.run.guess:
         # Not wrapped: it is there to be copied.
         yield sentence(f"Guessed inputs: {model.run.guess}", replace(display, width=1 << 30))
@@ -42,14 +46,21 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
     yield rank_table(model, display)
 
 
+def _did_not_run(model: ModelReport, display: Display) -> Iterator[Block]:
+    """Short, so that the error stays in sight."""
+    yield section_table(model, display)
+    yield notes(model, display)
+    if model.totals:
+        held = f"{plural(len(model.tensors), 'tensor')}, {size_text(model.totals.bytes)}"
+        text = f"Nothing ran. It holds {plural(model.totals.unique, 'parameter')} ({held}),"
+        yield sentence(f"{text} which `modinspect params` lists.", display)
+
+
 def _never_ran(model: ModelReport, display: Display) -> Block:
     root = root_class(model)
     names = list(filter(matcher(display.filter, root), model.uncalled))
     owners = {
-        name.rpartition(".")[0]
-        for row in model.tensors
-        if row.has_grad
-        for name in (row.name, *row.aliases)
+        parent(name) for row in model.tensors if row.has_grad for name in (row.name, *row.aliases)
     }
     listed = name_list("Never ran", names, display, lambda fqn: join(root, fqn))
     if used := [fqn for fqn in names if fqn in owners]:

@@ -1,0 +1,102 @@
+"""The trees and tables of real transformers in a terminal of 80 columns."""
+
+import re
+
+import pytest
+import transformers
+
+import modinspect
+from modinspect.render import Display, render
+from tests.views.reports import (
+    call,
+    cells,
+    entry,
+    names,
+    params_text,
+    section,
+    stored,
+    trace_text,
+    traced,
+)
+
+
+@pytest.fixture(scope="module", params=["bert", "llama"])
+def report(request, tmp_path_factory):
+    config = {
+        "bert": transformers.BertConfig(architectures=["BertForMaskedLM"]),
+        "llama": transformers.LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16"),
+    }[request.param]
+    config.num_hidden_layers = 3
+    config.save_pretrained(folder := tmp_path_factory.mktemp("m"))
+    return modinspect.trace(folder, fake=True)
+
+
+def text(report, **display):
+    return render(report, "text", Display(**{"width": 80} | display))
+
+
+def tree(report, title, **display):
+    return [
+        line for line in section(text(report, **display), title) if "without a dtype" not in line
+    ]
+
+
+def test_a_call_is_one_line_and_the_columns_are_straight(report):
+    shown = [c for c in report.calls if not re.search(r"\.[12](\.|$)", c.fqn)]
+    lines = tree(report, "Forward")
+    assert len(lines) == len(shown)
+    assert max(map(len, lines + tree(report, "Backward"))) <= 80
+    assert len({re.search(r"  (\d|…)\S* ", line).start() for line in lines}) == 1
+    assert len({line.index("  Linear") for line in lines if "  Linear" in line}) == 1
+    for each, line in zip(shown, lines, strict=True):
+        assert each.fqn.rpartition(".")[2] in line
+        assert "→ " + "×".join(map(str, each.outputs[0].shape)) in line
+
+
+def test_a_tensor_is_one_line(report):
+    lines = section(text(report), "Unique tensors")
+    assert max(map(len, lines)) <= 80
+    assert all(line.endswith("B") for line in lines if re.search(r"weight|bias", line))
+
+
+def test_colour_moves_nothing(report):
+    assert re.sub("\x1b\\[\\d+m", "", text(report, color=True)) == text(report)
+
+
+def test_names_are_full_where_they_fit_or_as_asked(report):
+    root, deepest = report.calls[0].type, max((c.fqn for c in report.calls), key=len)
+    whole = f"{root}.{deepest}"
+    assert whole not in text(report)
+    assert whole in text(report, width=200)
+    assert whole in text(report, names="full")
+    assert f"{root}." not in "".join(tree(report, "Forward", width=200, names="short"))
+
+
+def test_a_dtype_that_goes_unsaid_is_named_below(report):
+    halves = any(value.dtype == "bfloat16" for value in report.calls[0].outputs)
+    assert ("A shape without a dtype is bfloat16." in text(report)) == halves
+    assert "without a dtype" not in text(report, width=300)
+
+
+def test_a_module_of_another_owner_keeps_its_whole_name():
+    model = traced(call("decoder", call("decoder.fc"), call("shared.embed")))
+    assert names(trace_text(model, names="short"), "Forward") == [
+        *("Mod", "decoder", "fc", "Mod.shared.embed")
+    ]
+
+
+def test_a_narrow_table_marks_what_is_unusual():
+    long = "a_name_that_is_long_enough_to_crowd_the_row"
+    entries = [entry(f"{long}.{part}", trainable=True) for part in "ab"]
+    entries.append(entry("ids", dtype="int32", trainable=False))
+    assert [row[0] for row in cells(params_text(stored(entries), width=70), "Tensors")][2:] == [
+        "ids (int32, frozen)",
+        "Unless marked: float32, trainable.",
+    ]
+
+
+def test_weights_that_cannot_run_get_a_short_answer():
+    model = stored([entry(f"layer{i}.weight") for i in range(100)], error="only weights")
+    lines = trace_text(model).splitlines()
+    assert len(lines) == 3
+    assert "1,600 parameters (100 tensors, 6.40 kB)" in lines[-1]
