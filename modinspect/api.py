@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from modinspect.jobs.discovery import with_table
+from modinspect.jobs.discovery import in_components, with_table
 from modinspect.jobs.trace import trace_model
 from modinspect.report.model import LintReport, ParamsReport, TraceReport
-from modinspect.settings.options import Options, Typed
+from modinspect.settings.options import Options, Typed, checked_options
 from modinspect.subject import Subject
 
 if TYPE_CHECKING:
     from modinspect.jobs.lint import Linter
+    from modinspect.jobs.run import Watch
     from modinspect.runtime.model.inputs import Inputs
 
 
@@ -26,24 +27,26 @@ def trace(
     `args` is a tuple of arguments or one tensor; with no inputs they are guessed. If the model
     raises, the report holds the calls so far and the `error`.
     """
-    report = trace_model(_subject(target, options), _inputs(args, kwargs))
-    return TraceReport(models=(report,))
+    subjects, inputs = in_components([_subject(target, options)]), _inputs(args, kwargs)
+    return TraceReport(models=tuple(trace_model(subject, inputs) for subject in subjects))
 
 
 def params(target: Any, *, load: bool = False, stats: bool = False, **options: Any) -> ParamsReport:
     """Every tensor of a model or a target. A file is read without torch, and nothing in it runs."""
     from modinspect.jobs.params import list_model
 
-    report = list_model(_subject(target, options), load=load, stats=stats)
-    return ParamsReport(models=(report,))
+    subjects = in_components([_subject(target, options)])
+    return ParamsReport(models=tuple(list_model(s, load=load, stats=stats) for s in subjects))
 
 
 def lint(
     target: Any = None, /, args: Any = (), kwargs: Mapping[str, Any] | None = None, **options: Any
 ) -> LintReport:
-    """Check a model or a target against the rules. Inputs are as for `trace`."""
-    linter = _linter(options)
-    return linter.lint(_configured(target, options, linter), _inputs(args, kwargs))
+    """Check a model or a target against the rules. Inputs are as for `trace`.
+
+    With `optimizer=`, a live model's optimizer is checked too.
+    """
+    return _linted(target, args, kwargs, options)[1]
 
 
 def assert_clean(
@@ -51,10 +54,18 @@ def assert_clean(
 ) -> None:
     """Raise AssertionError on findings at or above `fail_on`, or if the model cannot be checked."""
     __tracebackhide__ = True
+    linter, report = _linted(target, args, kwargs, options)
+    if linter.exit_code(report):
+        errors = (model.error for model in report.models)
+        raise AssertionError("\n".join(filter(None, (str(report), *errors))))
+
+
+def watch(*, steps: int = 4, **options: Any) -> Watch:
+    """Watch the first steps of the training loop in a `with` block. Then read its `report`."""
+    from modinspect.jobs.run import Watch
+
     linter = _linter(options)
-    report = linter.lint(_configured(target, options, linter), _inputs(args, kwargs))
-    if linter.failing(report) or report.error:
-        raise AssertionError("\n".join(filter(None, (str(report), report.error))))
+    return Watch(steps, linter, checked_options(_typed(options)))
 
 
 def graph(
@@ -76,8 +87,12 @@ def _subject(target: Any, options: dict[str, Any]) -> Subject:
     return Subject(_target(target, options), _typed(options))
 
 
-def _configured(target: Any, options: dict[str, Any], linter: Linter) -> Subject:
-    return with_table(_target(target, options), _typed(options), linter.config)
+def _linted(
+    target: Any, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any]
+) -> tuple[Linter, LintReport]:
+    linter, optimizer = _linter(options), options.pop("optimizer", None)
+    subjects = in_components([with_table(_target(target, options), _typed(options), linter.config)])
+    return linter, linter.lint(subjects, _inputs(args, kwargs), optimizer)
 
 
 def _target(target: Any, options: dict[str, Any]) -> Any:

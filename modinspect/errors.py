@@ -2,6 +2,8 @@
 
 import re
 
+CLEAN, FINDINGS, FAILED = 0, 1, 2  # the exit codes
+
 
 class InspectError(Exception):
     """The job could not be done. The message names the cause and the next step."""

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 from modinspect.text import printable
 
+muted = False  # in a process that shares the terminal with others
+
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. Without a total, the bar pulses."""
-    if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+    if muted or not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
         yield lambda amount: None
         return
 

@@ -1,6 +1,7 @@
 """Phrases for notes and errors, and text from a model made unable to steer a terminal."""
 
 from collections.abc import Sequence
+from itertools import pairwise, starmap
 
 
 def some(names: Sequence[str], shown: int = 5) -> str:
@@ -38,7 +39,13 @@ def printable(text: str) -> str:
     """One line, with control and invisible characters spelled out, as in `\\x1b`."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(starmap(_visible, pairwise(f" {text}")))
+
+
+def _visible(before: str, character: str) -> str:
+    # Persian, Indic scripts and emoji need their joiners. After an ASCII letter, one only hides.
+    joins = character in "\u200c\u200d" and not before.isascii() and before.isprintable()
+    return character if joins or character.isprintable() else ascii(character)[1:-1]
 
 
 def printable_lines(text: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from modinspect.gc_control import collect_seldom
+from modinspect.jobs import isolation
 
 COMMANDS = ("trace", "params", "lint", "snapshot", "diff", "graph", "rule")
 
@@ -37,11 +38,17 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        app.command(name)(getattr(import_module(f"{__name__}.{name}"), name))
+        # All that follows the script of `run` is the script's.
+        settings = {"allow_interspersed_args": name != "run"}
+        app.command(name, context_settings=settings)(
+            getattr(import_module(f"{__name__}.{name}"), name)
+        )
     return app
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Without `arguments`, this is the whole process, which may then start others."""
+    isolation.wanted = arguments is None
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -1,6 +1,7 @@
 """The body of `action.yml`: lint once, then write annotations, the job summary and SARIF."""
 
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -11,13 +12,33 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from modinspect.cli.command import FAILED
+from modinspect.errors import InspectError
 from modinspect.jobs.writing import write_atomically
 from modinspect.render import Display, render
 from modinspect.report.model import LintReport
+from modinspect.text import printable
 
 
 def main() -> int:
-    arguments = shlex.split(os.environ["MODINSPECT_ARGS"])
+    try:
+        return _lint_and_write()
+    except (InspectError, OSError, ValueError) as error:
+        # Python's own exit code for a crash is 1, which would mean "findings".
+        print(f"::error title=modinspect::{printable(str(error))}")
+        return FAILED
+
+
+def split_arguments(text: str) -> list[str]:
+    """Quotes group words. A backslash is part of a Windows path, unless it guards one of those."""
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if os.name == "nt" or not re.search(r"""\\[ "']""", text):
+        words.escape = ""
+    return list(words)
+
+
+def _lint_and_write() -> int:
+    arguments = split_arguments(os.environ["MODINSPECT_ARGS"])
     if os.environ["MODINSPECT_STATIC"] == "true":
         arguments.insert(0, "--static")
     with TemporaryDirectory() as folder:
@@ -31,6 +52,7 @@ def main() -> int:
     with open(os.environ["GITHUB_STEP_SUMMARY"], "a", encoding="utf-8") as summary:
         summary.write(render(report, "markdown", Display()))
     if sarif := os.environ["MODINSPECT_SARIF_FILE"]:
+        Path(sarif).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(sarif), render(report, "sarif", Display()))
     return code
 

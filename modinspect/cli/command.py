@@ -9,14 +9,20 @@ from typing import Any
 import typer
 
 from modinspect.cli.flags import FLAGS, format_flag
-from modinspect.cli.output import Output, complain, model_output_to_stderr, show_tracebacks
-from modinspect.errors import InspectError, describe
+from modinspect.cli.output import (
+    Output,
+    complain,
+    destination,
+    model_output_to_stderr,
+    show_tracebacks,
+)
+from modinspect.errors import CLEAN, FAILED, FINDINGS, InspectError, describe
 from modinspect.jobs.ranks import launch
 from modinspect.render import RENDERERS, Display
 from modinspect.settings.assignments import parse_assignments
 from modinspect.settings.options import Options, Typed, checked_options, choose
 
-CLEAN, FINDINGS, FAILED = 0, 1, 2
+__all__ = ["CLEAN", "FAILED", "FINDINGS", "command"]
 
 log = logging.getLogger("modinspect")
 
@@ -40,7 +46,7 @@ def command(
                     output = Output(
                         stdout=stdout,
                         format=choose("--format", given.get("format", "text"), formats or ["text"]),
-                        path=given["path"],
+                        path=destination(given["path"]),
                         display=_display(given),
                     )
                     typed = _typed(given)

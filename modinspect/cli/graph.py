@@ -1,5 +1,6 @@
 """`modinspect graph`."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -41,7 +42,7 @@ def graph(
             f"--format python takes one model, and there are {len(subjects)}. Name one."
         )
     source = output.format == "python"
-    models = report_each(subjects, lambda subject: graph_model(subject, code, source=source))
+    models = report_each(subjects, partial(graph_model, transform=code, source=source))
     output.show(GraphReport(models=models))
     if any(model.error for model in models):
         return FAILED

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from modinspect.cli.command import CLEAN, FAILED, FINDINGS, command
+from modinspect.cli.command import command
 from modinspect.cli.flags import LOADING, PRECISION, RANKS, RUNNING
 from modinspect.cli.output import Output
 from modinspect.settings.options import Typed
@@ -21,6 +21,12 @@ def lint(
     static: Annotated[
         bool, Option("--static", help="Only read files: run nothing, and never import torch.")
     ] = False,
+    strict: Annotated[
+        bool | None, Option("--strict", help="Exit 2 if a rule that could apply was skipped.")
+    ] = None,
+    jobs: Annotated[
+        int, Option("--jobs", "-j", metavar="N", min=1, help="Check N targets at once.")
+    ] = 1,
     select: Annotated[
         list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
     ] = None,
@@ -40,12 +46,16 @@ def lint(
     from modinspect.jobs.lint import Linter
 
     linter = Linter(
-        static=static, select=select or (), ignore=ignore or (), fail_on=fail_on, baseline=baseline
+        static=static,
+        strict=strict,
+        select=select or (),
+        ignore=ignore or (),
+        fail_on=fail_on,
+        baseline=baseline,
     )
     subjects = configured_subjects(targets or [], typed, linter.config)
-    output.refuse_to_overwrite(subjects)
-    report = linter.lint_all(subjects)
+    baselines = (linter.config_for(subject).baseline for subject in subjects)
+    output.refuse_to_overwrite(subjects, [linter.config.file, *baselines])
+    report = linter.lint_all(subjects, jobs)
     output.show(report)
-    if any(model.error for model in report.models):
-        return FAILED
-    return FINDINGS if linter.failing(report) else CLEAN
+    return linter.exit_code(report)

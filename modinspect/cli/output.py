@@ -1,10 +1,11 @@
 """Results go to standard output or a file; everything else goes to standard error."""
 
+import io
 import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,10 +27,15 @@ class Output(Struct, frozen=True, kw_only=True):
     path: Path | None
     display: Display
 
-    def refuse_to_overwrite(self, subjects: Iterable[Subject]) -> None:
-        """Call before the work: `-o` must name nothing that the command reads as a model."""
+    def refuse_to_overwrite(
+        self, subjects: Iterable[Subject], others: Iterable[Path | None] = ()
+    ) -> None:
+        """Call before the work: `-o` must name nothing that the command reads."""
         if self.path is None or not self.path.is_file():
             return
+        for other in set(others):
+            if other is not None and other.exists() and self.path.samefile(other):
+                raise InspectError(f"-o {self.path} would overwrite {other}. Choose another file.")
         for target, options in ((subject.name, subject.options) for subject in subjects):
             for spec in filter(None, (target, options.model, options.input_file, *options.imports)):
                 for source in {Path(spec), Path(spec.rpartition(":")[0] or spec)}:
@@ -53,21 +59,31 @@ class Output(Struct, frozen=True, kw_only=True):
     def write(self, text: str) -> None:
         if launch.is_silent():
             return
-        if self.path is not None and str(self.path) != "-":
+        if self.path is not None:
             write_atomically(self.path, text)
             return
         try:
             self.stdout.write(text)
             self.stdout.flush()
-        except BrokenPipeError:
-            # The reader has seen enough. Leave nothing for Python to flush, and fail on, at exit.
+        except OSError as error:
+            # Leave nothing for Python to flush, and fail on, at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.stdout.fileno())
+            if not isinstance(error, BrokenPipeError):  # then the reader has just seen enough
+                raise InspectError(f"Cannot write to standard output: {error.strerror}.") from error
 
     def _width(self, terminal: bool) -> int:
         if (columns := os.environ.get("COLUMNS", "")).isdigit() and int(columns):
             return int(columns)
-        measured = terminal and os.get_terminal_size(self.stdout.fileno()).columns
-        return measured or self.display.width
+        # Windows measures only descriptors 0 to 2, and calls NUL a terminal.
+        for descriptor in (self.stdout.fileno(), 2) if terminal else ():
+            with suppress(OSError, ValueError):
+                return os.get_terminal_size(descriptor).columns or self.display.width
+        return self.display.width
+
+
+def destination(typed: Path | None) -> Path | None:
+    """None for standard output, under any of its names: we have pointed descriptor 1 elsewhere."""
+    return None if str(typed) in ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1") else typed
 
 
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".distcp", ".py", ".index.json")
@@ -87,14 +103,20 @@ def _model_files(source: Path) -> list[Path]:
 
 
 def complain(message: str, label: str = "error") -> None:
-    if not launch.is_silent():
-        print(f"{label}: " + "\n".join(printable_lines(message)), file=sys.stderr)
+    if not launch.is_silent() and sys.stderr is not None:
+        with suppress(OSError, ValueError):  # the exit code still tells
+            print(f"{label}: " + "\n".join(printable_lines(message)), file=sys.stderr)
+
+
+class _ClosedOutput(io.StringIO):
+    def write(self, text: str) -> int:
+        raise InspectError("Cannot write to standard output: it is closed.")
 
 
 @contextmanager
 def model_output_to_stderr() -> Iterator[TextIO]:
     """Yield the real standard output, while all that a model prints goes to standard error."""
-    stdout: TextIO = sys.stdout
+    stdout: TextIO = sys.stdout or _ClosedOutput()
     with redirect_stdout(sys.stderr):
         if sys.__stdout__ is None or stdout is not sys.__stdout__:
             yield stdout

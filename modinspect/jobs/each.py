@@ -1,31 +1,47 @@
 """One report for each subject, so that a bad one does not hide the others."""
 
-import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
-from modinspect.errors import InspectError, describe
+from modinspect.errors import InspectError
+from modinspect.jobs.isolation import Task, attempt, run_apart
+from modinspect.jobs.ranks import launch
 from modinspect.report.model import ModelReport
 from modinspect.subject import Subject
 
-log = logging.getLogger("modinspect")
+Result = TypeVar("Result")
 
 
 def report_each(
-    subjects: Iterable[Subject], report: Callable[[Subject], ModelReport]
+    subjects: Sequence[Subject], report: Callable[[Subject], ModelReport], *, apart: bool = True
 ) -> tuple[ModelReport, ...]:
-    return tuple(_report_or_error(subject, report) for subject in subjects)
+    results = results_of(subjects, report, apart=apart)
+    return tuple(map(as_report, subjects, results))
 
 
-def _report_or_error(subject: Subject, report: Callable[[Subject], ModelReport]) -> ModelReport:
-    try:
-        made = report(subject.with_options())  # a copy, so that what it reads is freed with it
-    except Exception as error:
-        log.debug("", exc_info=True)
-        hint = "" if isinstance(error, InspectError) else "\nAdd --verbose for the traceback."
-        made = ModelReport(target=subject.name, error=describe(error) + hint)
-    return replace(made, target=_as_text(made.target), error=made.error and _as_text(made.error))
+def results_of(
+    subjects: Sequence[Subject], work: Callable[[Subject], Result], *, apart: bool, jobs: int = 1
+) -> list[Result | InspectError]:
+    """`apart` says that the work may run a model, which then gets a process of its own."""
+    tasks = [Task(partial(_on_a_copy, work, each), each.options.timeout) for each in subjects]
+    if apart and not launch.is_joined():
+        return run_apart(tasks, jobs)
+    return [attempt(task.work) for task in tasks]
+
+
+def as_report(subject: Subject, result: ModelReport | InspectError) -> ModelReport:
+    if isinstance(result, InspectError):
+        result = ModelReport(target=subject.name, error=str(result))
+    error = result.error and _as_text(result.error)
+    return replace(result, target=_as_text(result.target), error=error)
+
+
+def _on_a_copy(work: Callable[[Subject], Result], subject: Subject) -> Result:
+    """What a subject has read is then freed as soon as its work is done."""
+    return work(subject.with_options())
 
 
 def _as_text(naming_files: str) -> str:

@@ -6,21 +6,26 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from modinspect.errors import InspectError
-from modinspect.jobs.each import report_each
+from modinspect.jobs import verdict
+from modinspect.jobs.each import as_report, results_of
 from modinspect.jobs.gathering import STATIC, gather
 from modinspect.jobs.ranks import launch
-from modinspect.report.findings import Finding, Severity, Skipped
-from modinspect.report.model import LintReport, ModelReport
+from modinspect.report.findings import LEVELS
+from modinspect.report.model import LintReport, ModelReport, Report
+from modinspect.report.observations import Question
 from modinspect.rules import RULES, find_rule
-from modinspect.rules.judging import Verdict, at_or_above
+from modinspect.rules.facts import Facts
+from modinspect.rules.judging import Coverage, Judgement, Skip
 from modinspect.rules.rank_divergence import settled
+from modinspect.rules.rule import Rule
 from modinspect.rules.suppressions import STALE, Suppressions
 from modinspect.settings.config import Config, load_config
+from modinspect.settings.options import choose
 from modinspect.settings.quantities import parse_bytes, parse_count
 from modinspect.subject import Subject
 
@@ -29,12 +34,20 @@ if TYPE_CHECKING:
 
 Names = str | Iterable[str]
 
+_RULE_OF = {
+    "baseline": "baseline-drift",
+    "ties": "broken-tie",
+    "max_params": "over-budget",
+    "max_bytes": "over-budget",
+    "causal": "future-leak",
+}
+
 
 class Linter:
     """The config, with what the command line or a Python caller puts in its place."""
 
     KEYWORDS = (
-        *("static", "select", "ignore", "fail_on", "baseline"),
+        *("static", "strict", "select", "ignore", "fail_on", "baseline"),
         *("ignore_names", "ties", "max_params", "max_bytes"),
     )
 
@@ -42,6 +55,7 @@ class Linter:
         self,
         *,
         static: bool = False,
+        strict: bool | None = None,
         select: Names = (),
         ignore: Names = (),
         fail_on: str | None = None,
@@ -53,23 +67,8 @@ class Linter:
     ) -> None:
         self._static = static
         self.config = config = load_config()
-        self._fail_on = (fail_on or config.fail_on).strip().lower()
-        if self._fail_on not in get_args(Severity):
-            raise InspectError(f"--fail-on takes one of error, warning, note, but got {fail_on!r}.")
-
-        self._named = _rule_names(select, "--select")
-        selected = self._named or _rule_names(config.select, f"{config.file}: select") or RULES
-        ignored = _rule_names(ignore, "--ignore")
-        ignored |= _rule_names(config.ignore, f"{config.file}: ignore") - self._named
-        self._rules = [r for name, r in RULES.items() if name in selected and name not in ignored]
-        if not self._rules:
-            raise InspectError("Every selected rule is also ignored, so there is nothing to check.")
-        self._reports_stale = STALE not in ignored
-
-        globs = config.ignore_names if ignore_names is None else ignore_names
-        self._suppressions = Suppressions(
-            {find_rule(name, "ignore-names").name: _listed(each) for name, each in globs.items()}
-        )
+        self._strict = config.strict if strict is None else strict
+        self._fail_on = choose("--fail-on", fail_on or config.fail_on, LEVELS)
         given = {
             "baseline": baseline and Path(baseline),
             "ties": ties and tuple(map(tuple, ties)),
@@ -77,56 +76,154 @@ class Linter:
             "max_bytes": max_bytes and parse_bytes("--max-bytes", max_bytes),
         }
         self._given = {name: value for name, value in given.items() if value is not None}
-        self._checked: set[str] = set()
-        self._in_doubt: set[str] = set()
 
-    def lint_all(self, subjects: Sequence[Subject]) -> LintReport:
-        *models, last = report_each(subjects, self._lint)
+        self._named = _rule_names(select, "--select")
+        self._chosen = (
+            set() if self._named else _rule_names(config.select, f"{config.file}: select")
+        )
+        selected = (self._named or self._chosen or set(RULES)) | _rules_for(self._given)
+        ignored = _rule_names(ignore, "--ignore")
+        ignored |= _rule_names(config.ignore, f"{config.file}: ignore") - self._named
+        self._names = [name for name in RULES if name in selected - ignored]
+        if not self._names:
+            raise InspectError("Every selected rule is also ignored, so there is nothing to check.")
+        self._reports_stale = STALE not in ignored
+
+        globs = config.ignore_names if ignore_names is None else ignore_names
+        self._suppressions = Suppressions(
+            {find_rule(name, "ignore-names").name: _listed(each) for name, each in globs.items()}
+        )
+        self._coverages: list[Coverage] = []
+        self._in_doubt: set[str] = set()  # rules that a fuller run might have checked
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [RULES[name] for name in self._names]
+
+    @property
+    def questions(self) -> set[Question]:
+        return {
+            question for rule in self.rules for question in (rule.needs, rule.wants) if question
+        }
+
+    def lint_all(self, subjects: Sequence[Subject], jobs: int = 1) -> LintReport:
+        timed = any(subject.options.timeout for subject in subjects)
+        apart = not self._static or jobs > 1 or timed
+        results = results_of(subjects, self._lint_and_tally, apart=apart, jobs=jobs)
+        models = [as_report(s, self._tallied(r)) for s, r in zip(subjects, results, strict=True)]
         # A suppression may be for a model that was not looked at this time.
-        paths = {os.path.abspath(subject.name) for subject in subjects}
-        everything = all(os.path.abspath(model.target) in paths for model in self.config.models)
-        if everything and self._reports_stale and not any(m.error for m in (*models, last)):
-            file = self.config.file.as_posix() if self.config.file else None
-            stale = self._suppressions.stale(self._checked - self._in_doubt, file)
-            last = replace(last, findings=(*last.findings, *stale))
-        return LintReport(models=(*models, last))
+        seen = {os.path.abspath(subject.name) for subject in subjects}
+        if seen.issuperset(self.config.tables) and self._reports_stale:
+            models = self._with_stale(models)
+        return LintReport(models=self.concluded(models))
 
-    def lint(self, subject: Subject, inputs: Inputs | None = None) -> LintReport:
-        """One target or live model. An error inside the model is part of the report."""
-        return LintReport(models=(self._lint(subject, inputs),))
+    def lint(
+        self, subjects: Sequence[Subject], inputs: Inputs | None = None, optimizer: Any = None
+    ) -> LintReport:
+        """For a Python caller, in this process. An error inside a model is part of the report."""
+        return LintReport(
+            models=self.concluded([self._lint(each, inputs, optimizer) for each in subjects])
+        )
 
-    def failing(self, report: LintReport) -> list[Finding]:
-        return at_or_above(self._fail_on, (f for model in report.models for f in model.findings))
+    def judge(
+        self, facts: Facts, rules: Sequence[Rule] | None = None, subject: Subject | None = None
+    ) -> ModelReport:
+        """One model's report, with its findings, its skips, and an error if it failed."""
+        judgement = Judgement(facts, self.rules if rules is None else rules)
+        report = replace(facts.report, findings=judgement.findings(self._suppressions))
+        return self._decided(report, judgement.coverage, subject)
 
-    def _lint(self, subject: Subject, inputs: Inputs | None = None) -> ModelReport:
-        report = launch.across_ranks(self._lint_here)(subject, inputs)
-        return settled(report, [rule.name for rule in self._rules], self._suppressions)
+    def concluded(self, models: Sequence[ModelReport]) -> tuple[ModelReport, ...]:
+        """Each rule that the config selects must have run on some target."""
+        checked = {name for coverage in self._coverages for name in coverage.checked}
+        if self._static or any(model.error for model in models) or not models:
+            return tuple(models)
+        reasons = {s.rule: s.reason for c in self._coverages for s in c.skips}
+        never = (name for name in self._names if name in self._chosen - checked and name in reasons)
+        error = verdict.explained((name, reasons[name]) for name in never)
+        error = error and f"{error}\n{self.config.file} asks for that in `select`."
+        return (*models[:-1], replace(models[-1], error=error))
 
-    def _lint_here(self, subject: Subject, inputs: Inputs | None) -> ModelReport:
-        asked = {q for rule in self._rules for q in (rule.needs, rule.wants) if q}
-        config = self._config_for(subject)
-        facts = gather(subject, inputs, config, asked, static=self._static)
-        if facts is None:
-            idle = dict.fromkeys((rule.name for rule in self._rules), STATIC)
-            skipped = tuple(Skipped(*each) for each in idle.items())
-            report = ModelReport(target=subject.name, skipped=skipped)
-        else:
-            verdict = Verdict(facts, self._rules, self._named)
-            findings, idle = verdict.findings(self._suppressions), verdict.idle
-            report = replace(facts.report, findings=findings, skipped=tuple(verdict.skipped))
-        self._checked.update(rule.name for rule in self._rules if rule.name not in idle)
-        if self._static or subject.options.fake:
-            self._in_doubt.update(idle)
-        refused = [
-            f"{name} cannot run: {why}." for name, why in idle.items() if name in self._named
-        ]
-        return replace(report, error=report.error or "\n".join(refused) or None)
+    def exit_code(self, report: Report) -> int:
+        return verdict.exit_code(report.models, self._fail_on)
 
-    def _config_for(self, subject: Subject) -> Config:
-        if not subject.is_live:
-            return replace(self.config, **subject.settings | self._given)
+    def config_for(self, subject: Subject) -> Config:
         # The project's baseline is of one target, which a live model need not be.
-        return replace(replace(self.config, baseline=None), **self._given)
+        own = {"baseline": None} if subject.is_live else subject.settings
+        return replace(self.config, **own | self._given)
+
+    def _lint(
+        self, subject: Subject, inputs: Inputs | None = None, optimizer: Any = None
+    ) -> ModelReport:
+        if self.config.causal and "causal" not in subject.typed:
+            subject = subject.with_options(causal=True)
+        report = launch.across_ranks(self._lint_here)(subject, inputs, optimizer)
+        return settled(report, self._names, self._suppressions)
+
+    def _lint_here(self, subject: Subject, inputs: Inputs | None, optimizer: Any) -> ModelReport:
+        facts = gather(
+            subject, inputs, self.config_for(subject), self.questions, static=self._static
+        )
+        if facts is not None and optimizer is not None:
+            from modinspect.jobs.run import with_optimizer
+
+            facts = with_optimizer(facts, subject.target if subject.is_live else None, optimizer)
+        if facts is not None:
+            return self.judge(facts, subject=subject)
+        skips = tuple(Skip(rule=name, reason=STATIC) for name in self._names)
+        return self._decided(ModelReport(target=subject.name), Coverage(skips=skips), subject)
+
+    def _decided(
+        self, report: ModelReport, coverage: Coverage, subject: Subject | None
+    ) -> ModelReport:
+        self._coverages.append(coverage)
+        by_name = self._named | _rules_for(self._given)
+        if subject is not None and not self._static:
+            by_name |= _rules_for(asdict(self.config_for(subject)) | subject.typed)
+        if self._static or (subject is not None and subject.options.fake):
+            self._in_doubt.update(set(self._names) - coverage.checked)
+        # Under --static, code that the config names is skipped whole, as the manual promises.
+        any_rule = bool(self._chosen) and not (self._static and report.totals is None)
+        demands = verdict.Demands(
+            by_name=frozenset(by_name), any_rule=any_rule, strict=self._strict
+        )
+        return verdict.decided(report, coverage, demands)
+
+    def _lint_and_tally(self, subject: Subject) -> _Tally:
+        """It may run in another process, so what this linter learns goes back with the report."""
+        known = len(self._coverages)
+        report = self._lint(subject)
+        fresh = self._coverages[known:]
+        del self._coverages[known:]
+        return _Tally(report, fresh, self._in_doubt, self._suppressions.used)
+
+    def _tallied(self, result: _Tally | InspectError) -> ModelReport | InspectError:
+        if isinstance(result, InspectError):
+            return result
+        self._coverages += result.coverages
+        self._in_doubt |= result.in_doubt
+        self._suppressions.used |= result.used
+        return result.report
+
+    def _with_stale(self, models: list[ModelReport]) -> list[ModelReport]:
+        if any(model.error for model in models):
+            return models
+        checked = {name for coverage in self._coverages for name in coverage.checked}
+        file = self.config.file.as_posix() if self.config.file else None
+        stale = self._suppressions.stale(checked - self._in_doubt, file)
+        return [*models[:-1], replace(models[-1], findings=(*models[-1].findings, *stale))]
+
+
+class _Tally(NamedTuple):
+    report: ModelReport
+    coverages: list[Coverage]
+    in_doubt: set[str]
+    used: set[tuple[str, str]]
+
+
+def _rules_for(settings: Mapping[str, object]) -> set[str]:
+    """The rules that these settings ask for."""
+    return {rule for name, rule in _RULE_OF.items() if settings.get(name) not in (None, (), False)}
 
 
 def _listed(names: Names) -> list[str]:

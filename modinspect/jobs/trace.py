@@ -21,7 +21,6 @@ def trace_model(
 ) -> ModelReport:
     """An error inside the model is part of the report."""
     subject.parsed  # noqa: B018 (a typing mistake is reported before the wait for torch)
-    from modinspect.runtime.inputs.resolve import resolve_inputs
     from modinspect.runtime.loading import WeightsOnly, load, misfit
     from modinspect.runtime.tracing import trace_loaded
 
@@ -31,5 +30,4 @@ def trace_model(
         return replace(summarize(subject.name, error.inventory, subtrees=True), error=str(error))
     if problem := misfit(loaded):
         return ModelReport(target=subject.name, format=loaded.format, error=problem)
-    inputs = resolve_inputs(loaded, subject.options, given)
-    return trace_loaded(subject.name, loaded, inputs, subject.options, subtrees=subtrees)
+    return trace_loaded(subject.name, loaded, given, subject.options, subtrees=subtrees)

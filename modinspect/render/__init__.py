@@ -39,6 +39,7 @@ RENDERERS = {
         "dot": "graph_dot",
     },
 }
+RENDERERS["run"] = RENDERERS["lint"] | {"text": "terminal.run_text"}
 
 
 class Display(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,8 @@ class CallStats(Struct, frozen=True, kw_only=True):
 
     output: Stats | None
     gradient: Stats | None
+    output_elements: int = 0
+    gradient_elements: int = 0
 
 
 class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):

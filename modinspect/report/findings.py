@@ -1,14 +1,15 @@
 """What lint found, and what it could not check."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 Severity = Literal["error", "warning", "note"]
+LEVELS: tuple[Severity, ...] = get_args(Severity)  # the gravest first
 
 
 class Finding(Struct, frozen=True, kw_only=True):
-    """`message` is the cause. `file` and `line` are the owning class's, where there is source."""
+    """`message` is the cause. `file` and `line` say where to mend it, if there is source."""
 
     rule: str
     severity: Severity

@@ -4,13 +4,16 @@ import msgspec
 
 from modinspect.report.changes import DiffReport
 from modinspect.report.graph_report import GraphModel
+from modinspect.report.loop import OptimizerInfo
 from modinspect.report.printable import Printable
 
 
 class Report(Printable, frozen=True, kw_only=True):
-    """What trace, params, lint and graph print."""
+    """What trace, params, lint, run and graph print."""
 
     models: tuple[GraphModel, ...]
+    steps: int | None = None  # these two from `run` only
+    optimizers: tuple[OptimizerInfo, ...] = ()
 
 
 def schema_text() -> str:

@@ -13,7 +13,7 @@ STALE = "stale-suppression"
 class Suppressions:
     def __init__(self, globs: Mapping[str, Sequence[str]]) -> None:
         self._globs = globs
-        self._used: set[tuple[str, str]] = set()
+        self.used: set[tuple[str, str]] = set()
 
     def remaining(self, rule: str, fault: Fault, root: str = "") -> tuple[str, ...] | None:
         """The subjects that are not excused, or None if the whole fault is."""
@@ -28,7 +28,7 @@ class Suppressions:
     def stale(self, checked: Collection[str], file: str | None) -> Iterator[Finding]:
         """Only a rule that was `checked` can show that its globs match nothing."""
         for rule, globs in self._globs.items():
-            unused = tuple(glob for glob in globs if (rule, glob) not in self._used)
+            unused = tuple(glob for glob in globs if (rule, glob) not in self.used)
             if unused and rule in checked:
                 yield Finding(
                     rule=STALE,
@@ -48,5 +48,5 @@ class Suppressions:
             for glob in self._globs[rule]
             if glob in shown or any(step == glob or fnmatchcase(step, glob) for step in steps)
         }
-        self._used |= matching
+        self.used |= matching
         return bool(matching)

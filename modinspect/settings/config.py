@@ -1,9 +1,9 @@
 """`[tool.modinspect]` in the nearest `pyproject.toml` that has it."""
 
-import glob
 import os
+import re
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -12,10 +12,15 @@ import msgspec
 from msgspec import Struct
 
 from modinspect.errors import InspectError
+from modinspect.names import grouped
+from modinspect.paths import matching, shown
 from modinspect.report.findings import Severity
 from modinspect.settings.assignments import parse_assignments
-from modinspect.settings.options import Mode, Typed
+from modinspect.settings.options import Mode, Typed, overriding
 from modinspect.settings.quantities import parse_bytes, parse_count
+from modinspect.settings.targets import names_hub
+
+_OUR_NAME = re.compile(r"(tools?[._-])?mod(ule|el)?[-_ ]?ins?pect(or)?([._-]\w+)?", re.IGNORECASE)
 
 
 class ConfiguredModel(Struct, frozen=True):
@@ -40,15 +45,18 @@ class Config(Struct, frozen=True, kw_only=True):
     max_bytes: int | None = None
     baseline: Path | None = None
     fail_on: Severity = "error"
+    strict: bool = False
+    causal: bool = False
+    tables: dict[str, list[ConfiguredModel]] = {}  # `models`, by the absolute path of the target
 
     def tables_of(self, target: str) -> list[ConfiguredModel]:
-        return [m for m in self.models if os.path.abspath(m.target) == os.path.abspath(target)]
+        return self.tables.get(os.path.abspath(target), [])
 
 
 def load_config() -> Config:
     here = Path.cwd()
     for folder in (here, *here.parents):
-        file = Path(os.path.relpath(folder / "pyproject.toml"))
+        file = Path(shown(folder / "pyproject.toml"))
         try:
             if (table := _our_table(file)) is not None:
                 return Config(root=file.parent, file=file, **_read_settings(table, file.parent))
@@ -61,12 +69,21 @@ def load_config() -> Config:
 
 def _our_table(file: Path) -> object:
     text = file.read_text(encoding="utf-8-sig") if file.is_file() else ""
-    if "modinspect" not in text:
+    if not _OUR_NAME.search(text):
         return None
     document = tomllib.loads(text)
-    if "modinspect" in document or "modinspect" in document.get("tools", ()):
-        raise InspectError("modinspect's table is spelled [tool.modinspect].")
+    for path in _near_misses(document):
+        raise InspectError(f"modinspect's table is spelled [tool.modinspect], not [{path}].")
     return document.get("tool", {}).get("modinspect")
+
+
+def _near_misses(document: dict[str, Any]) -> Iterator[str]:
+    """Tables that are meant for us, and that we would pass over."""
+    yield from filter(_OUR_NAME.fullmatch, document)
+    for outer, table in document.items():
+        if outer.lower() in ("tool", "tools") and isinstance(table, dict):
+            paths = (f"{outer}.{name}" for name in table if _OUR_NAME.fullmatch(name))
+            yield from (path for path in paths if path != "tool.modinspect")
 
 
 # Each reader takes a key, its value and the config's folder.
@@ -137,14 +154,14 @@ def _path(key: str, value: object, root: Path) -> str:
     if not (text := _convert(key, value, str).strip()):
         raise InspectError(f"{key} is empty.")
     path = root / os.path.expanduser(text.replace("\\", "/"))
-    return Path(os.path.relpath(path)).as_posix()
+    return shown(path)
 
 
 def _code(key: str, value: object, root: Path) -> str:
     """A file, folder or module, with or without `:name`, as the current folder reaches it."""
     path, text = _path(key, value, root), str(value).strip()
     source, colon, name = text.partition(":")
-    if text.startswith("hf:") and not Path(path).exists():
+    if (names_hub(text) or text.startswith(("timm:", "torchvision:"))) and not Path(path).exists():
         return text
     is_module = (colon or key == "import") and not source.endswith(".py")
     if not is_module or not all(map(str.isidentifier, source.split("."))) or Path(path).exists():
@@ -160,7 +177,7 @@ def _imports(key: str, value: object, root: Path) -> tuple[str, ...]:
 
 
 def _models(key: str, value: object, root: Path) -> tuple[ConfiguredModel, ...]:
-    models = []
+    entries: list[tuple[ConfiguredModel, bool]] = []  # with whether it only matched a glob
     for entry in _listed(value):
         table = entry if isinstance(entry, dict) else {"target": entry}
         fields = _read_table(table, {"target": _code} | _OPTIONS | _PER_MODEL, root)
@@ -172,9 +189,21 @@ def _models(key: str, value: object, root: Path) -> tuple[ConfiguredModel, ...]:
         if "no_backward" in fields:
             fields["backward"] = not fields.pop("no_backward")
         settings = {name: fields.pop(name) for name in Config.__struct_fields__ if name in fields}
-        matches = [] if Path(target).exists() else sorted(glob.glob(target, recursive=True))
-        models += [ConfiguredModel(t, fields, settings) for t in matches or [target]]
-    return tuple(models)
+        entries += [(ConfiguredModel(t, fields, settings), t != target) for t in matching(target)]
+    return tuple(m for same in grouped(entries, lambda e: e[0].target) for m in _merged(same))
+
+
+def _merged(entries: list[tuple[ConfiguredModel, bool]]) -> list[ConfiguredModel]:
+    """For one target. Each table that names it is a model, over what its globs and mentions say."""
+    own = [m for m, by_glob in entries if not by_glob and (m.typed or m.settings)]
+    typed, settings = dict[str, Any](), dict[str, Any]()
+    for model, _ in entries:
+        if model not in own:
+            typed, settings = overriding(typed, model.typed), settings | model.settings
+    return [
+        ConfiguredModel(model.target, overriding(typed, model.typed), settings | model.settings)
+        for model in own or [ConfiguredModel(entries[0][0].target, {}, {})]
+    ]
 
 
 _OPTIONS: dict[str, _Reader] = {
@@ -210,13 +239,17 @@ _SETTINGS: dict[str, _Reader] = _PER_MODEL | {
     "ignore": _rules,
     "ignore-names": _ignore_names,
     "fail-on": _choice(Severity),
+    "strict": _plain(bool),
+    "causal": _plain(bool),
 }
 
 
 def _read_settings(table: object, root: Path) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InspectError("[tool.modinspect] is one table, in single brackets.")
-    return _read_table(table, _SETTINGS, root)
+    fields = _read_table(table, _SETTINGS, root)
+    by_target = grouped(fields.get("models", ()), lambda model: model.target)
+    return fields | {"tables": {os.path.abspath(same[0].target): same for same in by_target}}
 
 
 def _read_table(table: dict[str, Any], readers: dict[str, _Reader], root: Path) -> dict[str, Any]:

@@ -46,6 +46,7 @@ API = {
     "graph": CALLS,
     "assert_clean": CALLS,
     "params": ["target", "load", "stats", "options"],
+    "watch": ["steps", "options"],
     "watch_graph": ["gm"],
     "ModuleTracker": [],
     "unique_state_dict": ["module", "keep_vars"],

@@ -1,8 +1,11 @@
 """Putting a model back as it was: attributes, modes, hooks, values and gradients."""
 
+import weakref
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, jit, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
@@ -23,8 +26,9 @@ class Guard:
         self._contents = Contents()
         self._scripted: list[tuple[Any, dict[str, Any]]] = []
         self._modes: list[tuple[Any, bool]] = []
-        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
-        self._unhooked: list[Tensor] = []
+        self._gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
+        self._unhooked: list[weakref.ref[Tensor]] = []
+        self._hooks: list[ExitStack] = []
         for module in tree.wrappers:
             self._note_module(module)
         for module in self.modules:
@@ -46,23 +50,32 @@ class Guard:
 
     def clear_gradient(self, tensor: Tensor) -> None:
         """Also for leaves that the model does not register, as the backward pass finds them."""
-        if id(tensor) in self._gradients or not tensor.is_leaf:
+        known = self._gradients.get(id(tensor))
+        if (known and known[0]() is tensor) or not tensor.is_leaf:
             return
-        gradient = tensor.grad
-        self._gradients[id(tensor)] = tensor, gradient
+        # Weakly: a reentrant checkpoint makes leaves of activations.
+        reference, gradient = weakref.ref(tensor), tensor.grad
+        self._gradients[id(tensor)] = reference, gradient
         if gradient is not None:
             tensor.grad = None
         if (hooks := private.gradient_hooks(tensor)) is None:
-            self._unhooked.append(tensor)
+            self._unhooked.append(reference)
         else:
             self._contents.keep(hooks)
         if hooks := private.after_accumulate_hooks(tensor):
             # An optimizer may step from such a hook.
             self._contents.keep(hooks)
             hooks.clear()
+        if optimizers := private.optimizers_in_backward(tensor):
+            self._contents.keep(optimizers)
+            optimizers.clear()
+            if tensor.requires_grad:
+                self._hooks.append(_keeping_gradient(tensor))
 
     def restore(self) -> list[str]:
         """Return the names of tensors that the run changed and that had been too large to copy."""
+        for hooks_of_ours in self._hooks:
+            hooks_of_ours.close()
         self._contents.restore()
         for module, attributes in self._scripted:
             set_script_attributes(module, attributes)
@@ -72,10 +85,12 @@ class Guard:
         for tensor, trainable in self._trainable:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 tensor.requires_grad = trainable
-        for tensor, gradient in self._gradients.values():
-            tensor.grad = gradient
-        for hooks in filter(None, map(private.gradient_hooks, self._unhooked)):
-            hooks.clear()
+        for reference, gradient in self._gradients.values():
+            if (leaf := reference()) is not None:
+                leaf.grad = gradient
+        for reference in self._unhooked:
+            if (leaf := reference()) is not None and (hooks := private.gradient_hooks(leaf)):
+                hooks.clear()
         return changed
 
     def _note_module(self, module: Any) -> None:
@@ -98,3 +113,18 @@ class Guard:
             saved = attributes_of(module)
             self._scripted.append((module, saved))
             contents.tensors += [value for value in saved.values() if type(value) is Tensor]
+
+
+def _keeping_gradient(parameter: Tensor) -> ExitStack:
+    """The hook that steps an optimizer in backward also clears the gradient. Put it back."""
+    node = get_gradient_edge(parameter).node
+    arrived: list[Tensor | None] = []
+
+    def put_back(*_: object) -> None:
+        parameter.grad = arrived.pop() if arrived else None
+
+    hooks = ExitStack()
+    keep = parameter.register_post_accumulate_grad_hook(lambda _: arrived.append(parameter.grad))
+    hooks.enter_context(keep)
+    hooks.enter_context(node.register_hook(put_back))
+    return hooks

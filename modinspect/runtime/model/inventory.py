@@ -54,14 +54,22 @@ def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> 
     if not plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return _unusual_entry(name, kind, tensor, gradients)
     trainable, on_cpu = tensor.requires_grad, tensor.is_cpu
-    memory = "cpu" if on_cpu else tensor.device
+    if on_cpu or tensor.is_cuda:
+        # By address, since two storages can lie over the same memory.
+        view = View(
+            "cpu" if on_cpu else tensor.device,
+            tensor.data_ptr(),
+            tensor.stride(),
+            tensor.element_size(),
+        )
+    else:
+        view = _view_in_storage(tensor)  # on MPS, for one, data_ptr() is a handle and no address
     return Entry(
         name=name,
         kind=kind,
         shape=tuple(tensor.shape),
         dtype=dtype_name(tensor.dtype),
-        # By address, since two storages can lie over the same memory.
-        view=View(memory, tensor.data_ptr(), tensor.stride(), tensor.element_size()),
+        view=view,
         identity=id(tensor),
         trainable=trainable,
         has_grad=_has_grad(tensor) if gradients else None,
@@ -93,10 +101,7 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
     if is_dtensor(tensor):
         return sharded_entry(entry, tensor, _chunks)
 
-    size = tensor.element_size()
-    view = View(
-        private.storage_id(tensor), int(tensor.storage_offset()) * size, tensor.stride(), size
-    )
+    view = _view_in_storage(tensor)
     if isinstance(tensor, private.FakeTensor):
         return replace(entry, view=view)
     if tensor.is_meta:
@@ -109,6 +114,13 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
         return replace(entry, layout=type(tensor).__name__)  # a wrapper, with no data of its own
     inner = entry_of(name, kind, tensor.as_subclass(Tensor))
     return replace(entry, view=inner.view, read=inner.read, layout=type(tensor).__name__)
+
+
+def _view_in_storage(tensor: Tensor) -> View:
+    size = tensor.element_size()
+    return View(
+        private.storage_id(tensor), int(tensor.storage_offset()) * size, tensor.stride(), size
+    )
 
 
 def _has_grad(tensor: Tensor) -> bool:

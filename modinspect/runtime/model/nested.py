@@ -23,23 +23,31 @@ _DEEPEST = 8
 def named_tensors(value: Any, name: str | None = None) -> list[tuple[str | None, Tensor]]:
     """The tensors that a call shows, each with its key or field.
 
-    An unknown object gives only the tensors that it holds directly: a key-value cache would
+    An unknown object gives none of the tensors in its lists and dicts: a key-value cache would
     otherwise list every earlier layer in every call.
     """
     found: list[tuple[str | None, Tensor]] = []
-
-    def visit(item: Any, path: str | None, depth: int) -> None:
-        if isinstance(item, Tensor):
-            found.append((path, item))
-        elif depth < _DEEPEST and not isinstance(item, _OPAQUE):
-            known = _is_container(item)
-            for key, inner in _members(item):
-                if known or isinstance(inner, Tensor):
-                    named = path if key is None else f"{path}.{key}" if path else key
-                    visit(inner, named, depth + 1)
-
-    visit(value, name, 0)
+    _collect(value, name, 0, found, set())
     return found
+
+
+def _collect(
+    item: Any,
+    path: str | None,
+    depth: int,
+    found: list[tuple[str | None, Tensor]],
+    entered: set[int],
+) -> None:
+    """Not a closure: one that calls itself is a cycle, which would keep the tensors alive."""
+    if isinstance(item, Tensor):
+        found.append((path, item))
+    elif depth < _DEEPEST and not isinstance(item, _OPAQUE) and id(item) not in entered:
+        if not (known := _is_container(item)):
+            entered.add(id(item))  # objects often point back at each other
+        for key, inner in _members(item):
+            if known or isinstance(inner, Tensor) or _is_plain_object(inner):
+                named = path if key is None else f"{path}.{key}" if path else key
+                _collect(inner, named, depth + 1, found, entered)
 
 
 def all_tensors(value: Any) -> list[Tensor]:
@@ -94,7 +102,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
                 object.__setattr__(clone, str(field), visit(inner))
         return clone
 
-    return visit(value)
+    try:
+        return visit(value)
+    finally:
+        changed.clear()  # `visit` is a cycle, which would keep the copies alive
 
 
 def value_of(tensor: Tensor, name: str | None = None) -> Value:
@@ -120,6 +131,10 @@ def is_inexact(tensor: Tensor) -> bool:
 @cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _is_plain_object(item: Any) -> bool:
+    return not (isinstance(item, _OPAQUE) or _is_container(item))
 
 
 def _is_container(item: Any) -> bool:

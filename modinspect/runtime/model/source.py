@@ -11,12 +11,14 @@ from pathlib import Path
 from traceback import StackSummary
 from types import FunctionType
 
+from modinspect.paths import shown, start_folder
+
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 def class_source(cls: type) -> tuple[str | None, int | None]:
     """The file, relative to the current folder or to its installed package, and the line."""
-    return _locate(cls, os.getcwd()) if cls.__module__ != "builtins" else (None, None)
+    return _locate(cls, start_folder()) if cls.__module__ != "builtins" else (None, None)
 
 
 def is_installed(cls: type) -> bool:
@@ -32,12 +34,13 @@ def user_line(stack: StackSummary) -> str | None:
     not_theirs = ("<", str(Path(__file__).parents[2]), _STANDARD_LIBRARY)
     for frame in reversed(stack):
         if "-packages" not in frame.filename and not frame.filename.startswith(not_theirs):
-            return f"{os.path.relpath(frame.filename)}:{frame.lineno}"
+            return f"{shown(frame.filename)}:{frame.lineno}"
     return None
 
 
 @cache
 def _locate(cls: type, folder: str) -> tuple[str | None, int | None]:
+    """`folder` only keeps the answers for different start folders apart."""
     file = getattr(sys.modules.get(cls.__module__), "__file__", None)
     if file is None or cls.__module__.startswith(("torch.jit", "modinspect.")):
         return None, None
@@ -52,7 +55,7 @@ def _locate(cls: type, folder: str) -> tuple[str | None, int | None]:
     if is_installed(cls):
         depth = cls.__module__.count(".") + 1 + (Path(file).stem == "__init__")
         return "/".join(Path(file).parts[-depth:]), line
-    return Path(os.path.relpath(file, folder)).as_posix(), line
+    return shown(file), line
 
 
 def _find_names(cls: type) -> dict[str, frozenset[str]]:

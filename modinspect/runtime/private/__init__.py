@@ -4,7 +4,8 @@ Those that only one feature needs are in the files beside this one, imported wit
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -37,6 +38,8 @@ graph_task_id: Callable[[], int] = need("torch._C:_current_graph_task_id")
 # Only from inside a backward pass that runs with multithreading off.
 planned_nodes: Callable[[], list[Any]] = need("torch._C:_current_graph_task_execution_order")
 AccumulateGrad: Any = need("torch._C:_functions.AccumulateGrad")
+# What a checkpoint raises, and catches, once it has recomputed enough.
+RECOMPUTATION_DONE = "_StopRecomputationError"
 
 
 def in_backward() -> bool:
@@ -53,6 +56,11 @@ def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
 
 def after_accumulate_hooks(tensor: Tensor) -> dict[Any, Any] | None:
     return tensor._post_accumulate_grad_hooks
+
+
+def optimizers_in_backward(tensor: Tensor) -> list[Any] | None:
+    """Those that torch's `_apply_optimizer_in_backward` steps from a hook on the tensor's node."""
+    return vars(tensor).get("_in_backward_optimizers")
 
 
 # Tensors
@@ -140,6 +148,13 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def never_compile(function: Callable[..., Any]) -> None:
+    """Neither it nor what it calls. Unlike `torch.compiler.disable`, this imports no compiler."""
+    frames = need("torch._C:_dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 # TorchScript
 
 TracedModule: Any = need("torch.jit._trace:TopLevelTracedModule")
@@ -189,8 +204,18 @@ KEY_ABOVE_MODES = "PythonTLSSnapshot"
 FakeTensor: Any = need("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode: Any = need("torch._subclasses.fake_tensor:FakeTensorMode")
 outside_dispatch_modes: Any = need("torch.utils._python_dispatch:_disable_current_modes")
+_without_function_modes: Any = need("torch._C:DisableTorchFunction")
+_without_autocast: Any = need("torch._C:_DisableAutocast")
+is_inside_transform: Any = need("torch._C:_functorch.is_functorch_wrapped_tensor")  # as in vmap
 GROUPED_MATMUL: Any = need("torch:ops.aten._grouped_mm.default")
 DATA_DEPENDENT_ERRORS = ("DataDependentOutputException", "DynamicOutputShapeException")
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own arithmetic on a model's tensors: no mode, and no autocast, comes between."""
+    with outside_dispatch_modes(), _without_function_modes(), _without_autocast():
+        yield
 
 
 def distributions_validate() -> bool:

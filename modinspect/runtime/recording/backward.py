@@ -55,11 +55,13 @@ class _Start(torch.autograd.Function):
         return None, *ctx.begin()
 
 
-def _run_backward(roots: list[Tensor], begin: Callable[[], list[Tensor]]) -> None:
+def _run_backward(
+    roots: list[Tensor], begin: Callable[[], list[Tensor]], keep_graph: bool = True
+) -> None:
     start = _Start.apply(begin, *roots)  # type: ignore[no-untyped-call]
     with torch.autograd.set_multithreading_enabled(False):
         # The model may hold part of the graph, which must outlive this pass.
-        start.backward(retain_graph=True)
+        start.backward(retain_graph=keep_graph)
 
 
 class BackwardPass:
@@ -79,7 +81,7 @@ class BackwardPass:
         self._nested: defaultdict[Any, list[Frame | None]] = defaultdict(list)
         self._recomputing: list[int] = []
 
-    def run(self, roots: list[Tensor], cotangents: list[Tensor]) -> None:
+    def run(self, roots: list[Tensor], cotangents: list[Tensor], keep_graph: bool = True) -> None:
         def begin() -> list[Tensor]:
             self._task = private.graph_task_id()
             for node in private.planned_nodes()[1:]:  # the first is _Start's own
@@ -91,7 +93,7 @@ class BackwardPass:
 
         self._recorder.listeners.append(self)
         try:
-            _run_backward(roots, begin)
+            _run_backward(roots, begin, keep_graph)
         finally:
             self._recorder.listeners.remove(self)
 

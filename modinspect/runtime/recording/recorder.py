@@ -133,7 +133,7 @@ class Recorder:
         frame = stack[-1]
         if raised is None:
             frame.outputs = _values(output)
-        elif self._keeps_failures:
+        elif self._keeps_failures and type(raised).__name__ != private.RECOMPUTATION_DONE:
             self.failures.append((raised, frame))
         for listener in self.listeners:
             try:

@@ -11,7 +11,26 @@ from modinspect.runtime.recording.recorder import Frame, Recorder
 
 
 class ModuleTracker:
-    """Tells which modules are running, from inside any forward or backward pass in its block."""
+    """Tells which modules are running, from inside any forward or backward pass in its block.
+
+    ::
+
+        with ModuleTracker() as tracker:
+            model.fc.register_forward_hook(lambda *_: print(tracker.parents, tracker.is_bw))
+            model(x).sum().backward()
+        print([call.fqn for call in tracker.calls])
+
+    It changes no result, and holds no tensor and no module. It sees calls through torch's global
+    hooks, so it cannot see these:
+
+    - calls inside code that `torch.compile` has compiled, which compiles just as it does outside
+      the block. To see them, add `torch.compiler.set_stance("force_eager")`;
+    - calls inside TorchScript, an exported graph or a C++ module. `modinspect.trace` sees those;
+    - a direct `module.forward(x)`, and the children of a `TransformerEncoderLayer` that takes its
+      fused path, in eval mode without gradients.
+
+    The list of calls grows for as long as the block lasts, so enter it anew for each step.
+    """
 
     def __init__(self) -> None:
         self._names = Names()

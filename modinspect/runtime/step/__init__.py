@@ -158,7 +158,13 @@ class Step:
         finally:
             self.recorder.raise_fault()
 
-    def backward(self, output: Any, start: tuple[list[Tensor], list[Tensor]] | None = None) -> None:
+    def backward(
+        self,
+        output: Any,
+        start: tuple[list[Tensor], list[Tensor]] | None = None,
+        *,
+        keep_graph: bool = True,
+    ) -> None:
         """`start` has the tensors to begin at and their cotangents, if not the usual ones."""
         if self.error is not None or not self.options.backward:
             return
@@ -170,7 +176,7 @@ class Step:
         try:
             # Among ranks, a second pass to find a failure would issue lone collectives.
             with backward.watching_nodes(roots) if self.traffic is not None else nullcontext():
-                backward.run(roots, cotangents)
+                backward.run(roots, cotangents, keep_graph)
         except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
             frame = self._innermost_ended_by(error)

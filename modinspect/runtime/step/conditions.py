@@ -1,6 +1,5 @@
 """What a step sets up around a model: its mode, its precision, and code paths that can be seen."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -65,8 +64,6 @@ def unfused(*, uncompiled: bool) -> Iterator[None]:
         attention.set_fastpath_enabled(False)
         if uncompiled or private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", ".*when there are global hooks")
         yield
 
 

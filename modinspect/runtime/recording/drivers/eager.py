@@ -1,11 +1,13 @@
 """Python modules, seen through torch's global hooks, which also catch unregistered ones."""
 
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, cast
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -29,6 +31,8 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
         return names.find(module, caller) if caller or new_roots else None
 
     def entered(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if is_dynamo_compiling():
+            return
         name = known.get(id(module))
         if name is None or name.module() is not module:
             name = name_stranger(module)
@@ -41,12 +45,15 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
         if private.has_forward_hooks(module):
             # Global hooks run first, but the module's own are part of its call.
             def exited_last(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-                if recorder.open_frame() is frame:
+                if not is_dynamo_compiling() and recorder.open_frame() is frame:
                     close(frame, output)
 
+            private.never_compile(exited_last)
             late_hooks[frame] = module.register_forward_hook(exited_last, always_call=True)
 
     def exited(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if is_dynamo_compiling():
+            return
         frame = recorder.open_frame()
         if frame is not None and frame.source != id(module):
             frame = cut_short(module, frame)
@@ -76,8 +83,24 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
         for handle in late_hooks.values():
             handle.remove()
 
+    # Inside a compiled region the hooks vanish, and around one they run as they are written.
+    private.never_compile(entered)
+    private.never_compile(exited)
     with ExitStack() as hooks:
+        hooks.enter_context(_without_warning(".*when there are global hooks"))
         hooks.callback(remove_late_hooks)
         hooks.enter_context(register_module_forward_pre_hook(entered))
         hooks.enter_context(register_module_forward_hook(exited, always_call=True))
         yield
+
+
+@contextmanager
+def _without_warning(message: str) -> Iterator[None]:
+    """Unlike `catch_warnings`, this keeps the filters that the code inside adds."""
+    warnings.filterwarnings("ignore", message)
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            cast(list[Any], warnings.filters).remove(ours)

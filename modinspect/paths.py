@@ -1,0 +1,38 @@
+"""Paths as reports show them, and patterns as people type them."""
+
+import glob
+import os
+from pathlib import Path
+
+_start_folder: str | None = None
+
+
+def pin_start_folder() -> None:
+    """From now on, paths lead from this folder even if a model changes directory."""
+    global _start_folder
+    _start_folder = os.getcwd()
+
+
+def start_folder() -> str:
+    return _start_folder or os.getcwd()
+
+
+def shown(path: str | os.PathLike[str]) -> str:
+    """Relative, with forward slashes. On Windows, a path on another drive stays whole."""
+    try:
+        return Path(os.path.relpath(path, start_folder())).as_posix()
+    except ValueError:
+        return Path(path).as_posix()
+
+
+def matching(pattern: str) -> list[str]:
+    """The files that a pattern matches, or else the text itself.
+
+    The part of it that exists is taken as it is, so a folder may be called `run[1]`.
+    """
+    path = Path(pattern).expanduser()
+    if not glob.has_magic(pattern) or os.path.lexists(path):
+        return [pattern]
+    folder = next((folder for folder in path.parents if os.path.isdir(folder)), Path())
+    found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)
+    return sorted((folder / name).as_posix() for name in found) or [pattern]
