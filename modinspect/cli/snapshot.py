@@ -25,7 +25,7 @@ def snapshot(
         bool, Option("--static", help="Only read the file, and so leave out the call order.")
     ] = False,
 ) -> int:
-    """Write a baseline to commit: tensors, ties, what is trainable, and call order."""
+    """Write a baseline to commit: tensors, ties, modules, and what each call computes."""
     from modinspect.compare import snapshot_text
     from modinspect.jobs.discovery import configured_subjects
     from modinspect.jobs.snapshot import take_snapshot
@@ -38,6 +38,8 @@ def snapshot(
     jobs = [(subject, to) for subject, to in zip(subjects, outputs, strict=False) if to]
     if len(outputs) < len(subjects) or not jobs:
         names = some([subject.name for subject in subjects])
+        if len({subject.name for subject in subjects}) < len(subjects) and target:
+            raise InspectError(f"{target} has several tables in the config. Pick one with --init.")
         raise InspectError(f"A snapshot is of one model. Name one of {names}.")
     for _, to in jobs:
         to.refuse_to_overwrite(subjects)

@@ -1,14 +1,17 @@
 """What differs between two snapshots. What one side cannot tell is not a difference."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from math import prod
 
+from modinspect.compare.architecture import module_changes, unseen_architecture
 from modinspect.compare.call_order import count_changes, order_changes
 from modinspect.compare.renames import Renames
 from modinspect.compare.snapshot import Snapshot, Tensor
 from modinspect.names import all_ancestors, ancestors, pattern
 from modinspect.report.changes import Change
+from modinspect.text import shape_text
 
 # Whether two names of one side hold different values, which proves that they are not tied.
 Differ = Callable[[str, str], bool]
@@ -19,8 +22,8 @@ _ALWAYS_SAVED_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 class Pairing:
     """The name that each tensor of `before` has in `after`, and the other way round."""
 
-    def __init__(self, before: Snapshot, after: Snapshot) -> None:
-        self.renames = Renames(before.shapes, after.shapes)
+    def __init__(self, before: Snapshot, after: Snapshot, known: Mapping[str, str] = {}) -> None:
+        self.renames = Renames(before.shapes, after.shapes, known)
         moved = self.renames.new_name
         self.forward = {
             name: moved.get(name, name)
@@ -31,9 +34,12 @@ class Pairing:
 
 
 def compare(
-    before: Snapshot, after: Snapshot, differ: tuple[Differ | None, Differ | None] = (None, None)
+    before: Snapshot,
+    after: Snapshot,
+    differ: tuple[Differ | None, Differ | None] = (None, None),
+    pairing: Pairing | None = None,
 ) -> tuple[Change, ...]:
-    pairing = Pairing(before, after)
+    pairing = pairing or Pairing(before, after)
     removed = _missing(before, after, pairing.forward)
     added = _missing(after, before, pairing.backward)
     untied = _split_ties(before, after, pairing.forward, differ[1])
@@ -42,7 +48,7 @@ def compare(
         _whole_subtrees(removed, pairing.forward),
         _whole_subtrees(added, pairing.backward),
     )
-    return (
+    changes = (
         *pairing.renames.changes(),
         *_presence_changes("removed", removed, went, before),
         *_presence_changes("added", added, came, after),
@@ -58,13 +64,17 @@ def compare(
         *(Change(kind="tied", names=names, message="were separate, now tied") for names in tied),
         *_call_changes(before, after, pairing.renames, went | came),
     )
+    follow = partial(pairing.renames.follow, exists=(after.modules or {}).__contains__)
+    return (*changes, *module_changes(before, after, follow, changes))
 
 
 def blind_spots(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
     """What one side knows and the other cannot tell, as sentences."""
     notes = []
     if (before.calls is None) != (after.calls is None):
-        notes.append("Call order was not compared: only one side was run.")
+        notes.append(
+            "Call order and what the calls compute were not compared: only one side was run."
+        )
     elif before.calls is not None and not _run_alike(before, after):
         notes.append(
             "The two runs differ in mode or kind of model, so only the order of the calls "
@@ -79,7 +89,7 @@ def blind_spots(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
         notes.append(
             f"Buffers and constants that only one side's format may hold were left out: {unseen:,}."
         )
-    return tuple(notes)
+    return (*notes, *unseen_architecture(before, after))
 
 
 def _both_ways(before: Snapshot, after: Snapshot) -> Iterable[tuple[Snapshot, Snapshot]]:
@@ -142,7 +152,7 @@ def _presence_changes(
 
 
 def _shape(shape: tuple[int, ...] | None) -> str:
-    return "lazy" if shape is None else "×".join(map(str, shape)) or "scalar"
+    return "lazy" if shape is None else shape_text(shape)
 
 
 def _tensor_changes(before: Snapshot, after: Snapshot, pairing: Pairing) -> list[Change]:
@@ -190,6 +200,10 @@ def _run_alike(before: Snapshot, after: Snapshot) -> bool:
     return (before.source, before.mode) == (after.source, after.mode)
 
 
+def _varying(snapshot: Snapshot) -> set[str]:
+    return {fqn for fqn, module in (snapshot.modules or {}).items() if module.varies}
+
+
 def _call_changes(
     before: Snapshot, after: Snapshot, renames: Renames, reported: set[str]
 ) -> Iterator[Change]:
@@ -197,8 +211,12 @@ def _call_changes(
         return
     called = set(after.calls)
     now = {fqn: renames.follow(fqn, called.__contains__) for fqn in set(before.calls)}
-    calls = [now[fqn] for fqn in before.calls]
+    unsure = _varying(before) ^ _varying(after)
+    calls, later = (
+        [fqn for fqn in side if not fqn or unsure.isdisjoint(("", *ancestors(fqn)))]
+        for side in ([now[fqn] for fqn in before.calls], after.calls)
+    )
     # Wrapping a model both renames it and adds calls: the rename has said so.
     if _run_alike(before, after) and not renames.new_name:
-        yield from count_changes(calls, after.calls, reported)
-    yield from order_changes(calls, after.calls)
+        yield from count_changes(calls, later, reported)
+    yield from order_changes(calls, later)

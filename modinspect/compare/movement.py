@@ -2,17 +2,20 @@
 
 from collections.abc import Iterator
 from math import hypot, isfinite, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from modinspect.progress import progress
 from modinspect.report.changes import Change, Movement
-from modinspect.report.inventory import Entry, Inventory
+from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, Inventory
 from modinspect.report.model import ModelReport
 
 Array = NDArray[Any]
+
+_UNRELATED = 0.5  # values that moved by more of their norm have little in common
 
 
 class Values:
@@ -33,37 +36,77 @@ class Values:
         return any(_changed(*chunks).any() for chunks in _side_by_side(one, other))
 
 
-def value_changes(
-    before: Values, after: Values, new_name: dict[str, str]
-) -> tuple[list[Change], list[str], list[str]]:
-    """What moved, the names that did not, and the names that have no values to compare."""
+class ValueChanges(NamedTuple):
+    moved: list[Change]
+    unchanged: list[str]
+    unreadable: list[str]  # they have no values to compare
+    transposed: list[str]  # they were compared with the other's transpose
+
+
+def value_changes(before: Values, after: Values, new_name: dict[str, str]) -> ValueChanges:
     pairs: dict[tuple[str, str], list[str]] = {}
-    changes, unchanged, unreadable = [], [], []
+    found = ValueChanges([], [], [], [])
     for old_name, name in new_name.items():
         old, new = before.entries.get(old_name), after.entries.get(name)
         if old is None or new is None:  # it exists only once the model has run
-            unreadable.append(name)
-        elif old.shape == new.shape or None in (old.shape, new.shape):
+            found.unreadable.append(name)
+        elif _lines_up(old, new) or _may_be_transposed(old, new):
             pairs.setdefault((old.name, new.name), []).append(name)
 
     sizes = [prod(after.entries[name].shape or ()) for _, name in pairs]
     with progress("Comparing values", sum(sizes)) as advance:
         for ((old_name, name), names), size in zip(pairs.items(), sizes, strict=True):
             old, new = before.entries[old_name], after.entries[name]
-            if size and not (_in_order(old) and _in_order(new)):
-                unreadable += names
-            elif (movement := _movement(old, new)).changed:
-                message = _describe(movement)
-                changes.append(
-                    Change(kind="values", names=tuple(names), message=message, movement=movement)
-                )
+            if size and not (is_dense(old) and is_dense(new)):
+                found.unreadable.extend(names)
             else:
-                unchanged += names
+                _compare(old, new, names, found)
             advance(size)
-    return changes, unchanged, unreadable
+    return found
 
 
-def _in_order(entry: Entry) -> bool:
+def _compare(old: Entry, new: Entry, names: list[str], found: ValueChanges) -> None:
+    movement = _movement(old, new) if _lines_up(old, new) else None
+    if _may_be_transposed(old, new) and (movement is None or (movement.relative or 0) > _UNRELATED):
+        turned = _movement(old, _transposed(new))
+        related = (turned.relative or 0) < _UNRELATED / 2
+        if movement and related and old.name == new.name:
+            movement = replace(movement, transposed=True)  # the same code would read it wrongly
+        elif related or movement is None:
+            movement = turned
+            found.transposed.extend(names)
+    assert movement is not None
+    if movement.changed:
+        message = _describe(movement)
+        found.moved.append(
+            Change(kind="values", names=(*names,), message=message, movement=movement)
+        )
+    else:
+        found.unchanged.extend(names)
+
+
+def _lines_up(old: Entry, new: Entry) -> bool:
+    """An axis of size 1 changes no element's place."""
+    if old.shape is None or new.shape is None:
+        return True
+    return [size for size in old.shape if size != 1] == [size for size in new.shape if size != 1]
+
+
+def _may_be_transposed(old: Entry, new: Entry) -> bool:
+    return (
+        len(old.shape or ()) == 2 and all(old.shape or ()) and old.shape == (new.shape or ())[::-1]
+    )
+
+
+def _transposed(entry: Entry) -> Entry:
+    """This one tensor is read whole."""
+    assert entry.read is not None and entry.shape is not None
+    flat = np.concatenate(list(entry.read())).reshape(entry.shape).T.ravel()
+    starts = range(0, flat.size, CHUNK_ELEMENTS)
+    return replace(entry, read=lambda: (flat[start : start + CHUNK_ELEMENTS] for start in starts))
+
+
+def is_dense(entry: Entry) -> bool:
     """A sparse tensor's values are read without their places."""
     return entry.read is not None and "sparse" not in (entry.layout or "")
 
@@ -90,7 +133,7 @@ def _changed(old: Array, new: Array) -> Array:
 
 
 def _movement(old: Entry, new: Entry) -> Movement:
-    changed = elements = 0
+    changed = elements = non_finite = 0
     largest = distance = norm = 0.0
     with np.errstate(all="ignore"):
         for was, now in _side_by_side(old, new):
@@ -100,6 +143,7 @@ def _movement(old: Entry, new: Entry) -> Movement:
             wide = was.astype(np.result_type(was, now, np.float64))
             finite = np.isfinite(was) & np.isfinite(now)
             if not finite.all():
+                non_finite += int(np.count_nonzero(np.isfinite(was) != np.isfinite(now)))
                 wide, now = wide[finite], now[finite]
             norm = hypot(norm, np.linalg.norm(wide))
             if here:
@@ -110,6 +154,7 @@ def _movement(old: Entry, new: Entry) -> Movement:
     return Movement(
         changed=changed,
         elements=elements,
+        non_finite=non_finite,
         max_abs=largest if measured else None,
         relative=_rounded(distance / norm)
         if distance and norm and isfinite(distance + norm)
@@ -128,4 +173,6 @@ def _describe(movement: Movement) -> str:
         parts.append(f"by up to {movement.max_abs:.3g}")
     if movement.relative is not None:
         parts.append(f"{100 * movement.relative:.3g}% of the norm")
-    return ", ".join(parts)
+    if movement.non_finite:
+        parts.append(f"{movement.non_finite:,} finite on one side only")
+    return ", ".join(parts) + "; it is the other's transpose" * movement.transposed

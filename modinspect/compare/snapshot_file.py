@@ -1,64 +1,84 @@
-"""A snapshot on disk: JSON with one tensor, tie or call on each line, so that it diffs well."""
+"""A snapshot on disk: JSON with one fact on each line, so that it diffs well."""
 
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
 
-from modinspect.compare.snapshot import Snapshot
+from modinspect.compare.snapshot import SCHEMA, Snapshot
 from modinspect.errors import InspectError
 
-SCHEMA = 1
-_MARK = re.compile(rb'"modinspect"\s*:\s*"snapshot"')
-_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{\s*\"")
+_MARK = re.compile(r'"modinspect"\s*:\s*"snapshot"')
+_TEXT_START = re.compile(r'\s*(\{\s*(["/#<]|$)|//|/\*|#|<{7}|(wrote|note|warning): )')
+_COMMENT = re.compile(r"//|/\*|#")
 _REMAKE = "Write it again with `modinspect snapshot TARGET -o FILE`."
 
 
 def snapshot_text(snapshot: Snapshot) -> str:
-    fields = {"modinspect": "snapshot", "schema": SCHEMA} | asdict(snapshot)
-    members = (f'  "{key}": {_spread(value)}' for key, value in fields.items())
-    return "{\n" + ",\n".join(members) + "\n}\n"
+    fields = {"modinspect": "snapshot"} | msgspec.to_builtins(snapshot)
+    if snapshot.operators:
+        # A module that computes the same as an earlier one only names it.
+        first: dict[tuple[str, ...], str] = {}
+        fields["operators"] = {
+            fqn: steps if first.setdefault(steps, fqn) == fqn else first[steps]
+            for fqn, steps in snapshot.operators.items()
+        }
+    levels = dict.fromkeys(("tensors", "ties", "modules", "calls"), 1) | {"operators": 2}
+    lines = (f'  "{key}": {_spread(v, levels.get(key, 0), "  ")}' for key, v in fields.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def _spread(value: object) -> str:
-    if value and isinstance(value, dict):
-        lines, brackets = [f"{_line(key)}: {_line(item)}" for key, item in value.items()], "{}"
-    elif value and isinstance(value, tuple):
-        lines, brackets = [_line(item) for item in value], "[]"
+def _spread(value: Any, levels: int, indent: str) -> str:
+    """JSON with a line for each item, down to so many levels."""
+    inner = indent + "  "
+    if not (levels and value and isinstance(value, dict | tuple | list)):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        lines = [f"{json.dumps(k)}: {_spread(v, levels - 1, inner)}" for k, v in value.items()]
     else:
-        return _line(value)
-    return f"{brackets[0]}\n    " + ",\n    ".join(lines) + f"\n  {brackets[1]}"
-
-
-def _line(value: object) -> str:
-    return json.dumps(msgspec.to_builtins(value))
+        lines = [json.dumps(item) for item in value]
+    opening, closing = "{}" if isinstance(value, dict) else "[]"
+    return f"{opening}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{closing}"
 
 
 def is_snapshot(path: Path) -> bool:
+    """Also for a damaged one, so that reading it names the damage."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         start = file.read(64)
+        if path.suffix != ".json" and not _TEXT_START.match(_decoded(start)):
+            return False
         # A formatter may have sorted the keys, so the mark can be anywhere.
-        return bool(_JSON_START.match(start) and _MARK.search(start + file.read()))
+        return bool(_MARK.search(_decoded(start + file.read())))
+
+
+def _decoded(data: bytes) -> str:
+    """PowerShell's `>` writes UTF-16."""
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def read_snapshot(path: Path) -> Snapshot:
     try:
         path.stat()
         if not is_snapshot(path):
-            raise InspectError(f"{path} is not a snapshot in UTF-8. {_REMAKE}")
-        text = path.read_text(encoding="utf-8-sig")
+            raise InspectError(f"{path} is not a snapshot. {_REMAKE}")
+        text = _decoded(path.read_bytes())
         if re.search("^<{7}", text, re.MULTILINE):
             raise InspectError(f"{path} has an unresolved merge conflict. {_REMAKE}")
-        fields = json.loads(text)
+        fields = msgspec.convert(json.loads(text), dict[str, Any])
         if (schema := msgspec.convert(fields.get("schema"), int)) > SCHEMA:
             raise InspectError(
                 f"{path} was written by a newer modinspect: it has schema {schema}, "
                 f"and this version reads up to {SCHEMA}. Upgrade modinspect."
             )
+        if isinstance(operators := fields.get("operators"), dict):
+            fields["operators"] = {
+                fqn: operators.get(steps) if isinstance(steps, str) else steps
+                for fqn, steps in operators.items()
+            }
         snapshot = msgspec.convert(fields, Snapshot)
     except FileNotFoundError as error:
         raise InspectError(
@@ -67,5 +87,9 @@ def read_snapshot(path: Path) -> Snapshot:
     except OSError as error:
         raise InspectError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        if isinstance(error, json.JSONDecodeError) and _COMMENT.match(error.doc, error.pos):
+            raise InspectError(
+                f"{path} has a comment on line {error.lineno}, and JSON allows none. Remove it."
+            ) from error
         raise InspectError(f"{path} is a damaged snapshot: {error}. {_REMAKE}") from error
     return snapshot

@@ -1,7 +1,8 @@
-"""From two targets to the report of `diff`. Imports torch only for a target that is code."""
+"""From two targets to the report of `diff`. Imports torch only for a target that has to run."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -17,39 +18,54 @@ from modinspect.compare import (
 )
 from modinspect.compare.comparison import Pairing
 from modinspect.errors import InspectError
-from modinspect.jobs.snapshot import run_for_snapshot
+from modinspect.jobs.snapshot import load_fitting, run_for_snapshot
 from modinspect.report.changes import DiffReport
-from modinspect.report.inventory import Inventory
+from modinspect.report.inventory import Inventory, Role
 from modinspect.report.model import ModelReport
+from modinspect.settings.targets import Hub
 from modinspect.subject import Subject
 from modinspect.tensors.summary import summarize
 from modinspect.text import some
 
 if TYPE_CHECKING:
     from modinspect.compare.movement import Values
+    from modinspect.runtime.loading import Loaded
 
 
 class _Side:
     """A snapshot, a file or code. Nothing is read, built or run until it is needed."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject, self.target, self.file = subject, subject.name, subject.path
-        self.saved = read_snapshot(self.file) if self.file and is_snapshot(self.file) else None
-        self.has_order = self.file is None or bool(self.saved and self.saved.calls)
+    def __init__(self, subject: Subject, *, values: bool) -> None:
+        self.subject, self.target, path = subject, subject.name, subject.path
+        self.saved = read_snapshot(path) if path and is_snapshot(path) else None
+        self.on_hub = isinstance(subject.parsed, Hub) and not subject.options.model
+        self.is_built = bool(subject.options.model) or (not path and (values or not self.on_hub))
+        self.has_order = bool(self.saved.calls) if self.saved else self.is_built or self.on_hub
+        self.roles: tuple[Role, ...] = ()  # of the other sections that count as models too
 
     def snapshot(self, other: _Side) -> Snapshot:
         if self.saved:
             return self.saved
-        if not (self.has_order and other.has_order):
+        if not (self.has_order and other.has_order) or (self.on_hub and other.on_hub):
             return snapshot_of(self._summary)
-        snapshot = run_for_snapshot(self.subject)
-        mode = self.subject.options.mode or (other.saved and other.saved.mode)
-        if mode in ("train", "eval") and snapshot.mode not in (mode, None):
-            return run_for_snapshot(self.subject.with_options(mode=mode))
-        return snapshot
+        self.is_built = True
+        return run_for_snapshot(self.subject, other.saved, self.loaded)
 
     def differ(self, first: str, second: str) -> bool:
         return self.saved is None and self.values.differ(first, second)
+
+    def other_models(self, roles: tuple[Role, ...]) -> list[str]:
+        stored = None if self.saved or self.is_built or self.on_hub else self.subject.stored
+        return [other.key for other in stored.companions if other.role in roles] if stored else []
+
+    @property
+    def parameters(self) -> int:
+        totals = None if self.saved else self._summary.totals
+        return totals.unique if totals else self.saved.parameters if self.saved else 0
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        return load_fitting(self.subject)
 
     @cached_property
     def values(self) -> Values:
@@ -63,43 +79,98 @@ class _Side:
 
     @cached_property
     def _inventory(self) -> Inventory:
-        inventory = self.subject.stored
+        inventory = None if self.is_built else self.subject.stored
         if inventory is None:
-            from modinspect.runtime.loading import load
-
-            return load(self.subject).inventory()
+            return self.loaded.inventory()
         if not inventory.entries and not inventory.modules:
             raise InspectError(f"{self.target} holds no tensors to compare.")
+        if self.other_models(self.roles):
+            return replace(inventory, entries=inventory.all_models(self.roles), modules=())
         return inventory
 
 
-def diff_targets(before: Subject, after: Subject, *, values: bool = False) -> DiffReport:
-    old, new = _Side(before), _Side(after)
+def diff_targets(
+    before: Subject,
+    after: Subject,
+    *,
+    values: bool = False,
+    outputs: bool = False,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> DiffReport:
+    old, new = _Side(before, values=values), _Side(after, values=values)
     for side in (old, new):
-        if values and side.saved:
-            raise InspectError(
-                f"{side.target} is a snapshot, which holds no values: drop --values."
-            )
+        if side.saved and (values or outputs):
+            flag = "--outputs" if outputs else "--values"
+            raise InspectError(f"{side.target} is a snapshot, which holds no values: drop {flag}.")
+    if not outputs:
+        return _diff_structure(old, new, values=values)
+
+    from modinspect.runtime.comparing.outputs import Model, compare_outputs
+
+    old.is_built = new.is_built = True
+    same = (before.target, before.options) == (after.target, replace(after.options, dtype=None))
+    if same:
+        new.loaded = old.loaded
+    first, second = (Model(s.target, s.loaded, s.subject.options) for s in (old, new))
+    ran = compare_outputs(first, second, atol, rtol)
+    if values:
+        still = _diff_structure(old, new, values=True)
+        changes, notes = (*still.changes, *ran.changes), (*still.notes, *ran.notes)
+        ran = replace(still, changes=changes, notes=notes, outputs=ran.outputs)
+    label = f"{after.name} as {after.options.dtype}" if after.options.dtype else after.name
+    return replace(ran, after=label, parameters=(old.parameters, new.parameters))
+
+
+def _diff_structure(old: _Side, new: _Side, *, values: bool) -> DiffReport:
+    # An average has the structure of its model.
+    roles: tuple[Role, ...] = ("model", "average") if values else ("model",)
+    if old.other_models(roles) and new.other_models(roles):
+        old.roles = new.roles = roles
     was, now = old.snapshot(new), new.snapshot(old)
+    known = {}
+    if values:
+        from modinspect.compare.matching import paired_by_values
+
+        found = paired_by_values(old.values, new.values).items()
+        gone, came = was.tensors.keys() - now.tensors, now.tensors.keys() - was.tensors
+        known = {name: partner for name, partner in found if name in gone and partner in came}
+    pairing = Pairing(was, now, known)
     report = DiffReport(
-        before=before.name,
-        after=after.name,
-        changes=compare(was, now, (old.differ, new.differ)),
-        notes=blind_spots(was, now),
+        before=old.target,
+        after=new.target,
+        changes=compare(was, now, (old.differ, new.differ), pairing),
+        notes=(*blind_spots(was, now), *_models_left_out(old, new, roles)),
+        parameters=(old.parameters, new.parameters),
     )
-    return _with_values(report, old, new, Pairing(was, now)) if values else report
+    return _with_values(report, old, new, pairing) if values else report
+
+
+def _models_left_out(old: _Side, new: _Side, roles: tuple[Role, ...]) -> Iterator[str]:
+    for side in (old, new):
+        if not side.roles and (others := side.other_models(roles)):
+            yield (
+                f"{side.target} also holds {some(others)}, which the other side has no match for. "
+                "--key compares another section."
+            )
 
 
 def _with_values(report: DiffReport, old: _Side, new: _Side, pairing: Pairing) -> DiffReport:
     from modinspect.compare.movement import value_changes
 
-    moved, unchanged, unreadable = value_changes(old.values, new.values, pairing.forward)
-    if unreadable and not moved and not unchanged:
+    found = value_changes(old.values, new.values, pairing.forward)
+    if found.unreadable and not found.moved and not found.unchanged:
         raise InspectError("--values needs weights on both sides, and one has only their shapes.")
-    notes = (f"No values to compare in {some(unreadable)}.",) if unreadable else ()
+    notes = {
+        "No values to compare in {}.": found.unreadable,
+        "Compared with the other's transpose: {}.": found.transposed,
+    }
     return replace(
         report,
-        changes=(*report.changes, *moved),
-        unchanged=tuple(unchanged),
-        notes=report.notes + notes,
+        changes=(*report.changes, *found.moved),
+        unchanged=tuple(found.unchanged),
+        notes=(
+            *report.notes,
+            *(text.format(some(names)) for text, names in notes.items() if names),
+        ),
     )

@@ -7,13 +7,15 @@ from msgspec import Struct
 from modinspect.report.printable import Printable
 
 
-class Movement(Struct, frozen=True, kw_only=True):
+class Movement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How far a tensor's values moved, over the elements that are finite on both sides."""
 
     changed: int
     elements: int
     max_abs: float | None
     relative: float | None  # the norm of the difference over the old norm, if that is not zero
+    non_finite: int = 0  # the elements that are finite on one side only
+    transposed: bool = False  # the new values are the old ones, transposed
 
 
 class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -48,6 +50,12 @@ class Pair(Struct, frozen=True, kw_only=True):
     relative: float | None = None  # the norm of the difference over the first model's norm
     cause: str | None = None
 
+    @property
+    def label(self) -> str:
+        """`a ↔ b`, or one name where there is no other."""
+        names = (name or "(root)" for name in (self.before, self.after) if name is not None)
+        return " ↔ ".join(dict.fromkeys(names))
+
 
 class Outputs(Struct, frozen=True, kw_only=True):
     """What two models computed from the same inputs."""
@@ -60,6 +68,10 @@ class Outputs(Struct, frozen=True, kw_only=True):
     rtol: float
     returned: tuple[Pair, ...]
     calls: tuple[Pair, ...]  # in the order in which they end, so the roots are last
+
+    @property
+    def first_difference(self) -> Pair:
+        return next((pair for pair in self.calls if pair.verdict == "differs"), self.calls[-1])
 
 
 class DiffReport(Printable, frozen=True, kw_only=True):

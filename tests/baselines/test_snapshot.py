@@ -53,7 +53,7 @@ def test_the_same_bytes_from_any_folder_and_seed(cli, process):
 def test_one_change_is_one_line(cli):
     before = cli("snapshot", BUILD).out.splitlines()
     after = cli("snapshot", BUILD, "--init", "dead=True").out.splitlines()
-    assert len(after) == len(before) + 2
+    assert len(after) == len(before) + 3  # two tensors and their module
 
 
 def test_the_first_releases_snapshot_still_matches(cli):
@@ -156,7 +156,7 @@ def test_a_snapshot_as_checkouts_and_formatters_leave_it(resave):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"schema": 1', '"schema": 2', "Upgrade modinspect"),
+        ('"schema": 1', '"schema": 3', "Upgrade modinspect"),
         ('"schema": 1', '"schema": null', "damaged"),
         ('  "ties"', '<<<<<<< HEAD\n  "ties"', "merge conflict"),
         ("[8, 4]", '"8x4"', "damaged"),

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from modinspect.names import all_ancestors, ancestors
 from modinspect.render import Display
-from modinspect.render.numbers import plural
+from modinspect.render.terminal import outputs_text
 from modinspect.render.terminal.page import Block, sentence
 from modinspect.render.terminal.style import Style, painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.changes import Change, DiffReport
-from modinspect.text import printable
+from modinspect.text import plural, printable
 
 _Row = TypeVar("_Row")
 
@@ -22,16 +22,16 @@ _COLORS: dict[str, Style] = {"added": "green", "removed": "red", "untied": "red"
 
 def render(report: DiffReport, display: Display) -> str:
     paint = painter(display)
-    moved = [change for change in report.changes if change.movement]
-    structure = [change for change in report.changes if not change.movement]
+    structure, moved = split_changes(report)
     blocks = [
         [paint(printable(f"{report.before} → {report.after}"), "bold")],
         [line for change in _first(structure, display) for line in _change(change, display)]
         + _left_out(structure, "change", display),
         _moved(moved, display),
         _unmoved(report, display) if moved else [],
+        *(outputs_text.blocks(report.outputs, display) if report.outputs else ()),
         [line for note in report.notes for line in sentence(f"note: {note}", display, "yellow")],
-        sentence(_verdict(report, structure, moved), display, "bold"),
+        sentence(verdict(report), display, "bold"),
     ]
     return "\n".join("\n".join(block) + "\n" for block in blocks if block)
 
@@ -50,13 +50,12 @@ def _left_out(rows: Sequence[object], noun: str, display: Display) -> Block:
 
 def _change(change: Change, display: Display) -> Iterator[str]:
     paint = painter(display)
-    kind = paint(f"{change.kind:<11}", _COLORS.get(change.kind, "yellow"))
-    yield f"{kind} {printable(change.message)}"
+    kind = paint(f"{change.kind:<12}", _COLORS.get(change.kind, "yellow"))
+    yield f"{kind}{' ' * (len(change.kind) >= 12)}{printable(change.message)}"
     names = [name or "(root)" for name in change.names]
     if change.kind == "renamed":  # its message has the names, unless all are asked for
-        half = len(names) // 2
-        pairs = zip(names[:half], names[half:], strict=True)
-        names = [f"{old} → {new}" for old, new in pairs] if display.all and half > 1 else []
+        pairs = change.pairs if display.all and len(change.pairs) > 1 else []
+        names = [f"{old} → {new}" for old, new in pairs]
     if not display.all and len(names) > _SHOWN_NAMES + 1:
         names[_SHOWN_NAMES:] = [f"… and {len(names) - _SHOWN_NAMES:,} more"]
     yield from (" " * 14 + printable(name) for name in names)
@@ -67,12 +66,12 @@ def _moved(changes: list[Change], display: Display) -> Block:
         return []
     rows = [
         (
-            printable(" = ".join(change.names)),
+            printable(" = ".join(change.names) + _remark(change)),
             f"{movement.changed:,} of {movement.elements:,}",
             "?" if movement.max_abs is None else f"{movement.max_abs:.3g}",
             "?" if movement.relative is None else f"{movement.relative:.3g}",
         )
-        for change in _first(sorted(changes, key=_relative, reverse=True), display)
+        for change in _first(worst_first(changes), display)
         if (movement := change.movement)
     ]
     columns = [Column("Values that moved")]
@@ -80,9 +79,21 @@ def _moved(changes: list[Change], display: Display) -> Block:
     return table(columns, rows, display) + _left_out(changes, "tensor", display)
 
 
-def _relative(change: Change) -> float:
-    """What left zero or became NaN has no ratio, and goes first."""
-    return (change.movement and change.movement.relative) or float("inf")
+def _remark(change: Change) -> str:
+    moved = change.movement
+    if moved and moved.non_finite:
+        return f" ({moved.non_finite:,} not finite on one side)"
+    return " (transposed)" if moved and moved.transposed else ""
+
+
+def worst_first(changes: Sequence[Change]) -> list[Change]:
+    """What became NaN goes first, and then what left zero, which has no ratio."""
+
+    def size(change: Change) -> tuple[bool, float]:
+        moved = change.movement
+        return bool(moved and moved.non_finite), (moved and moved.relative) or float("inf")
+
+    return sorted(changes, key=size, reverse=True)
 
 
 def _unmoved(report: DiffReport, display: Display) -> Block:
@@ -103,12 +114,25 @@ def _unmoved(report: DiffReport, display: Display) -> Block:
     return [title, *map(printable, _first(rows, display)), *_left_out(rows, "row", display)]
 
 
-def _verdict(report: DiffReport, structure: list[Change], moved: list[Change]) -> str:
+def verdict(report: DiffReport) -> str:
+    """The closing sentences."""
+    ran = [outputs_text.verdict(report.outputs)] if report.outputs else []
+    return " ".join([_structure_verdict(report)] * report.compared_structure + ran)
+
+
+def _structure_verdict(report: DiffReport) -> str:
+    structure, moved = split_changes(report)
     count = plural(len(structure), "change") if structure else "No differences"
     if report.unchanged is None:
         return f"{count} in structure. Values were not compared."
     still = len(report.unchanged)
-    if not report.changes:
+    if not structure and not moved:
         return f"No differences in structure, or in the values of {plural(still, 'tensor')}."
     names = sum(len(change.names) for change in moved)
     return f"{count} in structure. {plural(names, 'tensor')} moved, and {still:,} did not."
+
+
+def split_changes(report: DiffReport) -> tuple[list[Change], list[Change]]:
+    """Those of structure, and those of values."""
+    structure = [c for c in report.changes if not c.movement and c.kind != "outputs"]
+    return structure, [change for change in report.changes if change.movement]

@@ -1,0 +1,58 @@
+"""`diff` as the summary of a pull request."""
+
+from collections.abc import Iterator, Sequence
+
+from modinspect.render import Display
+from modinspect.render.markdown import code, table, text
+from modinspect.render.terminal import outputs_text
+from modinspect.render.terminal.diff_text import split_changes, verdict, worst_first
+from modinspect.report.changes import Change, DiffReport, Outputs
+
+_SHOWN_NAMES = 4
+_SHOWN_ROWS = 40
+
+
+def render(report: DiffReport, display: Display) -> str:
+    structure, moved = split_changes(report)
+    blocks = [
+        "## modinspect diff",
+        f"{code(report.before)} → {code(report.after)}",
+        f"**{text(verdict(report))}**",
+        _parameters(*report.parameters) if report.parameters else "",
+        *_changes([*structure, *worst_first(moved)], display),
+        *(_outputs(report.outputs, display) if report.outputs else ()),
+        "\n".join(f"- Note: {text(note)}" for note in report.notes),
+    ]
+    return "\n".join(block + "\n" for block in blocks if block)
+
+
+def _parameters(before: int, after: int) -> str:
+    if before == after:
+        return f"Parameters: {after:,}, unchanged."
+    share = f", {(after - before) / before:+.1%}" if before else ""
+    return f"Parameters: {before:,} → {after:,} ({after - before:+,}{share})."
+
+
+def _changes(changes: Sequence[Change], display: Display) -> Iterator[str]:
+    shown = changes if display.all else changes[:_SHOWN_ROWS]
+    rows = [(change.kind, _names(change, display), text(change.message)) for change in shown]
+    if rows:
+        yield table(("Change", "Names", "What"), rows, 3)
+    if len(shown) < len(changes):
+        yield f"… and {len(changes) - len(shown):,} more."
+
+
+def _names(change: Change, display: Display) -> str:
+    names = [code(name) if name else "(root)" for name in change.names]
+    if change.kind == "renamed":
+        names = [f"{code(old)} → {code(new)}" for old, new in change.pairs]
+    more = 0 if display.all else max(0, len(names) - _SHOWN_NAMES)
+    return ", ".join(names[: len(names) - more]) + f" and {more:,} more" * bool(more)
+
+
+def _outputs(outputs: Outputs, display: Display) -> Iterator[str]:
+    shown = outputs.calls if display.all else outputs_text.shown_calls(outputs)
+    rows = [(code(p.label), outputs_text.size(p) or "equal", text(p.cause or "")) for p in shown]
+    if rows:
+        yield table(("Calls", "Outputs", "Cause"), rows, 3)
+    yield text(f"{outputs_text.tally(outputs)} ({outputs_text.conditions(outputs)})")

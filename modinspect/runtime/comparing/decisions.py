@@ -1,0 +1,91 @@
+"""Where a forward pass lets chance or values choose what it runs, as in layer drop and routing."""
+
+import dis
+import random
+import re
+import sys
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modinspect.runtime.comparing.operations import Operation, tensors_in
+from modinspect.runtime.model.attributes import attributes_of
+
+_TO_TRUTH = ("__bool__", "is_nonzero", "equal", "allclose", "contains")
+_TO_NUMBERS = (
+    *("item", "tolist", "numpy", "array", "local_scalar_dense"),
+    *("__int__", "__float__", "__index__"),
+)
+_SIZED_BY_VALUES = re.compile(r"nonzero\w*|argwhere|unique\w*|masked_select|pack_padded_sequence")
+_RANDOM = re.compile(r"rand|bernoulli|normal$|uniform|multinomial|dropout|exponential|poisson")
+_ENDS_A_STATEMENT = re.compile(r"RAISE_|STORE_|RETURN_|POP_TOP|JUMP_|FOR_ITER")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+def is_random(operation: Operation) -> bool:
+    return bool(_RANDOM.search(operation.name))
+
+
+def tests_values(operation: Operation) -> bool:
+    return operation.name in _TO_TRUTH and not _only_guards_a_raise()
+
+
+def takes_sizes_from_values(operation: Operation) -> bool:
+    """Whether values become Python's numbers, or the size of the result."""
+    name, args = operation.name, operation.args
+    if name in _TO_NUMBERS:
+        return not _only_guards_a_raise()
+    if name in ("getitem", "index"):
+        return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
+    if name == "repeat_interleave":
+        return len(operation.operands()) > 1
+    return (name == "where" and len(args) == 1) or bool(_SIZED_BY_VALUES.fullmatch(name))
+
+
+def holds_generator(module: Any) -> bool:
+    return any(isinstance(value, _GENERATORS) for value in attributes_of(module).values())
+
+
+def holds_numbers(output: Any) -> bool:
+    if isinstance(output, tuple | list):
+        return any(map(holds_numbers, output))
+    return isinstance(output, int | float | np.ndarray)
+
+
+def is_full_mask(tensor: Tensor) -> bool:
+    """Libraries test a mask to take a faster path, and a guessed mask is always the same."""
+    return type(tensor) is Tensor and tensor.dim() > 1 and bool((tensor == 1).all())
+
+
+class Draws:
+    """Notices a draw from Python's generator or from numpy's."""
+
+    def __init__(self) -> None:
+        self._state = self._now()
+
+    def happened(self) -> bool:
+        before, self._state = self._state, self._now()
+        return before != self._state
+
+    @staticmethod
+    def _now() -> object:
+        state: Any = np.random.get_state()
+        return random.getstate(), state[1][0], state[2:]
+
+
+def _only_guards_a_raise() -> bool:
+    """Whether the model's code is at an `assert`, or at an `if` whose body raises."""
+    frame: FrameType | None = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith(("modinspect.", "torch.")):
+        frame = frame.f_back
+    return frame is not None and _next_is_raise(frame.f_code, frame.f_lasti)
+
+
+@cache
+def _next_is_raise(code: CodeType, offset: int) -> bool:
+    later = (step.opname for step in dis.get_instructions(code) if step.offset > offset)
+    return next(filter(_ENDS_A_STATEMENT.match, later), "") == "RAISE_VARARGS"

@@ -1,0 +1,177 @@
+"""What each module computes in one forward pass: its steps, and what feeds each of them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, fx, jit
+
+from modinspect.report.calls import Value
+from modinspect.runtime.comparing import decisions
+from modinspect.runtime.comparing.operations import LAYOUT, Operation, Operations, tensors_in
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import all_tensors, named_tensors
+from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.step import Step
+
+_COMMUTATIVE = ("add", "mul", "maximum", "minimum", "and", "or")
+_CONSTANT = "constant"
+
+# An operation's or a child's name and its sources, such as ("add", ("attn", "input")).
+Computation = tuple[str, tuple[str, ...]]
+
+
+class Behaviour:
+    """Of one module, over all its calls."""
+
+    def __init__(self) -> None:
+        self.steps: dict[Computation, set[str]] = {}  # each with the settings that it ran with
+        self.decides = False  # what it runs after `steps` depends on chance or on values
+        self.outputs: tuple[Value, ...] | None = None  # of its first call
+        self.sized_by_values = False  # by the end of that call, values had become sizes
+
+
+class _OpenCall:
+    def __init__(self, frame: Frame, *, chosen: bool, opaque: bool) -> None:
+        self.fqn = frame.fqn
+        self.chosen = chosen  # a decision came before it, in a call around it
+        self.opaque = opaque
+        self.decided = False
+        self.steps: list[tuple[Computation, str]] = []
+        self.entry: tuple[str, ...] = ()  # its inputs, as the call around it knows them
+        # By id. Holding the tensor keeps the id its own.
+        self.sources: dict[int, tuple[Tensor, str]] = {}
+
+    def name(self, tensors: Iterable[Tensor], source: str) -> None:
+        self.sources.update((id(tensor), (tensor, source)) for tensor in tensors)
+
+    def inside(self, name: str) -> str:
+        return name.removeprefix(f"{self.fqn}.")
+
+
+class Sketch:
+    """Runs a step forward. `calls` leaves out those that chance or values chose."""
+
+    def __init__(self, step: Step, inputs: Inputs) -> None:
+        self.calls: list[str] = []
+        self.modules: dict[str, Behaviour] = {}
+        self._open: list[_OpenCall] = []
+        self._by_name = dict(step.tree.named)
+        self._registered = {id(t): name for name, _, t in reversed(list(step.tree.tensors()))}
+        self._can_decide = not step.loaded.fixed_mode
+        self._draws = decisions.Draws()
+        self._sized: dict[int, Tensor] = {}  # those whose sizes come from values
+        self._sized_by_values = False
+        self._recorder = step.recorder
+        self._operations = Operations(step, self._ran)
+
+        masks = [decisions.is_full_mask(t) for t in all_tensors((inputs.args, inputs.kwargs))]
+        prepared = step.prepare(inputs)
+        given = zip(all_tensors((prepared.args, prepared.kwargs)), masks, strict=False)
+        self._constants = {id(tensor): tensor for tensor, is_mask in given if is_mask}
+        step.recorder.listeners.append(self)
+        with self._operations.watching():
+            step.call(prepared)
+        step.recorder.listeners.remove(self)
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self._operations.paused():
+            self._notice_draws()
+            around = self._open[-1] if self._open else None
+            module = self._by_name.get(frame.fqn)
+            chosen = bool(around and (around.chosen or around.decided))
+            call = _OpenCall(frame, chosen=chosen, opaque=is_torchs_own(module))
+            tensors = [tensor for _, tensor in named_tensors((args, kwargs))]
+            for number, tensor in reversed(list(enumerate(tensors, start=1))):
+                call.name([tensor], "input" if number == 1 else f"input{number}")
+            if around:
+                call.entry = self._sources(around, tensors)
+            if not chosen and not frame.recompute:
+                self.calls.append(frame.fqn)
+            call.decided = decisions.holds_generator(module) and getattr(module, "training", False)
+            self._open.append(call)
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        with self._operations.paused():
+            self._notice_draws()
+            call = self._open.pop()
+            tensors = [tensor for _, tensor in named_tensors(output)]
+            behaviour = self.modules.setdefault(call.fqn, Behaviour())
+            if tensors and not call.decided:
+                self._add(call, "return", self._sources(call, tensors))
+            for computation, settings in () if behaviour.decides else call.steps:
+                behaviour.steps.setdefault(computation, set()).add(settings)
+            behaviour.decides |= call.decided
+            if behaviour.outputs is None:
+                behaviour.outputs, behaviour.sized_by_values = frame.outputs, self._sized_by_values
+            if self._open:
+                around = self._open[-1]
+                self._add(around, f"self.{around.inside(call.fqn)}", call.entry)
+                around.name(tensors, around.inside(call.fqn))
+                handed_on = any(id(t) in self._sized for t in tensors)
+                around.decided |= call.decided and (handed_on or decisions.holds_numbers(output))
+
+    def _ran(self, operation: Operation) -> None:
+        if not self._open:
+            return
+        call, operands = self._open[-1], operation.operands()
+        results = operands[:1] if operation.name == "setitem" else tensors_in(operation.result)
+        if not decisions.is_random(operation) and all(map(self._is_constant, operands)):
+            self._constants.update((id(tensor), tensor) for tensor in results)
+            return
+        if decisions.takes_sizes_from_values(operation):
+            self._sized.update((id(tensor), tensor) for tensor in results)
+            self._sized_by_values |= self._can_decide and not call.opaque
+            self._decide(call)
+        elif decisions.tests_values(operation):
+            self._decide(call)
+        if not results:
+            return
+        self._notice_draws()
+        for tensor in results:
+            self._constants.pop(id(tensor), None)
+        if operation.name.startswith("new_") or operation.name.endswith("_like"):
+            if not decisions.is_random(operation):
+                self._constants.update((id(tensor), tensor) for tensor in results)
+        elif operation.name in LAYOUT and operands:
+            if self._is_constant(operands[0]):
+                self._constants.update((id(tensor), tensor) for tensor in results)
+            call.name(results, self._source(call, operands[0]))
+        else:
+            sources = self._sources(call, operands)
+            sources = tuple(sorted(sources)) if operation.name in _COMMUTATIVE else sources
+            self._add(call, operation.name, sources, operation.settings())
+            call.name(results, operation.name)
+
+    def _add(
+        self, call: _OpenCall, name: str, sources: tuple[str, ...], settings: str = ""
+    ) -> None:
+        if not call.decided and not call.opaque:
+            call.steps.append(((name, sources), settings))
+
+    def _decide(self, call: _OpenCall) -> None:
+        call.decided |= self._can_decide and not call.opaque
+
+    def _notice_draws(self) -> None:
+        if self._draws.happened() and self._open:
+            self._decide(self._open[-1])
+
+    def _is_constant(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._constants
+
+    def _sources(self, call: _OpenCall, tensors: list[Tensor]) -> tuple[str, ...]:
+        """Each once, since a loop may gather any number of tensors from one source."""
+        return tuple(dict.fromkeys(self._source(call, tensor) for tensor in tensors))
+
+    def _source(self, call: _OpenCall, tensor: Tensor) -> str:
+        if known := call.sources.get(id(tensor)):
+            return known[1]
+        return call.inside(self._registered.get(id(tensor), _CONSTANT))
+
+
+def is_torchs_own(module: Any) -> bool:
+    """Its class and settings say what it computes. How it does so changes between releases."""
+    if isinstance(module, jit.ScriptModule | fx.GraphModule):
+        return False
+    owner = next((cls for cls in type(module).__mro__ if "forward" in vars(cls)), object)
+    is_a_layer = owner.__module__ != "torch.nn.modules.module"  # an exported part has no forward
+    return is_a_layer and owner.__module__.startswith("torch.")
