@@ -3,8 +3,7 @@
   description: Check staged model files without running anything from them.
   entry: modinspect lint --static
   language: python
-  files: '(\.(pt|pt2|pth|pth\.tar|ckpt|safetensors)|(^|/)[^/]*model[^/]*\.bin)$'
-  types: [binary]
+  files: '(\.(pt|pt2|pth|pth?\.tar|ckpt|safetensors)|(^|/)[^/]*model[^/]*\.bin)$'
   require_serial: true
 
 - id: modinspect-project

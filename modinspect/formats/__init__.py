@@ -7,22 +7,30 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError
-from modinspect.formats import folders
+from modinspect.formats import folders, hub_folder
 from modinspect.formats.detect import format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.readers import reader_of, traits_of
 from modinspect.formats.source import Source
+from modinspect.formats.unpickler import Unpickler
 from modinspect.gc_control import collector_paused
 from modinspect.report.inventory import Inventory
 
 __all__ = [
+    "Unreadable",
     "components",
     "identify",
-    "looks_like_model",
     "read_inventory",
+    "read_source",
     "traits_of",
     "weights_file",
 ]
+
+
+class Unreadable(InspectError):
+    """`partial` has what the pickles named before the damage, which a loader would have run."""
+
+    partial: Inventory
 
 
 def components(path: Path) -> list[Path]:
@@ -32,21 +40,13 @@ def components(path: Path) -> list[Path]:
 
 
 def identify(path: Path) -> str:
-    """The format's name. A folder with one model file and no config.json has that file's."""
+    """The format's name. A folder that no library would load has that of its one model file."""
     with _reading(path):
-        if _is_hugging_face(path):
+        if hub_folder.is_hugging_face(path):
             return "huggingface"
         source = Source(weights_file(path))
         with source.blamed():
             return format_of(source)
-
-
-def looks_like_model(path: Path) -> bool:
-    """Whether a file or folder is worth inspecting though nobody named it."""
-    try:
-        return bool(folders.usual_files(path)) if path.is_dir() else folders.is_model_file(path)
-    except OSError:
-        return False
 
 
 def weights_file(path: Path) -> Path:
@@ -61,51 +61,45 @@ def weights_file(path: Path) -> Path:
 
 
 def read_inventory(path: Path, key: str | None = None) -> Inventory:
+    unpickler = Unpickler()
+    try:
+        with _reading(path):
+            return read_source(path, Source(weights_file(path), None, unpickler), key)
+    except InspectError as error:
+        failure = Unreadable(str(error))
+        failure.partial = Inventory(format="", entries=(), pickle_globals=tuple(unpickler.globals))
+        raise failure from error
+
+
+def read_source(path: Path, source: Source, key: str | None) -> Inventory:
+    """`source` is the weights file of `path`, and may be on another machine."""
     from modinspect.formats.huggingface import with_declared_tie
 
-    with _reading(path):
-        source = Source(weights_file(path))
-        with source.blamed():
-            inventory: Inventory = reader_of(format_of(source)).read(source, key)
-            file_bytes = source.unpickler.room
-            names = _globals(source, path)
+    unpickler = source.unpickler
+    with source.blamed():
+        inventory: Inventory = reader_of(format_of(source)).read(source, key)
+        files, file_bytes = tuple(unpickler.files), unpickler.room
+        # A library may load the same weights from another format in the folder instead.
+        for twin in folders.usual_files(path)[1:]:
+            with suppress(InspectError):
+                other = source.other(twin)
+                reader_of(format_of(other)).read(other, None)
+        if unpickler.embedded:
+            reader_of("pickle").scan_embedded(source)
+    if not inventory.holds_code:
         inventory = with_declared_tie(inventory, source.path.parent)
-        notes = inventory.notes
-        if shard := folders.SHARD.search(source.path.name):
-            notes += (f"This is one shard of {int(shard[1])}. Its folder is the whole model.",)
-        return replace(
-            inventory,
-            format="huggingface" if _is_hugging_face(path) else inventory.format,
-            file_bytes=file_bytes,
-            pickle_globals=names,
-            notes=notes,
-        )
-
-
-def pickle_globals(path: Path) -> tuple[str, ...]:
-    """Every `module.name` that loading would import. Raises if that cannot be known."""
-    with _reading(path):
-        if path.is_dir() and folders.weights_in(path) is None:
-            return ()
-        source = Source(weights_file(path))
-        with source.blamed():
-            reader_of(format_of(source)).scan(source)
-            return _globals(source, path)
-
-
-def _globals(source: Source, path: Path) -> tuple[str, ...]:
-    """A folder may also hold the same weights in another format, or an unfetched stub of them."""
-    for file in folders.usual_files(path)[1:]:
-        with suppress(InspectError):
-            other = source.other(file)
-            reader_of(format_of(other)).scan(other)
-    if source.unpickler.embedded:
-        reader_of("pickle").scan_embedded(source)
-    return tuple(source.unpickler.globals)
-
-
-def _is_hugging_face(path: Path) -> bool:
-    return (path / "config.json").is_file() and not (path / ".metadata").is_file()
+    notes = hub_folder.notes_on(source.path) + inventory.notes
+    if shard := folders.SHARD.search(source.path.name):
+        notes += (f"This is one shard of {int(shard[1])}. Its folder is the whole model.",)
+    return replace(
+        inventory,
+        format="huggingface" if hub_folder.is_hugging_face(path) else inventory.format,
+        files=files,
+        file_bytes=file_bytes,
+        pickle_globals=tuple(unpickler.globals),
+        pickle_protocols=tuple(sorted(unpickler.protocols)),
+        notes=notes,
+    )
 
 
 @contextmanager

@@ -6,6 +6,7 @@ about a file's pickle must hold for the pickle that torch would load.
 """
 
 import struct
+import zlib
 
 from modinspect.formats.limits import (
     MAX_HEADER_BYTES,
@@ -25,9 +26,10 @@ MAGIC = b"PK\x03\x04"
 _END = struct.Struct("<4s6xHIIH")
 _LOCATOR = struct.Struct("<4s4xQ4x")
 _END64 = struct.Struct("<4s28xQQQ")
-_CENTRAL = struct.Struct("<4s4xHH8xIIHHH8xI")
+_CENTRAL = struct.Struct("<4s4xHH4xIIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
 _SEE_ZIP64 = 0xFFFFFFFF
+_HELD_BYTES = 32 * MB
 _STORED, _DEFLATED = 0, 8
 
 
@@ -36,7 +38,7 @@ class Archive:
 
     def __init__(self, span: Span) -> None:
         self._span = span
-        self._records: dict[str, tuple[int, int, int, int]] = {}  # header, size, packed, method
+        self._records: dict[str, tuple[int, ...]] = {}  # header, size, packed, method, checksum
         self._inflated = 0
         self.all_names: list[str] = []
         start, size, count = _locate_directory(span)
@@ -62,7 +64,7 @@ class Archive:
     def span(self, name: str) -> Span:
         if name not in self._records:
             raise damaged(f"its record {name} is missing")
-        header, size, packed, method = self._records[name]
+        header, size, packed, method, _ = self._records[name]
         magic, name_length, extra_length = _LOCAL.unpack(self._span.part(header, 30).read())
         if magic != MAGIC:
             raise damaged(f"its record {name} is not where the zip directory says")
@@ -78,12 +80,20 @@ class Archive:
             self._inflated += span.size
             if self._inflated > MAX_INFLATED_BYTES:
                 raise too_large("bytes of inflated metadata", MAX_INFLATED_BYTES)
-        return span.plain()
+        if name.endswith(".pt"):  # a whole torch.save file, with its weights and its own checksums
+            return span.plain()
+        span = Span.of(span.read()) if span.size <= _HELD_BYTES else span.plain()
+        crc = 0
+        for block in span.blocks():
+            crc = zlib.crc32(block, crc)
+        if self._records[name][4] not in (0, crc):  # torch can be told to leave them out
+            raise damaged(f"its record {name} fails its checksum")
+        return span
 
     def _read_directory(self, directory: bytes, count: int, data_end: int) -> None:
         at, taken, folder = 0, 0, ""
         for _ in range(count):
-            magic, flags, method, packed, size, name_length, extra_length, comment, header = (
+            magic, flags, method, crc, packed, size, name_length, extra_length, comment, header = (
                 _CENTRAL.unpack_from(directory, at)
             )
             if magic != b"PK\x01\x02":
@@ -106,7 +116,7 @@ class Archive:
             folder = folder or name.partition("/")[0] + "/"
             self.all_names.append(name)
             if name.startswith(folder):
-                self._records[name[len(folder) :]] = header, size, packed, method
+                self._records[name[len(folder) :]] = header, size, packed, method, crc
         if at != len(directory):
             raise struct.error
 
@@ -122,9 +132,12 @@ class Archive:
 
 def _locate_directory(span: Span) -> tuple[int, int, int]:
     """The directory's start, size and number of records. It must end where the end record is."""
-    tail_size = min(span.size, 0xFFFF + _END.size + _LOCATOR.size)
-    tail = span.part(span.size - tail_size, tail_size).read()
-    at = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - _END.size + 4))
+    for comment in (1000, 0xFFFF):  # torch writes none
+        tail_size = min(span.size, comment + _END.size + _LOCATOR.size)
+        tail = span.part(span.size - tail_size, tail_size).read()
+        at = tail.rfind(b"PK\x05\x06", 0, max(0, len(tail) - _END.size + 4))
+        if at >= _LOCATOR.size:
+            break
     if at < 0:
         raise truncated("it begins as a zip and has no directory at its end")
     _, count, size, start, _ = _END.unpack_from(tail, at)

@@ -11,15 +11,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from modinspect.formats import torch_zip
-from modinspect.formats.limits import MAX_NESTING, BadFile, damaged, truncated
+from modinspect.formats.limits import MAX_NESTING, damaged, truncated
 from modinspect.formats.rebuild import Rebuilder, is_tensor, size_of
 from modinspect.formats.references import find_nothing
 from modinspect.formats.sections import inventory_of
 from modinspect.formats.source import Source
 from modinspect.formats.spans import Span
-from modinspect.formats.storages import Dense, checked_shape, itemsize_of
+from modinspect.formats.storages import Dense, checked_shape
 from modinspect.formats.walk import Walker
 from modinspect.report.inventory import Entry, Inventory
+from modinspect.tensors.dtypes import itemsize
+from modinspect.text import some
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -52,10 +54,10 @@ class _Assembled(Struct, frozen=True):
     def __call__(self) -> Iterator[NDArray[Any]]:
         from modinspect.formats.elements import read_assembled
 
-        parts = [(piece.origin or (), self._dense(piece)) for piece in self.pieces]
+        parts = [(piece.origin or (), self.part(piece)) for piece in self.pieces]
         return read_assembled(self.shape, self.dtype, parts)
 
-    def _dense(self, piece: _Piece) -> Dense:
+    def part(self, piece: _Piece) -> Dense:
         # Its own unpickler: one budget would not last through every part of a large model.
         root, rebuilder = replace(piece, shard=Source(piece.shard.path)).open()
         with piece.shard.blamed():
@@ -70,12 +72,16 @@ class _Assembled(Struct, frozen=True):
 
 def read(source: Source, key: str | None) -> Inventory:
     tree: dict[Any, Any] = {}
+    unread = []
     try:
         metadata = source.unpickler.read(source.span).attributes
         pieces, paths = _pieces(source, metadata), metadata.get("planner_data") or {}
         for name, described in metadata["state_dict_metadata"].items():
             is_tensor = described.class_name == "TensorStorageMetadata"
             stored = pieces[name]
+            # torch loads a tensor's parts with `weights_only`, and any other value without.
+            if not is_tensor and any(piece.transformed for piece in stored):
+                unread.append(name)
             value = _entry(name, described.attributes, stored) if is_tensor else _value(stored)
             _insert(tree, paths.get(name, (name,)), value)
     except _MALFORMED as error:
@@ -83,23 +89,10 @@ def read(source: Source, key: str | None) -> Inventory:
     _scan_rank_metadata(source)
     inventory = inventory_of("dcp", tree, Walker(Rebuilder(find_nothing)), key)
     note = "A distributed checkpoint keeps no ties: a tied tensor is stored under each name."
-    return replace(inventory, notes=(*inventory.notes, note))
-
-
-def scan(source: Source) -> None:
-    """torch loads a tensor's parts with `weights_only`, and any other value without."""
-    root = source.unpickler.read(source.span)
-    _scan_rank_metadata(source)
-    try:
-        metadata = root.attributes
-        pieces = _pieces(source, metadata)
-        for name, described in metadata["state_dict_metadata"].items():
-            if described.class_name != "TensorStorageMetadata":
-                if any(piece.transformed for piece in pieces[name]):
-                    raise BadFile(f"has {name} compressed, so what it would run is unknown.")
-                _value(pieces[name])
-    except _MALFORMED as error:
-        raise damaged("it does not describe a distributed checkpoint") from error
+    problem = (
+        f"{source.path.parent} has {some(unread)} compressed, so what it would run is unknown."
+    )
+    return replace(inventory, notes=(*inventory.notes, note), unread=(problem,) if unread else ())
 
 
 def _scan_rank_metadata(source: Source) -> None:
@@ -141,12 +134,20 @@ def _entry(name: str, described: dict[str, Any], pieces: list[_Piece]) -> Entry:
     numel = prod(shape)
     if sum(map(prod, chunks)) < numel or (numel and not pieces):
         raise damaged(f"its shards hold only a part of {name}")
-    nbytes = numel * itemsize_of(name, dtype)
     readable = not any(piece.transformed for piece in pieces)
+    read = _Assembled(name, shape, dtype, pieces)
+    size = itemsize(dtype) or (read.part(pieces[0]).view.itemsize if readable and pieces else 1)
+    nbytes = numel * size
     if readable and nbytes > sum(piece.span.size for piece in pieces):
         raise damaged(f"the shape {list(shape)} of {name} does not fit its shards")
-    read = _Assembled(name, shape, dtype, pieces) if readable else None
-    return Entry(name=name, kind="unknown", shape=shape, dtype=dtype, nbytes=nbytes, read=read)
+    return Entry(
+        name=name,
+        kind="unknown",
+        shape=shape,
+        dtype=dtype,
+        nbytes=nbytes,
+        read=read if readable else None,
+    )
 
 
 def _value(pieces: list[_Piece]) -> Any:

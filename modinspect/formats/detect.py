@@ -7,12 +7,13 @@ from modinspect.formats.limits import BadFile
 from modinspect.formats.source import Source
 from modinspect.text import some
 
+LFS_POINTER = b"version https://git-lfs"
 _HEAD = 512
 _JSON_HEAD = 1 << 20
 _UNPACK = "Unpack it and give the model file inside."
 _NOT_TORCH = "which is not a PyTorch format. Give the checkpoint that it was converted from."
 _OTHER_FILES = {
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model. Fetch it: git lfs pull",
+    LFS_POINTER: "is a Git LFS pointer, not the model. Fetch it: git lfs pull",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|meta|script)": (
         "is an HTML page, not a model. The download failed, or needs a login or the raw link."
     ),

@@ -13,12 +13,13 @@ from modinspect.errors import InspectError
 from modinspect.formats.spans import Span
 from modinspect.formats.storages import Dense, reach
 from modinspect.report.inventory import CHUNK_ELEMENTS
-from modinspect.tensors.dtypes import ITEMSIZE
+from modinspect.tensors.dtypes import is_decoded
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 _BLOCK_BYTES = 1 << 25
+_SHORT_READ = 1 << 17  # costs about as much as a seek, so gaps within it are read too
 _MAX_REPEATED = 1 << 30
 
 # dtype -> exponent bits, mantissa bits, bias, and the codes that are not numbers
@@ -26,6 +27,7 @@ _SMALL_FLOATS = {
     "float8_e4m3fn": (4, 3, 7, (0x7F, 0xFF)),
     "float8_e4m3fnuz": (4, 3, 8, (0x80,)),
     "float8_e5m2fnuz": (5, 2, 16, (0x80,)),
+    "float8_e5m3fnu": (5, 3, 15, (0xFF,)),
 }
 _STORED_AS = {
     "bool": "uint8",
@@ -44,19 +46,20 @@ def read_dense(dense: Dense) -> Iterator[Array]:
     if numel:
         with dense.storage.locate(dense.storage.key).seekable() as span:
             for box in _boxes(dense.shape, dense.view.itemsize):
-                block = _empty(box, dense.dtype)
+                block = _empty(box, dense.dtype, dense.view.itemsize)
                 _fill(block, dense, span, [axis.start for axis in box])
                 yield from _chunks(block, dense.dtype)
 
 
 def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) -> Iterator[Array]:
     """A tensor that is stored in parts, each with the index of its first element."""
-    for box in _boxes(shape, ITEMSIZE[dtype]) if prod(shape) else ():
-        block = _empty(box, dtype)
+    size = shards[0][1].view.itemsize if shards else 1
+    for box in _boxes(shape, size) if prod(shape) else ():
+        block = _empty(box, dtype, size)
         for origin, dense in shards:
             common = [
-                range(max(axis.start, start), min(axis.stop, start + size))
-                for axis, start, size in zip(box, origin, dense.shape, strict=True)
+                range(max(axis.start, start), min(axis.stop, start + length))
+                for axis, start, length in zip(box, origin, dense.shape, strict=True)
             ]
             if all(common):
                 where: list[Any] = [
@@ -92,10 +95,11 @@ def _widen(raw: Array, dtype: str) -> Array:
     return raw
 
 
-def _empty(box: list[range], dtype: str) -> Array:
+def _empty(box: list[range], dtype: str, itemsize: int) -> Array:
     name = _STORED_AS.get(dtype, dtype)
-    numpy_has_it = name in np.sctypeDict and np.dtype(name).itemsize == ITEMSIZE[dtype]
-    return np.zeros([len(axis) for axis in box], name if numpy_has_it else f"u{ITEMSIZE[dtype]}")
+    if name not in np.sctypeDict or np.dtype(name).itemsize != itemsize or not is_decoded(dtype):
+        name = f"u{itemsize}" if itemsize in (1, 2, 4, 8) else f"V{itemsize}"
+    return np.zeros([len(axis) for axis in box], name)
 
 
 @cache
@@ -106,7 +110,8 @@ def _table(dtype: str) -> Array:
     exponent_bits, mantissa_bits, bias, nans = _SMALL_FLOATS[dtype]
     exponent = codes >> mantissa_bits & (1 << exponent_bits) - 1
     fraction = (codes & (1 << mantissa_bits) - 1) / (1 << mantissa_bits) + (exponent > 0)
-    table = np.where(codes & 0x80, -1, 1) * fraction * 2.0 ** (np.maximum(exponent, 1) - bias)
+    sign = np.where(codes >> exponent_bits + mantissa_bits, -1, 1)
+    table = sign * fraction * 2.0 ** (np.maximum(exponent, 1) - bias)
     table[list(nans)] = np.nan
     return np.asarray(table, np.float32)
 
@@ -123,7 +128,7 @@ def _boxes(shape: Shape, itemsize: int) -> Iterator[list[range]]:
 
 
 def _fill(block: Array, dense: Dense, span: Span, first: list[int]) -> None:
-    """Copy from the index `first` on. A transpose lies all over its file, so map it in parts."""
+    """Copy from the index `first` on. A transpose lies all over its file, so read it in parts."""
     strides = tuple(
         stride * block.itemsize if size > 1 else 0
         for stride, size in zip(dense.view.strides, dense.shape, strict=True)
@@ -132,9 +137,9 @@ def _fill(block: Array, dense: Dense, span: Span, first: list[int]) -> None:
     while pending:
         start, part = pending.pop()
         size = reach(part.shape, strides) - 1 + block.itemsize
-        if size <= _BLOCK_BYTES:
-            data, at = span.part(start, size).mapped()
-            part[...] = np.ndarray(part.shape, block.dtype, data, at, strides)
+        if size <= min(_BLOCK_BYTES, max(4 * part.nbytes, _SHORT_READ)):
+            data = span.part(start, size).read()
+            part[...] = np.ndarray(part.shape, block.dtype, data, 0, strides)
             continue
         axis = max(range(part.ndim), key=lambda axis: (part.shape[axis] - 1) * strides[axis])
         half = part.shape[axis] // 2

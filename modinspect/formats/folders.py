@@ -1,16 +1,18 @@
-"""Which file of a folder holds the model."""
+"""Which file of a folder holds the model, and which other files there hold weights."""
 
+import os
 import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from modinspect.errors import InspectError
-from modinspect.formats.detect import format_of
+from modinspect.formats.detect import LFS_POINTER, format_of
 from modinspect.formats.limits import BadFile
 from modinspect.formats.source import Source
 from modinspect.text import some
 
 # In the order in which their libraries look for them.
-_USUAL_NAMES = (
+USUAL_NAMES = (
     ".metadata",
     "model.safetensors",
     "model.safetensors.index.json",
@@ -19,34 +21,64 @@ _USUAL_NAMES = (
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.bin",
+    "diffusion_pytorch_model.bin.index.json",
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
 # diffusers and sentence-transformers keep each of their models in a folder of its own.
 _LISTS_OF_COMPONENTS = ("model_index.json", "modular_model_index.json", "modules.json")
 SHARD = re.compile(r"-\d+-of-(\d+)\.")
+# A file with such a name is reported if it is damaged, and not passed over.
+_MODEL_NAME = re.compile(
+    r".*\.(pt2?|pth|ckpt|safetensors|torchscript|(pth?|ckpt)\.tar)"
+    r"|((diffusion_)?pytorch_|adapter_)?model([-._][\w.-]*)?\.bin",
+    re.IGNORECASE,
+)
+# How a torch.save zip and a safetensors file begin, even when they are cut short.
+_MODEL_START = re.compile(rb'(?s)PK\x03\x04.*/data\.pkl|....\0\0\0\0\{".*"(dtype|__metadata__)"')
+_MAY_BE_MODEL = ("", ".bin", ".pkl", ".pickle", ".tar", ".ts", ".jit", ".ptl", ".th", ".model")
+# What the transformers Trainer, Accelerate and DeepSpeed save beside a model.
+_TRAINING_STATE = re.compile(
+    r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args)(_\d+)?\.\w+"
+    r"|.*_(model|optim)_states\.pt"
+)
+_NO_MODELS_INSIDE = re.compile(r"\..*|__pycache__|site-packages|node_modules")
 
 
 def usual_files(folder: Path) -> list[Path]:
-    return [folder / name for name in _USUAL_NAMES if (folder / name).is_file()]
+    return [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
+
+
+def has_components(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _LISTS_OF_COMPONENTS)
 
 
 def components(folder: Path) -> list[Path]:
-    if not any((folder / name).is_file() for name in _LISTS_OF_COMPONENTS):
+    if not has_components(folder):
         return [folder]
     inner = sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
-    return [path for path in (folder, *inner) if usual_files(path)] or [folder]
+    return [path for path in (folder, *inner) if any(map(_is_main_file, path.iterdir()))] or [
+        folder
+    ]
+
+
+def _is_main_file(path: Path) -> bool:
+    """A usual name, or a variant of one such as model.fp16.safetensors."""
+    return re.sub(r"\.(?!index)\w+(?=\.(safetensors|bin|json)$)", "", path.name) in USUAL_NAMES
 
 
 def weights_in(folder: Path) -> Path | None:
     """None for a config.json without weights."""
     if usual := usual_files(folder):
         return usual[0]
-    files = sorted(file for file in folder.iterdir() if file.is_file())
+    files = sorted(file for file in folder.iterdir() if not file.is_dir())
     if any(file.suffix == ".distcp" for file in files):
         raise BadFile("has the shards of a distributed checkpoint, but its .metadata is missing.")
+    if variants := [file for file in files if _is_main_file(file)]:
+        return min(variants, key=lambda file: ".safetensors" not in file.name)
     models = [file for file in files if is_model_file(file)]
-    if indexes := [file for file in files if file.name.endswith(".index.json")]:
+    models = [file for file in models if not is_training_state(file)] or models
+    if indexes := [file for file in files if _is_index(file)]:
         models = indexes + [file for file in models if not SHARD.search(file.name)]
     elif models and all(SHARD.search(file.name) for file in models):
         raise BadFile("has the shards of a model, but their .index.json is missing.")
@@ -59,9 +91,54 @@ def weights_in(folder: Path) -> Path | None:
     return models[0] if models else None
 
 
+def weight_files(folder: Path, leave_out: Collection[Path] = ()) -> Iterator[Path]:
+    """Every file of weights in and under a folder. An index or `.metadata` precedes its shards."""
+    seen = {path.resolve() for path in leave_out if path != folder}
+    for parent, inner, names in os.walk(folder, onerror=_raise, followlinks=True):
+        here = Path(parent)
+        if here.resolve() in seen or "pyvenv.cfg" in names:
+            inner.clear()
+            continue
+        seen.add(here.resolve())
+        inner[:] = sorted(name for name in inner if not _NO_MODELS_INSIDE.fullmatch(name))
+        files = [here / name for name in sorted(names)]
+        if any(file.suffix == ".distcp" for file in files):
+            yield here / ".metadata"
+        yield from filter(_is_index, files)
+        for file in files:
+            likely = file.suffix in _MAY_BE_MODEL or _MODEL_NAME.fullmatch(file.name)
+            if likely and is_model_file(file):
+                yield file
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _is_index(path: Path) -> bool:
+    """Flax and TensorFlow write indexes of their own."""
+    ours = re.search(r"(?<!\.msgpack)(?<!\.h5)\.index(\.\w+)?\.json$", path.name)
+    return bool(ours) and path.name[0] != "."
+
+
 def is_model_file(path: Path) -> bool:
-    """An index is left to its folder, and a plain pickle is seldom a model."""
+    """Whether it is one, or by its name or its first bytes was meant to be.
+
+    An index is left to its folder, and a plain pickle is seldom a model.
+    """
+    if path.name.startswith("."):
+        return False
+    if _MODEL_NAME.fullmatch(path.name):
+        return True
     try:
-        return format_of(Source(path)) not in ("pickle", "sharded", "dcp")
+        source = Source(path)
+        head = source.span.head(512)
+        if _MODEL_START.match(head) or (path.suffix == ".bin" and head.startswith(LFS_POINTER)):
+            return not path.name.startswith("openvino_")
+        return format_of(source) not in ("pickle", "sharded", "dcp")
     except (InspectError, OSError):
         return False
+
+
+def is_training_state(path: Path) -> bool:
+    return bool(_TRAINING_STATE.fullmatch(path.name))

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from modinspect.formats.spans import Bytes
+from modinspect.formats.spans import Span
 
 
 class Global(Struct, frozen=True, gc=False):
@@ -50,9 +50,7 @@ class Key(Struct, eq=False):
 class Blob(Struct, eq=False):
     """A long string, left where it is."""
 
-    data: Bytes
-    start: int
-    end: int
+    span: Span
     text: bool
 
 
@@ -69,7 +67,7 @@ def as_bytes(value: Any) -> bytes | None:
         if type(value) is Object and value.maker == "_codecs.encode" and value.args:
             value = value.args[0]
         if type(value) is Blob:
-            data = value.data[value.start : value.end]
+            data = value.span.read()
             return data.decode().encode("latin-1") if value.text else data
         if type(value) is str:
             return value.encode("latin-1")

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from modinspect.formats import torch_zip
+from modinspect.formats import operators, torch_zip
 from modinspect.formats.archive import Archive
 from modinspect.formats.documents import decode
 from modinspect.formats.limits import BadFile, damaged
@@ -95,7 +95,7 @@ def read(source: Source, key: str | None) -> Inventory:
     if key is not None and key not in models:
         raise BadFile(f"has no program {key}. It has: {some(models)}.")
     model = key or ("model" if "model" in models else models[0])
-    scan(source)
+    _scan(source)
     text = archive.metadata(f"models/{model}.json").read()
     program = decode(text, _Program, "program").graph_module
 
@@ -120,12 +120,13 @@ def read(source: Source, key: str | None) -> Inventory:
         modules=_modules(program),
         section=model if others else None,
         storage_bytes={storage: size for storage, size in sizes.items() if size and not others},
+        outside_operators=_outside_operators(archive, models),
         choice=choice,
         notes=(choice,) if choice else (),
     )
 
 
-def scan(source: Source) -> None:
+def _scan(source: Source) -> None:
     archive = source.archive
     whole = [name for name in archive.names() if name.startswith("data/") and name.endswith(".pt")]
     plain = []
@@ -142,6 +143,14 @@ def scan(source: Source) -> None:
             torch_zip.saved_inside(source.inner(archive.metadata(record)))
     for record in dict.fromkeys(plain):
         source.unpickler.read(archive.metadata(record))
+
+
+def _outside_operators(archive: Archive, models: list[str]) -> tuple[str, ...]:
+    """In every program, and in the graphs inside them, such as the branches of a `cond`."""
+    found: set[str] = set()
+    for model in models:
+        found.update(operators.in_export(archive.metadata(f"models/{model}.json").read()))
+    return tuple(sorted(found))
 
 
 def _models(archive: Archive) -> list[str]:
@@ -171,7 +180,7 @@ def _entries(source: Source, folder: str, model: str) -> list[Entry]:
         size = archive.size(record)
         if size is None:
             raise damaged(f"the storage {record} is missing from it")
-        dtype = _DTYPES.get(meta.dtype, str(meta.dtype))
+        dtype = _DTYPES.get(meta.dtype, f"dtype_{meta.dtype}")
         shape = checked_shape(name, [size.as_int for size in meta.sizes])
         kind: Kind = "parameter" if payload.is_param else "unknown"
         trainable = payload.is_param and meta.requires_grad

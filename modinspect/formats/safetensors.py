@@ -70,10 +70,6 @@ def read(source: Source, key: str | None) -> Inventory:
     )
 
 
-def scan(source: Source) -> None:
-    """There is no pickle in it."""
-
-
 def alias(entry: Entry, name: str) -> Entry:
     return replace(entry, name=checked_name(name), alias_of=entry.name)
 
@@ -111,12 +107,14 @@ def _check_layout(stored: dict[str, _Stored], size: int) -> None:
 
 def _entry(name: str, stored: _Stored, storage: Storage) -> Entry:
     shape, code = checked_shape(name, stored.shape), stored.dtype
-    if code not in _DTYPES and code not in _NARROW:
-        raise damaged(f"{name} has the unknown dtype {code[:40]}")
-    dtype, bits = _NARROW.get(code) or (_DTYPES[code], 8 * ITEMSIZE[_DTYPES[code]])
+    if code in _DTYPES:
+        dtype, bits = _DTYPES[code], 8 * ITEMSIZE[_DTYPES[code]]
+    else:  # a code that is newer than these tables takes its size from its bytes
+        measured = max(1, 8 * storage.size // max(1, prod(shape)))
+        dtype, bits = _NARROW.get(code) or (checked_name(code), measured)
     if prod(shape) * bits != storage.size * 8:
         raise damaged(f"the shape {list(shape)} of {name} does not fit its {storage.size:,} bytes")
-    if bits < 8:
+    if bits % 8:
         return Entry(name=name, kind="unknown", shape=shape, dtype=dtype, nbytes=storage.size)
     view = View(name, 0, row_major(shape), bits // 8)
     return Entry(

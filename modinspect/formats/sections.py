@@ -98,6 +98,7 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         section=trail[-1].name if trail else None,
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
         sections=tuple(_section(part, stored.get(part.name)) for part in listed),
+        saved_modules=_saved_modules(checkpoint.nodes[-1]),
         companions=tuple(checkpoint.companions),
         choice=checkpoint.choice,
         arguments=stored,
@@ -134,6 +135,8 @@ class _Checkpoint:
             parts = self._split()
 
         contents = self.trail[-1].contents if self.trail else self._walk_root()
+        if not contents and _is_schedule(self.nodes[0]):
+            self.companions.append(Companion("", "optimizer", ()))
         if not contents:
             self.notes.append("It holds no tensors.")
         if optimizers := [part for part in parts if _is_optimizer(part.node)]:
@@ -219,6 +222,16 @@ class _Checkpoint:
 def _from_state_dict(node: Any) -> bool:
     state = getattr(node, "state", None)
     return isinstance(node, dict) and type(state) is dict and "_metadata" in state
+
+
+def _saved_modules(node: Any) -> tuple[str, ...]:
+    noted = node.state["_metadata"] if _from_state_dict(node) else None
+    return tuple(key for key in noted if type(key) is str) if isinstance(noted, dict) else ()
+
+
+def _is_schedule(node: Any) -> bool:
+    """The state of a learning-rate scheduler, or of a GradScaler."""
+    return isinstance(node, dict) and ("last_epoch" in node or "growth_factor" in node)
 
 
 def _is_optimizer(node: Any) -> bool:

@@ -49,12 +49,6 @@ def read(source: Source, key: str | None) -> Inventory:
     )
 
 
-def scan(source: Source) -> None:
-    for shard in _shards(source, weight_map(source)).values():
-        with shard.blamed():
-            _reader(shard).scan(shard)
-
-
 def weight_map(source: Source) -> dict[str, str]:
     """Each tensor's name, and its shard's."""
     text = read_text(source.span, "index")

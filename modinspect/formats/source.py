@@ -20,11 +20,14 @@ class Source:
     ) -> None:
         if span is None and path.exists() and not path.is_file():
             raise BadFile("is a pipe or a device. Save it as a file first.")
+        if span is None and path.is_symlink() and not path.exists():
+            raise InspectError(f"{path} is a link to {path.readlink()}, which is missing.")
         self.path = path
         self.span = span or Span.of(path)
         self.unpickler = unpickler or Unpickler()
         if span is None:
             self.unpickler.room += self.span.size
+            self.unpickler.files.append(path)
 
     def inner(self, span: Span) -> "Source":
         return Source(self.path, span.plain(), self.unpickler)

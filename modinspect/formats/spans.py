@@ -1,30 +1,40 @@
 """Stretches of bytes that are read only when asked for."""
 
-import mmap
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
 
+from modinspect.errors import InspectError
 from modinspect.formats.limits import MAX_INFLATED_BYTES, damaged, too_large, truncated
 
-Bytes = bytes | mmap.mmap
 _BLOCK = 1 << 20
+
+
+class Remote(Protocol):
+    """A file on another machine."""
+
+    size: int
+
+    def read(self, start: int, size: int) -> bytes: ...
 
 
 class Span(Struct, frozen=True, gc=False):
     """`size` bytes of a file, or of bytes in memory. `deflated` is their size in the source."""
 
-    source: Path | bytes
+    source: Path | bytes | Remote
     start: int
     size: int
     deflated: int | None = None
 
     @classmethod
-    def of(cls, source: Path | bytes) -> "Span":
-        return cls(source, 0, len(source) if isinstance(source, bytes) else source.stat().st_size)
+    def of(cls, source: Path | bytes | Remote) -> "Span":
+        if isinstance(source, Path):
+            return cls(source, 0, source.stat().st_size)
+        return cls(source, 0, len(source) if isinstance(source, bytes) else source.size)
 
     def part(self, offset: int, size: int) -> "Span":
         """Of a span that is not deflated."""
@@ -42,24 +52,19 @@ class Span(Struct, frozen=True, gc=False):
             return b"".join(self._inflate())
         if isinstance(self.source, bytes):
             return self.source[self.start : self.start + self.size]
-        with self.source.open("rb", buffering=0) as file:
+        if not isinstance(self.source, Path):
+            return self.source.read(self.start, self.size)
+        with self.source.open("rb") as file:
             file.seek(self.start)
             data = file.read(self.size)
         if len(data) < self.size:
-            raise truncated("it shrank while it was read")
+            raise InspectError(f"{self.source} was truncated while it was read.")
         return data
 
-    def mapped(self) -> tuple[Bytes, int]:
-        """A buffer that ends where the span does, and the span's start in it.
-
-        Only the pages that are touched take memory, and only while the buffer lives.
-        """
-        if isinstance(self.source, bytes) or self.deflated is not None or self.size < _BLOCK:
-            return self.read(), 0
-        slack = self.start % mmap.ALLOCATIONGRANULARITY
-        with self.source.open("rb", buffering=0) as file:
-            offset, length = self.start - slack, self.size + slack
-            return mmap.mmap(file.fileno(), length, offset=offset, access=mmap.ACCESS_READ), slack
+    def blocks(self) -> Iterator[bytes]:
+        """Of a span that is not deflated."""
+        for offset in range(0, self.size, _BLOCK):
+            yield self.part(offset, min(_BLOCK, self.size - offset)).read()
 
     def plain(self) -> "Span":
         """The same bytes with random access, inflated in memory if need be."""
@@ -80,10 +85,8 @@ class Span(Struct, frozen=True, gc=False):
             yield Span.of(path)
 
     def _inflate(self) -> Iterator[bytes]:
-        packed = Span(self.source, self.start, self.deflated or 0)
         inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
-        for offset in range(0, packed.size, _BLOCK):
-            data = packed.part(offset, min(_BLOCK, packed.size - offset)).read()
+        for data in Span(self.source, self.start, self.deflated or 0).blocks():
             while not inflater.eof:
                 try:
                     block = inflater.decompress(data, _BLOCK)

@@ -17,7 +17,7 @@ from modinspect.formats.limits import (
 )
 from modinspect.formats.spans import Span
 from modinspect.report.inventory import Entry, View
-from modinspect.tensors.dtypes import ITEMSIZE
+from modinspect.tensors.dtypes import ITEMSIZE, itemsize
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -48,20 +48,20 @@ class Dense(Struct, frozen=True):
 
 def place(name: str, storage: Storage, dtype: str, shape: Any, strides: Any, offset: Any) -> Dense:
     """Check that a view lies inside its storage. `offset` and `strides` are in elements."""
-    itemsize = itemsize_of(name, dtype)
     shape, strides = checked_shape(name, shape), _naturals(name, "strides", strides)
     if type(offset) is not int or offset < 0 or len(shape) != len(strides):
         raise damaged(f"{name} has an impossible offset or strides")
     extent = reach(shape, strides)
+    itemsize = ITEMSIZE.get(dtype) or _new_itemsize(dtype, storage, offset + extent)
     if extent and (offset + extent) * itemsize > storage.size:
         raise damaged(f"{name} reaches outside its storage of {storage.size:,} bytes")
     return Dense(storage, dtype, shape, View(storage.key, offset * itemsize, strides, itemsize))
 
 
-def itemsize_of(name: str, dtype: str) -> int:
-    if dtype not in ITEMSIZE:
-        raise damaged(f"{name} has the unknown dtype {dtype}")
-    return ITEMSIZE[dtype]
+def _new_itemsize(dtype: str, storage: Storage, elements: int) -> int:
+    """Where the dtype's name does not tell, the tensor is taken to fill its storage."""
+    filling = (size for size in (2, 4, 8, 16) if size * elements == storage.size)
+    return itemsize(dtype) or next(filling, 1)
 
 
 def checked_shape(name: str, sizes: Any) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """`torch.save` before the zip: five pickles, then the storages. Also a plain `pickle.dump`."""
 
+from pathlib import Path
 from typing import Any
 
 from modinspect.formats.inert import Blob, Global, Object, as_bytes
@@ -27,22 +28,23 @@ def read(source: Source, key: str | None) -> Inventory:
 
 def scan(source: Source) -> tuple[Any, Any, int]:
     """The saved value, the keys of its storages (None in a plain pickle), and where they begin."""
-    data, at = source.span.mapped()
-    origin = at
-    value, at = source.unpickler.load(data, at)
+    span, load = source.span, source.unpickler.load
+    value, at = load(span, 0)
     if type(value) not in (int, float) or value != _MAGIC:
         # An object could pass for the magic number, and torch would then read on.
-        while type(value) in (Object, Global, Blob) and data[at : at + 1] not in (b"", b"\n"):
-            at = source.unpickler.load(data, at)[1]
-        return value, None, at - origin
+        while type(value) in (Object, Global, Blob) and at < span.size:
+            if span.part(at, 1).read() == b"\n":
+                break
+            at = load(span, at)[1]
+        return value, None, at
     for _ in ("version", "system"):
-        _, at = source.unpickler.load(data, at)
+        _, at = load(span, at)
     source.unpickler.storages.clear()
-    root, at = source.unpickler.load(data, at)
-    keys, at = source.unpickler.load(data, at)
+    root, at = load(span, at)
+    keys, at = load(span, at)
     if type(keys) is not list or not all(type(key) is str for key in keys):
         raise damaged("its list of storages is malformed")
-    return root, keys, at - origin
+    return root, keys, at
 
 
 def scan_embedded(source: Source) -> None:
@@ -58,19 +60,22 @@ def scan_embedded(source: Source) -> None:
 
 def _storages_after(source: Source, keys: list[str], at: int) -> Find:
     """Each is its number of elements and then those, so its dtype must come from the pickle."""
-    dtypes: dict[str, str] = {}
+    stated: dict[str, tuple[str, int]] = {}
     for node in source.unpickler.storages:
         try:
-            key, dtype, _, _ = reference(node)
+            key, dtype, numel, _ = reference(node)
         except (ValueError, TypeError, AttributeError, LookupError):
             continue  # a class's source; a malformed storage is reported where a tensor uses it
-        dtypes.setdefault(key, dtype)
+        stated.setdefault(key, (dtype, numel))
 
     spans: dict[str, Span] = {}
     for key in keys:
-        if key not in dtypes or key in spans:
+        if key not in stated or key in spans:
             raise damaged("its list of storages does not match its tensors")
-        size = int.from_bytes(source.span.part(at, 8).read(), "little") * ITEMSIZE[dtypes[key]]
+        dtype, numel = stated[key]
+        if isinstance(source.span.source, Path | bytes):  # from afar, each would be a round trip
+            numel = int.from_bytes(source.span.part(at, 8).read(), "little")
+        size = numel * ITEMSIZE[dtype]
         if at + 8 + size > source.span.size:
             raise truncated(f"it ends within storage {len(spans) + 1} of {len(keys)}")
         spans[key] = source.span.part(at + 8, size)

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from modinspect.formats import packed
+from modinspect.formats import operators, packed
 from modinspect.formats.archive import Archive
 from modinspect.formats.inert import Object
 from modinspect.formats.limits import damaged
@@ -29,7 +29,7 @@ _Declaration = tuple[dict[str, Kind], Kind | None]
 def read(source: Source, key: str | None) -> Inventory:
     if key is not None:
         raise no_sections(key)
-    archive, pickles = source.archive, scan(source)
+    archive, pickles = source.archive, _pickles(source)
     state = Walker(Rebuilder(storages_in(archive, "data/")), _Classes(archive).members)
     contents = state.contents(pickles["data.pkl"], "tensor")
     if not contents.modules:
@@ -48,11 +48,12 @@ def read(source: Source, key: str | None) -> Inventory:
         entries=tuple(entries),
         modules=contents.modules,
         storage_bytes=own_storages(state.rebuilder.sizes | folded.rebuilder.sizes, entries, []),
+        outside_operators=_outside_operators(archive),
         notes=_notes(contents.entries, constants),
     )
 
 
-def scan(source: Source) -> dict[str, Any]:
+def _pickles(source: Source) -> dict[str, Any]:
     names = [name for name in source.archive.names() if name.lower().endswith(".pkl")]
     loaded = [name for name in names if "/" not in name]
     pickles = {name: source.unpickler.read(source.archive.metadata(name)) for name in loaded}
@@ -60,6 +61,12 @@ def scan(source: Source) -> dict[str, Any]:
     for name in [name for name in source.unpickler.globals if name.startswith("__torch__.")]:
         del source.unpickler.globals[name]
     return pickles
+
+
+def _outside_operators(archive: Archive) -> tuple[str, ...]:
+    records = [name for name in archive.names() if name.lower().endswith(".py")]
+    sources = (archive.metadata(name).read().decode(errors="replace") for name in records)
+    return tuple(sorted({name for code in sources for name in operators.in_script(code)}))
 
 
 class _Classes:

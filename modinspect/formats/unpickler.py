@@ -7,29 +7,29 @@ hang, crash or take gigabytes. This one imports nothing, calls nothing and hashe
 import codecs
 import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from pathlib import Path
 from typing import Any
 
 from modinspect.formats import fast_path, limits
 from modinspect.formats.inert import Global, Object, Persistent, StateDict
-from modinspect.formats.limits import BadFile, damaged, too_large, truncated
+from modinspect.formats.limits import BadFile, damaged, too_large
 from modinspect.formats.operands import (
     COUNTED,
     ESCAPED,
     LONG_STRING,
+    UNFRAMED,
+    Window,
     extend,
     old_text,
     pop_to_mark,
-    push_counted,
-    read_line,
     safe_key,
     set_items,
 )
-from modinspect.formats.spans import Bytes, Span
+from modinspect.formats.spans import Span
 
 _UINT4, _INT4 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _FLOAT8 = struct.Struct(">d").unpack_from
 _BATCH = range(20_000)  # steps between two looks at the budget
-_UNFRAMED = (1 << 62) - 1
 
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 _RECONSTRUCTORS = ("copyreg._reconstructor", "copyreg.__newobj__", "copyreg.__newobj_ex__")
@@ -40,34 +40,37 @@ class Unpickler:
 
     def __init__(self) -> None:
         self.room = 0  # the bytes on disk, which bound how many tensors there can really be
+        self.files: list[Path] = []
+        self.protocols: set[int] = set()  # 1 for a pickle that is too old to state its own
         self.storages: list[Persistent] = []
         self.globals: dict[str, None] = {}
         self.embedded: list[Object] = []  # calls that would unpickle their argument
         self._steps = self._objects = self._tensors = self._protocol = 0
 
     def read(self, span: Span) -> Any:
-        return self.load(*span.mapped())[0]
+        return self.load(span, 0)[0]
 
-    def load(self, data: Bytes, at: int) -> tuple[Any, int]:
+    def load(self, span: Span, at: int) -> tuple[Any, int]:
         """The value of the pickle that starts at `at`, and where it ends."""
         try:
-            return self._run(data, at)
+            return self._run(Window(span, at))
         except (IndexError, KeyError, ValueError, TypeError, AttributeError, struct.error) as error:
             raise damaged("its pickle is malformed or cut short") from error
 
-    def _run(self, data: Bytes, at: int) -> tuple[Any, int]:
+    def _run(self, window: Window) -> tuple[Any, int]:
         # One loop on local variables, commonest opcodes first: it runs millions of times.
         stack: list[Any] = []
         marks: list[int] = []
         memo: dict[int, Any] = {}
         push, pop = stack.append, stack.pop
-        frame_end = _UNFRAMED
-        self._protocol = 0
+        data = window.data
+        at = stop = self._protocol = 0
         while True:
             made = -len(memo)  # so that what the memo gains is counted
             for step in _BATCH:
-                if at >= frame_end:
-                    frame_end = _leave_frame(at, frame_end)
+                if at >= stop:
+                    at, stop = window.advance(at)
+                    data = window.data
                 op = data[at]
                 at += 1
                 if op == 0x72:  # LONG_BINPUT
@@ -80,7 +83,7 @@ class Unpickler:
                     push(data[at])
                     at += 1
                 elif op == 0x28:  # MARK
-                    twice = data[at] == 0x28 and frame_end == _UNFRAMED
+                    twice = data[at] == 0x28 and window.frame_end == UNFRAMED
                     if twice and (match := fast_path.TENSOR.match(data, at)):
                         stack[-1], storage = fast_path.run(match, stack[-1], memo, self._call)
                         self.storages.append(storage)
@@ -131,21 +134,21 @@ class Unpickler:
                     memo[data[at]] = stack[-1]
                     at += 1
                 elif op == 0x2E:  # STOP
-                    if frame_end != _UNFRAMED:
-                        _leave_frame(at, frame_end)
+                    window.leave_frame(at)
+                    if window.frame_end != UNFRAMED:
+                        raise damaged("its pickle ends inside a frame")
                     self._charge(step, made + len(memo))
-                    return stack[-1], at
-                elif op == 0x95 and frame_end == _UNFRAMED:  # FRAME
-                    at += 8
-                    frame_end = at + int.from_bytes(data[at - 8 : at], "little")
-                    if frame_end > len(data):
-                        raise truncated("a frame of its pickle runs past the end")
+                    self.protocols.add(self._protocol or 1)
+                    return stack[-1], window.start + at
+                elif op == 0x95 and window.frame_end == UNFRAMED:  # FRAME
+                    at = stop = window.enter_frame(at)
                 else:
                     made += 1
                     if op in COUNTED:
-                        at = push_counted(op, data, at, stack)
+                        value, at = window.counted(op, at)
+                        push(value)
                     elif not self._assemble(op, stack, marks):
-                        at = self._parse(op, data, at, stack, marks, memo)
+                        at = self._parse(op, window, at, stack, marks, memo)
             self._charge(len(_BATCH), made + len(memo))
 
     def _charge(self, steps: int, objects: int) -> None:
@@ -238,7 +241,7 @@ class Unpickler:
     def _parse(
         self,
         op: int,
-        data: Bytes,
+        window: Window,
         at: int,
         stack: list[Any],
         marks: list[int],
@@ -246,7 +249,7 @@ class Unpickler:
     ) -> int:
         """The protocol, and the opcodes whose argument is a line of text."""
         if op == 0x80:  # PROTO
-            self._protocol = data[at]
+            self._protocol = window.data[at]
             if self._protocol > 5:
                 raise ValueError
             return at + 1
@@ -254,10 +257,10 @@ class Unpickler:
             raise BadFile("names a class by an extension code, so what it would run is unknown.")
         if op not in b"ciILFSVgpP":
             raise damaged(f"its pickle has the unknown opcode {op:#04x}")
-        line, at = read_line(data, at)
+        line, at = window.line(at)
         match chr(op):
             case "c" | "i":  # GLOBAL, INST
-                name, at = read_line(data, at)
+                name, at = window.line(at)
                 found = self._global(line.decode(), name.decode())
                 stack.append(
                     found if op == 0x63 else self._call(found, tuple(pop_to_mark(stack, marks)))
@@ -295,13 +298,6 @@ class Unpickler:
         self._objects += 1 + len(found.name) // 64
         self.globals[found.name] = None
         return found
-
-
-def _leave_frame(at: int, frame_end: int) -> int:
-    """Python skips what is left of a frame, so it would go on to read other opcodes than these."""
-    if at != frame_end:
-        raise damaged("an opcode of its pickle crosses the end of a frame")
-    return _UNFRAMED
 
 
 def _reconstruct(made: Any, args: tuple[Any, ...]) -> Any:

@@ -176,6 +176,8 @@ class Walker:
         if kind is not None:
             trainable = entry.trainable if kind == "parameter" else False
             entry = replace(entry, kind=kind, identity=entry.identity or node, trainable=trainable)
+        elif entry.trainable and "_packed_params." in name:  # no gradient reaches into C++
+            entry = replace(entry, trainable=False)
         elif entry.kind == "unknown" and is_buffer_name(name):
             entry = replace(entry, kind="buffer")
         self._entries.append(entry)

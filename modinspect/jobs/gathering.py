@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Collection
-from typing import TYPE_CHECKING, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 from msgspec.structs import replace
 
 from modinspect import formats
 from modinspect.compare import read_snapshot
 from modinspect.errors import InspectError, Refused, describe
+from modinspect.formats.folders import is_training_state
+from modinspect.formats.hub_folder import unreadable_configs
 from modinspect.formats.pickle_names import dangerous
+from modinspect.jobs.definitions import require_defined
 from modinspect.jobs.ranks import launch
-from modinspect.report.inventory import Inventory
+from modinspect.report.inventory import Inventory, Mismatch, Neighbour
+from modinspect.report.model import ModelReport
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
 from modinspect.settings.config import Config
 from modinspect.settings.options import Mode
+from modinspect.settings.targets import Code, parse_target
 from modinspect.subject import Subject
 from modinspect.tensors.summary import summarize
 
@@ -41,25 +48,32 @@ def gather(
     """None where there is nothing to read without running it."""
     name, options = subject.name, subject.options
     baseline = read_snapshot(config.baseline) if config.baseline else None
-    stored = _read(subject, static)
-    rivals = tuple(e for c in stored.companions for e in c.qualified() if e.read) if stored else ()
+    stored, unread = _read(subject, static)
+    neighbours = _neighbours(subject, stored) if stored and not unread else ()
+    problems = unread or _not_read(subject, stored, neighbours)
 
-    def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
+    def facts(inventory: Inventory, report: ModelReport, error: str | None, **more: Any) -> Facts:
+        errors = dict.fromkeys(filter(None, (*problems, error, report.error)))
         return Facts(
-            inventory=stored,
-            report=replace(summarize(name, stored), error=error),
-            stored=stored,
-            rivals=rivals,
+            inventory=inventory,
+            report=replace(report, error="\n".join(errors) or None),
+            neighbours=neighbours,
             config=config,
             baseline=baseline,
             against=options.model,
-            not_built=reason,
-            seen=Observations(unanswered=dict.fromkeys(get_args(Question), reason)),
+            convert=_convert_command(subject) if stored and stored.entries else None,
+            **more,
         )
 
+    def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
+        seen = Observations(unanswered=dict.fromkeys(get_args(Question), reason))
+        report = summarize(name, stored)
+        return facts(stored, report, error, stored=stored, not_built=reason, seen=seen)
+
+    if stored and problems:
+        return unbuilt(stored, "a part of the target could not be read")
     if stored and (reason := _why_not_build(subject, stored, static)):
-        empty = not (stored.entries or stored.modules or dangerous(stored.pickle_globals))
-        return unbuilt(stored, reason, f"{name} holds no tensors." if empty else None)
+        return unbuilt(stored, reason, f"{name} holds no tensors." if _is_empty(stored) else None)
     if static:
         return None
 
@@ -92,24 +106,81 @@ def gather(
     # After the runs, which give a lazy module its shapes.
     inventory = loaded.inventory()
     report = summarize(name, inventory).with_trace(ran)
-    return Facts(
-        inventory=inventory,
-        report=report,
+    return facts(
+        inventory,
+        report,
+        None,
         stored=stored or loaded.stored,
-        rivals=rivals,
-        config=config,
-        baseline=baseline,
-        against=options.model,
-        mismatch=loaded.mismatch and (loaded.mismatch.as_stored or loaded.mismatch),
+        mismatch=loaded.mismatch and _as_stored(loaded.mismatch),
         seen=seen,
         among_ranks=launch.is_joined(),
     )
 
 
-def _read(subject: Subject, static: bool) -> Inventory | None:
-    if subject.options.fake and not static and subject.code_source == "folder":
-        return None  # the folder need not have any weights
-    return subject.stored
+def _read(subject: Subject, static: bool) -> tuple[Inventory | None, list[str]]:
+    """What is stored, and the error if a damaged file has named something dangerous first."""
+    if static:
+        _require_code(subject)
+    elif subject.options.fake and subject.code_source == "folder":
+        return None, []  # the folder need not have any weights
+    try:
+        return subject.stored, []
+    except formats.Unreadable as error:
+        if not dangerous(error.partial.pickle_globals):
+            raise
+        return error.partial, [str(error)]
+
+
+def _require_code(subject: Subject) -> None:
+    """As far as can be told with nothing imported, a mistyped target must not pass as skipped."""
+    named = [subject.parsed, subject.options.model and parse_target(subject.options.model)]
+    for code in named:
+        if isinstance(code, Code):
+            require_defined(code)
+
+
+def _neighbours(subject: Subject, stored: Inventory) -> tuple[Neighbour, ...]:
+    from modinspect.formats.finding import neighbours
+
+    return tuple(neighbours(subject.path, stored)) if subject.path and subject.path.is_dir() else ()
+
+
+def _not_read(
+    subject: Subject, stored: Inventory | None, neighbours: tuple[Neighbour, ...]
+) -> list[str]:
+    if stored is None or subject.path is None:
+        return []
+    problems = list(stored.unread)
+    if not stored.holds_code:
+        problems += unreadable_configs(stored.files[0].parent)
+    for neighbour in neighbours:
+        problems += [neighbour.error] if neighbour.error else []
+        problems += neighbour.stored.unread if neighbour.stored else []
+    return problems
+
+
+def _is_empty(stored: Inventory) -> bool:
+    """An optimizer's or a scheduler's state is an ordinary target, though it holds no model."""
+    held = stored.entries or stored.modules or stored.companions
+    training = any(map(is_training_state, stored.files))
+    return not (held or training or dangerous(stored.pickle_globals))
+
+
+def _as_stored(mismatch: Mismatch) -> Mismatch:
+    """How a plain load_state_dict would fail, with any wrong shape that a prefix hides from it."""
+    plain = mismatch.as_stored
+    return replace(plain, misshapen=mismatch.misshapen) if plain else mismatch
+
+
+def _convert_command(subject: Subject) -> str:
+    options, source = subject.options, Path(subject.name)
+    words = ["modinspect", "convert", subject.name]
+    words += ["--model", options.model] if options.model else []
+    words += [word for pair in options.init.items() for word in ("--init", "{}={!r}".format(*pair))]
+    words += ["--key", options.key] if options.key else []
+    keeps_ties = subject.stored and formats.traits_of(subject.stored.format).saved_by_torch
+    suffix = ".pt" if keeps_ties else ".safetensors"
+    return shlex.join([*words, "-o", f"{source.resolve().stem}.mended{suffix}"])
 
 
 def _why_not_build(subject: Subject, stored: Inventory, static: bool) -> str | None:
@@ -117,6 +188,8 @@ def _why_not_build(subject: Subject, stored: Inventory, static: bool) -> str | N
         return STATIC
     if dangerous(stored.pickle_globals) and not (subject.options.trust and stored.modules):
         return "the file is not safe to load"
+    if stored.outside_operators and not subject.options.trust:
+        return "the file is not safe to run"
     if subject.code_source == "config":
         return f"{_WEIGHTS_ONLY}, or lint the whole folder"
     return None if subject.code_source else _WEIGHTS_ONLY

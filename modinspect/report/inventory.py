@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
@@ -44,6 +45,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     layout: str | None = None  # "sparse_coo", "quantized", "meta", "lazy", a subclass's name
     shared_memory: bool = False
     placement: Placement | None = None
+    stands_for: int | None = None  # the weights in it, where quantization has packed them
     omitted_zeros: int = 0  # of a sparse tensor, whose `read` gives only the values that it stores
     # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
     # lacks is widened, and a quantized tensor is dequantized. None where there are no values.
@@ -82,12 +84,15 @@ class Inventory(Struct, frozen=True, kw_only=True):
     choice: str | None = None  # the one of `notes` that says which section was taken, and why
     # By section, such as hyper_parameters. The most telling comes first.
     arguments: dict[str, dict[str, Any]] = {}
+    saved_modules: tuple[str, ...] = ()  # the fqns that state_dict() notes beside the tensors
+    files: tuple[Path, ...] = ()  # all that were read
     file_bytes: int | None = None
     storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file
     pickle_globals: tuple[str, ...] = ()  # every `module.name` that unpickling would import
     pickle_protocols: tuple[int, ...] = ()
     outside_operators: tuple[str, ...] = ()  # of a program: those that reach outside the process
     declared_ties: tuple[tuple[str, ...], ...] = ()  # by metadata, whether stored or not
+    unread: tuple[str, ...] = ()  # a sentence for each part that should have been read and was not
     notes: tuple[str, ...] = ()  # what the format cannot tell, or a choice that was made
 
     def all_models(self, roles: Collection[Role] = ("model", "average")) -> tuple[Entry, ...]:
@@ -106,6 +111,15 @@ class Inventory(Struct, frozen=True, kw_only=True):
     @property
     def holds_code(self) -> bool:
         return bool(self.modules) or self.holds_graph
+
+
+class Neighbour(Struct, frozen=True, kw_only=True):
+    """A further file of weights in a model's folder."""
+
+    name: str  # its path from that folder
+    stored: Inventory | None  # None for an unfetched copy of the model's weights in another format
+    error: str | None = None
+    is_training_state: bool = False
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):

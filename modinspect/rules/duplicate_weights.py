@@ -7,7 +7,7 @@ from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.tensors import digest, with_values
-from modinspect.tensors.dtypes import ITEMSIZE
+from modinspect.tensors.dtypes import itemsize
 
 _LARGE_BYTES = 64 << 10
 _SAMPLED = 4096
@@ -26,6 +26,18 @@ def duplicate_weights(facts: Facts) -> Iterator[Fault]:
     Tensors under 64 KiB are passed over, as are buffers, masks, and constant tensors such as fresh
     norm weights. Where the modules are known, copies of one layer, as `nn.TransformerEncoder`
     makes them, are fine too.
+
+    Wrong:
+
+        table = torch.randn(1000, 64)
+        torch.save({"embed.weight": table, "head.weight": table.clone()}, "model.pt")
+        # modinspect lint model.pt
+
+    Right:
+
+        table = torch.randn(1000, 64)
+        torch.save({"embed.weight": table, "head.weight": table}, "model.pt")
+        # modinspect lint model.pt
     """
     shared = {name for group in facts.report.shared for name in group.names[1:]}
     groups = [[e for e in with_values(facts) if e.name not in shared and _is_large_weight(e)]]
@@ -47,7 +59,7 @@ def duplicate_weights(facts: Facts) -> Iterator[Fault]:
 
 
 def _is_large_weight(entry: Entry) -> bool:
-    size = prod(entry.shape or ()) * ITEMSIZE.get(entry.dtype or "", 0)
+    size = prod(entry.shape or ()) * (itemsize(entry.dtype) or 0)
     unknown = entry.kind == "unknown" and not _TABLE.search(entry.name)
     return size >= _LARGE_BYTES and (unknown or entry.kind == "parameter")
 

@@ -20,9 +20,23 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
     Gather the full state dict before saving, or use `torch.distributed.checkpoint`.
 
     An empty buffer is fine, and so is an empty parameter whose name says that it only marks the
-    device, or that holds a set of no tokens, as in 1×0×384.
+    device, or that holds a set of no tokens, as in 0×384 or 1×0×384.
+
+    Wrong:
+
+        model = nn.Linear(4, 4)
+        model.weight.data = torch.empty(0)  # as ZeRO-3 leaves it between steps
+        torch.save(model.state_dict(), "model.pt")
+        # modinspect lint model.pt
+
+    Right:
+
+        model = nn.Linear(4, 4)
+        torch.save(model.state_dict(), "model.pt")
+        # modinspect lint model.pt
     """
-    names = tuple(entry.name for entry in facts.distinct() if _is_placeholder(entry))
+    entries = (*facts.distinct(), *facts.others("model", "average"))
+    names = tuple(entry.name for entry in entries if _is_placeholder(entry))
     if names:
         yield Fault(
             subjects=names,
@@ -34,5 +48,7 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
 
 def _is_placeholder(entry: Entry) -> bool:
     shape = entry.shape or ()
-    no_tokens = shape[:2] == (1, 0) and len(shape) > 2
+    # A placeholder is flat, or is the empty shard of a layer's weight.
+    no_tokens = len(shape) > 1 and not entry.name.endswith(("weight", "bias"))
+    no_tokens |= shape[:2] == (1, 0) and len(shape) > 2
     return 0 in shape and is_parameter(entry) and not (no_tokens or _MARKER.search(entry.name))

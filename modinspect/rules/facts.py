@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from modinspect.report.inventory import Entry, Inventory, Mismatch
+from modinspect.report.inventory import Entry, Inventory, Mismatch, Neighbour, Role
+from modinspect.report.loop import Loop
 from modinspect.report.model import ModelReport
 from modinspect.report.observations import Observations
+from modinspect.tensors.packing import unpacked
 from modinspect.tensors.sharing import Census
 
 if TYPE_CHECKING:
@@ -24,12 +27,14 @@ class Facts(Struct, frozen=True, kw_only=True):
     inventory: Inventory  # of the model if it was built, else of the file
     report: ModelReport  # that inventory counted, with the calls of a run
     stored: Inventory | None  # of the file, if there is one
-    rivals: tuple[Entry, ...] = ()  # of the file's other models, with their sections in front
+    neighbours: tuple[Neighbour, ...] = ()  # the other files of weights in its folder
     config: Config
     baseline: Snapshot | None = None
     against: str | None = None  # the --model that the weights are meant for
     mismatch: Mismatch | None = None
     not_built: str | None = None  # the reason
+    loop: Loop | None = None  # None unless a loop was watched, or an optimizer given
+    convert: str | None = None  # the command that would write a mended copy of the file
     among_ranks: bool = False
     seen: Observations = Observations()
 
@@ -46,8 +51,24 @@ class Facts(Struct, frozen=True, kw_only=True):
             inventory, rows = self.stored, Census(self.stored.entries).rows()
         else:
             rows = report.tensors
-        entries = {entry.name: entry for entry in reversed(inventory.entries)}
+        entries = {entry.name: entry for entry in reversed(unpacked(inventory.entries).entries)}
         return [entries[row.name] for row in rows]
+
+    def others(self, *roles: Role) -> Iterator[Entry]:
+        """The tensors of the file's other sections, and of the folder's other files.
+
+        Their names begin with where they are: `D.fc.weight`, or `optimizer.pt:state.0.exp_avg`.
+        """
+        for companion in self.stored.companions if self.stored else ():
+            if companion.role in roles:
+                yield from unpacked(companion.qualified()).entries
+        for neighbour in self.neighbours:
+            if stored := neighbour.stored:
+                main = ("data" if neighbour.is_training_state else "model") in roles
+                held = [*(stored.entries if main else ())]
+                held += [e for c in stored.companions if c.role in roles for e in c.qualified()]
+                for entry in unpacked(held).entries:
+                    yield replace(entry, name=f"{neighbour.name}:{entry.name}")
 
 
 def lacks_values(entries: Sequence[Entry]) -> bool:

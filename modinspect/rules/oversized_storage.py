@@ -4,6 +4,7 @@ from modinspect.names import grouped
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
+from modinspect.rules.tensors import mend
 from modinspect.tensors.byte_ranges import covered, pattern_of
 
 _TOLERATED_BYTES = 1_000_000
@@ -19,6 +20,18 @@ def oversized_storage(facts: Facts) -> Iterator[Fault]:
     Save `tensor.clone()`.
 
     A flat buffer that its views cover is fine.
+
+    Wrong:
+
+        table = torch.randn(1000, 1000)
+        torch.save({"embed.weight": table[:10]}, "model.pt")
+        # modinspect lint model.pt
+
+    Right:
+
+        table = torch.randn(1000, 1000)
+        torch.save({"embed.weight": table[:10].clone()}, "model.pt")
+        # modinspect lint model.pt
     """
     if facts.stored is None:
         return
@@ -36,7 +49,7 @@ def oversized_storage(facts: Facts) -> Iterator[Fault]:
             subjects=tuple(entry.name for _, entries in spare for entry in entries),
             message=f"The file stores {total:,} bytes that no tensor covers: a slice was saved "
             "with the whole of its storage.",
-            fix="Save tensor.clone().",
+            fix=mend(facts, "Save tensor.clone()."),
         )
 
 

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from modinspect.formats import traits_of
 from modinspect.names import grouped, parent, pattern
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import CannotCheck, Fault, rule
@@ -18,10 +19,22 @@ def storage_only_tie(facts: Facts) -> Iterator[Fault]:
 
     A true tie and disjoint slices of one storage are fine. So is a tie in a `torch.export`
     archive, which always comes back in this form.
+
+    Wrong:
+
+        a, b = nn.Linear(4, 4), nn.Linear(4, 4)
+        b.weight.data = a.weight.data
+        model = nn.Sequential(a, nn.Tanh(), b)
+
+    Right:
+
+        a, b = nn.Linear(4, 4), nn.Linear(4, 4)
+        b.weight = a.weight
+        model = nn.Sequential(a, nn.Tanh(), b)
     """
     if not facts.inventory.modules:
         raise CannotCheck(facts.not_built)
-    if facts.inventory.format == "pt2":
+    if traits_of(facts.inventory.format).ties_are_views:
         return
     shared = {name for group in facts.report.shared for name in group.names}
     parameters = {

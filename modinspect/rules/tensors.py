@@ -1,5 +1,7 @@
 """What the rules about values have in common."""
 
+import shlex
+
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts, lacks_values
 from modinspect.rules.rule import CannotCheck
@@ -16,6 +18,14 @@ def with_values(facts: Facts) -> list[Entry]:
     if lacks_values(entries):
         raise CannotCheck("the tensors have no values")
     return [entry for entry in entries if entry.read]
+
+
+def mend(facts: Facts, advice: str, section: str = "") -> str:
+    """The advice, and the `convert` command for a fault that it repairs."""
+    if facts.convert is None:
+        return advice
+    key = f" --key {shlex.quote(section)}" if section else ""
+    return f"{advice} To write a mended copy: {facts.convert}{key}"
 
 
 def digest(entry: Entry) -> bytes:

@@ -1,15 +1,10 @@
 from collections.abc import Iterator
 
+from modinspect.names import join
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
-
-_PARALLEL = "module."
-_WRAPPERS = {
-    _PARALLEL: "DataParallel or DDP",
-    "_orig_mod.": "torch.compile",
-    "_checkpoint_wrapped_module.": "checkpoint_wrapper",
-    "_fsdp_wrapped_module.": "FSDP",
-}
+from modinspect.rules.tensors import mend
+from modinspect.tensors.wrappers import WRAPPERS, wrappers_of
 
 
 @rule("warning")
@@ -23,20 +18,38 @@ def wrapper_prefix(facts: Facts) -> Iterator[Fault]:
 
     `_orig_mod.` counts anywhere in a key. `module.` counts when every key begins with it or, with
     `--model`, wherever the model has no child of that name.
+
+    Wrong:
+
+        wrapped = nn.DataParallel(nn.Linear(4, 4))
+        torch.save(wrapped.state_dict(), "model.pt")
+        # modinspect lint model.pt
+
+    Right:
+
+        wrapped = nn.DataParallel(nn.Linear(4, 4))
+        torch.save(wrapped.module.state_dict(), "model.pt")
+        # modinspect lint model.pt
     """
     if facts.stored is None or facts.stored.modules:
         return
-    keys = [f".{entry.name}" for entry in facts.stored.entries]
-    if facts.mismatch is not None and facts.against:
-        found = list(facts.mismatch.stripped)
-    else:
-        found = [p for p in _WRAPPERS if p != _PARALLEL and any(f".{p}" in key for key in keys)]
-        if keys and all(key.replace("._orig_mod.", ".").startswith(".module.") for key in keys):
-            found.insert(0, _PARALLEL)
-    if found:
-        wrappers = " and ".join(f"`{prefix}` from {_WRAPPERS[prefix]}" for prefix in found)
+    keys = [entry.name for entry in facts.stored.entries]
+    known = facts.mismatch.stripped if facts.mismatch is not None and facts.against else None
+    models = [("", keys, wrappers_of(keys) if known is None else list(known))]
+    for other in facts.stored.companions:
+        if other.role == "model":  # an AveragedModel has a real child called `module`
+            keys = [entry.name for entry in other.entries]
+            models.append((other.key, keys, wrappers_of(keys)))
+    if found := dict.fromkeys(prefix for _, _, prefixes in models for prefix in prefixes):
+        wrappers = " and ".join(f"`{prefix}` from {WRAPPERS[prefix]}" for prefix in found)
+        advice = "Save the state dict of the model inside the wrapper, or strip that from the keys."
         yield Fault(
-            subjects=tuple(key[1:] for key in keys if any(f".{p}" in key for p in found)),
+            subjects=tuple(
+                join(section, key)
+                for section, keys, prefixes in models
+                for key in keys
+                if any(f".{prefix}" in f".{key}" for prefix in prefixes)
+            ),
             message=f"The keys carry {wrappers}, so the plain model will not load them.",
-            fix="Save the state dict of the model inside the wrapper, or strip that from the keys.",
+            fix=mend(facts, advice, next(section for section, _, prefixes in models if prefixes)),
         )

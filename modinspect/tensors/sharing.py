@@ -14,7 +14,7 @@ from msgspec import Struct
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Relation, ShareGroup, Subtotal, TensorRow, Totals
 from modinspect.tensors.byte_ranges import Footprint, covered, pattern_of
-from modinspect.tensors.dtypes import ITEMSIZE
+from modinspect.tensors.dtypes import itemsize
 
 _WEIGHTS = ("parameter", "unknown")
 
@@ -134,10 +134,11 @@ def _identify(entries: list[Entry]) -> list[_Name]:
 def _measure(entry: Entry) -> _Tensor:
     view, shape = entry.view, entry.shape
     numel = 0 if shape is None else prod(shape)
-    if view is None or shape is None or numel == 0:
-        dense = numel * ITEMSIZE.get(entry.dtype or "", 0)
+    if view is None or shape is None or numel == 0 or entry.stands_for is not None:
+        count = numel if entry.stands_for is None else entry.stands_for
+        dense = numel * (itemsize(entry.dtype) or 0)
         nbytes = dense if entry.nbytes is None else entry.nbytes
-        return _Tensor(entry, numel, nbytes, numel, nbytes, None)
+        return _Tensor(entry, count, nbytes, count, nbytes, None)
     pattern = pattern_of(shape, view.strides, view.itemsize)
     footprint = (view.offset, pattern)
     touched = pattern.extent if pattern.inner is None else covered([footprint])
@@ -192,10 +193,10 @@ def _group_union(tensors: list[_Tensor]) -> tuple[int, int]:
     # Bytes that are read under two dtypes count as elements of the wider.
     elements = nbytes = 0
     footprints: list[Footprint] = []
-    for itemsize in sorted(by_itemsize, reverse=True):
-        footprints += by_itemsize[itemsize]
+    for size in sorted(by_itemsize, reverse=True):
+        footprints += by_itemsize[size]
         added = covered(footprints) - nbytes
-        elements += added // itemsize
+        elements += added // size
         nbytes += added
     return elements, nbytes
 

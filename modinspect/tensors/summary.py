@@ -4,13 +4,15 @@ from msgspec.structs import replace
 
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.model import ModelReport
+from modinspect.tensors.packing import unpacked
 from modinspect.tensors.sharing import Census
 from modinspect.text import some
 
 
 def summarize(target: str, inventory: Inventory, *, subtrees: bool = False) -> ModelReport:
-    census = Census(inventory.entries)
-    notes = inventory.notes
+    counted = unpacked(inventory.entries)
+    census = Census(counted.entries)
+    notes = inventory.notes + counted.notes
     if expanded := census.expanded():
         notes += (f"Elements that a tensor repeats are counted once: {some(expanded)}.",)
     return ModelReport(
@@ -41,6 +43,7 @@ def with_subtrees(report: ModelReport) -> ModelReport:
             shape=row.shape,
             dtype=row.dtype,
             nbytes=row.bytes,
+            stands_for=row.numel,
             identity=row.name,
         )
         for row in report.tensors

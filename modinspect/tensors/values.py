@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Stats
-
-_NOT_NUMBERS = ("bits", "float4")  # several to an element
+from modinspect.tensors.dtypes import is_decoded
 
 
 def stats(entry: Entry, advance: Callable[[int], None] = lambda elements: None) -> Stats | None:
     """None without values. A complex number counts as its magnitude; `std` divides by n - 1."""
-    if entry.read is None or str(entry.dtype).startswith(_NOT_NUMBERS):
+    if entry.read is None or not is_decoded(entry.dtype):
         return None
     moments = _Moments(entry.omitted_zeros)
     zeros, nans, infs = entry.omitted_zeros, 0, 0

@@ -134,8 +134,6 @@ def main(folder, target, *flags):
         seed = seeds[sum(data[:1]) % len(seeds)]
         seed.write(data[1:])
         with contextlib.suppress(InspectError):
-            formats.pickle_globals(seed.target)
-        with contextlib.suppress(InspectError):
             inventory = formats.read_inventory(seed.target)
             summarize("fuzzed", inventory, subtrees=True)
             for entry in inventory.entries[:12]:

@@ -89,7 +89,7 @@ BAD = {
     "after its last tensor": lambda: safetensors(5),
     "leave a gap": lambda: safetensors(8, data_offsets=[4, 8]),
     "does not fit": lambda: safetensors(shape=[2]),
-    "unknown dtype": lambda: safetensors(dtype="F31"),
+    "data.pkl fails its checksum": lambda: saved({"weight": 1}).replace(b"weight", b"wEight"),
     "header cannot be read": lambda: safetensors(shape="1"),
     "needs the shard gone.bin": lambda: index("gone.bin"),
     "../w.bin, which is outside": lambda: index("../w.bin"),

@@ -34,7 +34,10 @@ def test_two_ranks_shards_read_with_global_shapes_and_values(checkpoint, monkeyp
     assert (report.section, report.totals.unique) == ("app.model", 71)
     sections = {section.key: (section.numel, section.value) for section in report.sections}
     assert (sections["step"], sections["app.optim"]) == ((0, "7"), (9, None))
-    assert "torch.distributed.checkpoint.metadata.Metadata" in formats.pickle_globals(checkpoint)
+    assert (
+        "torch.distributed.checkpoint.metadata.Metadata"
+        in formats.read_inventory(checkpoint).pickle_globals
+    )
 
 
 def test_one_ranks_dtensors_have_global_shapes_and_local_bytes(checkpoint):

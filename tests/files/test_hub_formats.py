@@ -106,12 +106,3 @@ def test_a_folder_that_transformers_saved(tmp_path, shard_size):
     assert_same(entries_of(tmp_path), model.state_dict())
     assert report.totals.unique == model.num_parameters()
     assert groups_of(report) == {(frozenset([EMBEDDING, HEAD]), "declared")}
-
-
-def test_what_looks_like_a_model(tmp_path, save):
-    (tmp_path / "notes.pt").write_text("text")
-    (tmp_path / "config.json").write_text("{}")
-    (tmp_path / "sub").mkdir()
-    save({}, "sub/pytorch_model.bin"), save({}, "weights")
-    found = {path.name for path in tmp_path.iterdir() if formats.looks_like_model(path)}
-    assert found == {"sub", "weights"}

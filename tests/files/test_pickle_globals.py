@@ -1,4 +1,4 @@
-"""What is trusted is decided from `pickle_globals`, so it must miss nothing."""
+"""What is trusted is decided from the names in a pickle, so none may be missed."""
 
 import io
 import os
@@ -10,7 +10,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from modinspect import formats
-from modinspect.errors import InspectError
 from tests.files.models import Tied
 from tests.files.test_bad_input import saved, zipped
 
@@ -19,6 +18,19 @@ MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, 2)
 NOTHING = pickle.dumps([], 2)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def named(cli):
+    """What `lint --static` says that loading would call."""
+
+    def lint(path):
+        result = cli("lint", "--static", path, "--format", "json")
+        assert result.code != 0
+        errors = [f for f in result.model["findings"] if f["severity"] == "error"]
+        return [name for f in errors if f["rule"] == "unsafe-pickle" for name in f["subjects"]]
+
+    return lint
 
 
 class Calls:
@@ -49,8 +61,7 @@ def test_they_are_what_torch_load_imports(save, legacy, protocol):
     path = save(Tied(), legacy=legacy, protocol=protocol)
     torch.load(path, pickle_module=Recording, weights_only=False)
     storages = {"torch.FloatStorage", "torch.LongStorage"}  # torch answers for these itself
-    assert set(formats.pickle_globals(path)) == imported | storages
-    assert formats.read_inventory(path).pickle_globals == formats.pickle_globals(path)
+    assert set(formats.read_inventory(path).pickle_globals) == imported | storages
 
 
 def hiding_places(call):
@@ -65,26 +76,25 @@ def hiding_places(call):
     yield f"(S'x'\ni{os.mkdir.__module__}\nmkdir\n.".encode()
 
 
-def test_a_call_is_named_wherever_it_is_and_never_made(tmp_path):
+def test_a_call_is_named_wherever_it_is_and_never_made(tmp_path, named):
     marker, path = tmp_path / "ran", tmp_path / "file"
     for data in hiding_places(Calls(os.mkdir, str(marker))):
         path.write_bytes(data)
-        assert MKDIR in formats.pickle_globals(path)
-        assert MKDIR in formats.read_inventory(path).pickle_globals
+        assert MKDIR in named(path)
     assert not marker.exists()
 
 
-def test_they_are_known_though_a_tensor_is_malformed(save):
+def test_they_are_known_though_a_tensor_is_malformed(save, named):
     path = save([Calls(torch._utils._rebuild_tensor_v2, 1), Calls(os.mkdir, "")])
-    assert MKDIR in formats.pickle_globals(path)
+    assert MKDIR in named(path)
 
 
-def test_in_a_distributed_checkpoint_and_beside_safetensors(tmp_path, save):
+def test_in_a_distributed_checkpoint_and_beside_safetensors(tmp_path, save, named):
     dcp.save({"w": torch.ones(1), "extra": Calls(os.mkdir, "")}, checkpoint_id=tmp_path / "dcp")
-    assert MKDIR in formats.pickle_globals(tmp_path / "dcp")
+    assert MKDIR in named(tmp_path / "dcp")
     (tmp_path / "model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
     save(Calls(os.mkdir, ""), "pytorch_model.bin")
-    assert MKDIR in formats.pickle_globals(tmp_path)
+    assert MKDIR in named(tmp_path)
 
 
 def pickle_that_is_also_a_tar():
@@ -110,7 +120,8 @@ UNACCOUNTABLE = {
 
 
 @pytest.mark.parametrize("cause", UNACCOUNTABLE)
-def test_what_cannot_be_accounted_for_is_refused(tmp_path, cause):
+def test_what_cannot_be_accounted_for_is_refused(cli, tmp_path, cause):
     (tmp_path / "file").write_bytes(UNACCOUNTABLE[cause])
-    with pytest.raises(InspectError, match=cause):
-        formats.pickle_globals(tmp_path / "file")
+    result = cli("lint", "--static", tmp_path / "file")
+    assert result.code == 2
+    assert cause in result.err

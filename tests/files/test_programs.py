@@ -31,7 +31,7 @@ def test_torchscript_equals_the_loaded_module(tmp_path, compile):
     ]
     assert not [
         name
-        for name in formats.pickle_globals(path)
+        for name in formats.read_inventory(path).pickle_globals
         if not name.startswith(("torch.", "collections."))
     ]
 
@@ -68,7 +68,9 @@ def test_pt2_equals_the_loaded_program(tmp_path):
     assert (entries["plain"].kind, entries["head.bias"].trainable) == ("constant", False)
     types = {module.fqn: module.type for module in report.modules}
     assert (types[""], types["blocks.0"], types["head"]) == ("Tied", "BatchNorm1d", "Linear")
-    assert "torch.LongStorage" in formats.pickle_globals(path)  # from its sample inputs
+    assert (
+        "torch.LongStorage" in formats.read_inventory(path).pickle_globals
+    )  # from its sample inputs
 
 
 def test_pt2_with_a_pickled_weight(tmp_path):
@@ -79,7 +81,10 @@ def test_pt2_with_a_pickled_weight(tmp_path):
     torch.export.save(torch.export.export(model, (torch.ones(2),)), tmp_path / "model.pt2")
     (row,) = report_on(tmp_path / "model.pt2").tensors
     assert (row.kind, row.layout, row.numel, row.bytes) == ("parameter", "TwoTensor", 6, 48)
-    assert f"{TwoTensor.__module__}.TwoTensor" in formats.pickle_globals(tmp_path / "model.pt2")
+    assert (
+        f"{TwoTensor.__module__}.TwoTensor"
+        in formats.read_inventory(tmp_path / "model.pt2").pickle_globals
+    )
 
 
 def test_pt2_with_its_weights_in_one_state_dict_as_older_torch_saved_them(tmp_path, save):

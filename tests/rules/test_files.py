@@ -140,7 +140,7 @@ def test_a_renamed_layer_is_one_mismatch_with_the_rename(lint):
     code, found, model = lint(saved(state), "--model", TWO_LAYERS)
     keys = ["b.weight", "b.bias", "fc.weight", "fc.bias"]
     assert (code, found) == (1, [("checkpoint-mismatch", "error", keys)])
-    assert "fc.* in the file to b.* in the model" in model["findings"][0]["message"]
+    assert "fc.* → b.* (2 tensors)" in model["findings"][0]["message"]
     assert (
         "--static"
         in skipped(lint("model.pt", "--model", TWO_LAYERS, "--static")[2])["checkpoint-mismatch"]
