@@ -1,13 +1,59 @@
-"""torchvision's architectures by name, with the two edits that people make to them by hand."""
+"""torchvision: architectures by name, and the sizes that they were published for."""
 
+import difflib
 import inspect
 from importlib import import_module
 from typing import Any
 
 from torch import nn
 
+from modinspect.errors import InspectError
+from modinspect.runtime.libraries.library import Library
+from modinspect.runtime.model.specs import BATCH, Spec, Specs
+
 _HEADS = ("fc", "classifier", "heads", "head")
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
+_DETECTION_HELPERS = (
+    "BalancedPositiveNegativeSampler",
+    "BoxCoder",
+    "BoxLinearCoder",
+    "Matcher",
+    "SSDMatcher",
+)
+# By class: the frames, if any, and the image. The others take the usual 224 by 224.
+_PUBLISHED_SIZES = {
+    "Inception3": (299, 299),
+    "MViT": (16, 224, 224),
+    "S3D": (16, 224, 224),
+}
+
+
+class Torchvision(Library):
+    name = "torchvision"
+    packages = ("torchvision",)
+    safe_to_unpickle = True
+    reviewed_globals = (
+        *(f"torchvision.models.detection._utils.{name}" for name in _DETECTION_HELPERS),
+        "torchvision.models.optical_flow.raft._pass_through_h",
+        "torchvision.ops.boxes.box_iou",
+        "torchvision.ops.poolers.LevelMapper",
+    )
+
+    def create(self, name: str, init: dict[str, Any]) -> nn.Module:
+        torchvision = self.imported()
+        known = torchvision.models.list_models()
+        if name.lower() not in known:
+            close = difflib.get_close_matches(name, known, n=3)
+            hint = f" Did you mean {' or '.join(close)}?" if close else ""
+            raise InspectError(f"torchvision {torchvision.__version__} has no {name}.{hint}")
+        return build(name, **init)
+
+    def described_inputs(self, model: Any) -> list[Specs]:
+        size = _PUBLISHED_SIZES.get(type(model).__name__)
+        if size is None:
+            return []
+        shape = (BATCH, 3, *size)
+        return [(Spec(None, shape, None, (len(shape) - 2, len(shape) - 1)),)]
 
 
 def build(name: str, in_chans: int | None = None, **init: Any) -> nn.Module:

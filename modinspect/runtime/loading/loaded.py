@@ -10,7 +10,8 @@ from torch import jit, nn
 from modinspect.compare import mismatch as mismatches
 from modinspect.errors import InspectError
 from modinspect.report.inventory import Entry, Inventory, Mismatch
-from modinspect.runtime import private
+from modinspect.runtime import libraries, private
+from modinspect.runtime.model.imports import NO_IMPORTS, Imports
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.inventory import entries_of, modules_of
 from modinspect.runtime.model.tree import Tree, type_name, unwrap
@@ -35,6 +36,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
     fixed_mode: bool = False  # a graph that train() and eval() cannot change
     through_wrappers: bool = False  # call DDP itself, with its collectives, not the model in it
     notes: tuple[str, ...] = ()
+    imports: Imports = NO_IMPORTS  # to enter whenever the model's own code runs
 
     @classmethod
     def of(cls, module: nn.Module, format: str) -> Self:
@@ -47,14 +49,17 @@ class Loaded(Struct, frozen=True, kw_only=True):
     def inventory(self, tree: Tree | None = None, *, gradients: bool = False) -> Inventory:
         tree = tree or Tree(self.module)
         stored = self.stored
+        ties = (*(stored.declared_ties if stored else ()), *libraries.declared_ties(tree))
+        with self.imports:
+            modules = modules_of(tree)
         return Inventory(
             format=self.format,
             entries=(*entries_of(tree, gradients=gradients), *self.constants),
-            modules=modules_of(tree),
+            modules=modules,
             section=stored.section if stored else None,
             sections=stored.sections if stored else (),
             file_bytes=stored.file_bytes if stored else None,
-            declared_ties=stored.declared_ties if stored else (),
+            declared_ties=tuple({frozenset(tie): tie for tie in ties}.values()),
             notes=self.notes,
         )
 
@@ -75,7 +80,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
             raise InspectError(f"{type_name(root)} has no forward. Name a method with --method.")
         if name == "forward":
             return self.module if self.through_wrappers else root
-        return getattr(root, name)  # type: ignore[no-any-return]
+        return libraries.owner(root).method(root, name)  # type: ignore[no-any-return]
 
     def device(self, tree: Tree | None = None, options: Options | None = None) -> torch.device:
         """Where the inputs go."""
