@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from modinspect.render.folding import Run, runs
 from modinspect.render.traits import traits
+from modinspect.render.trends import condition, outliers, stats_in
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
@@ -13,11 +14,20 @@ from modinspect.report.model import ModelReport
 class CallTree:
     """The calls of one phase. `children[None]` holds the roots.
 
-    Calls outside `only` are left out, but still tell otherwise identical blocks apart.
+    Calls outside `only` are left out, but still tell otherwise identical blocks apart. With
+    `by_values`, so do values that are dead or not finite, and `outliers` from a run's trend.
     """
 
-    def __init__(self, model: ModelReport, phase: Phase, only: set[int] | None = None) -> None:
-        self.calls, self.phase = model.calls, phase
+    def __init__(
+        self,
+        model: ModelReport,
+        phase: Phase,
+        only: set[int] | None = None,
+        *,
+        by_values: bool = False,
+    ) -> None:
+        self.calls, self.phase, self._by_values = model.calls, phase, by_values
+        self.outliers: dict[int, float] = {}  # filled by `runs`
         order: Iterable[int] = range(len(self.calls)) if phase == "forward" else model.backward
         self.ids = list(order)
         present = set(self.ids)
@@ -40,7 +50,20 @@ class CallTree:
         for run in self._runs(self.children[parent], {}):
             # A fold must not hide operators that the caller runs between the repeats.
             found += self._runs(run.ids, work) if any(id in work for id in run.ids[1:]) else [run]
-        return found
+        return [part for run in found for part in self._split(run)] if self._by_values else found
+
+    def _split(self, run: Run) -> list[Run]:
+        """Each block that holds an outlier stands alone."""
+        odd: dict[int | None, Hashable] = {}
+        for lane in run.lanes() if len(run.ids) > 1 else ():
+            pending = [lane]
+            for like in pending:
+                found = (stats_in(self.calls[id], self.phase) for id in like)
+                series = [stats.std for stats in found if stats and stats.std]
+                for at, size in outliers(series).items() if len(series) == len(like) else ():
+                    self.outliers[like[at]], odd[lane[at]] = size, lane[at]
+                pending += zip(*(self.children.get(id, ()) for id in like), strict=True)
+        return self._runs(run.ids, odd) if odd else [run]
 
     def _runs(self, ids: Sequence[int], work: Mapping[int | None, Hashable]) -> list[Run]:
         names = [self.calls[id].fqn for id in ids]
@@ -64,7 +87,8 @@ class CallTree:
                 (_relative(self.calls[child].fqn, call), kinds[child], child in self._only)
                 for child in self.children.get(id, ())
             )
-            key = (_facts(call), held.get(call.fqn), inside)
+            state = self._by_values and condition(stats_in(call, self.phase))
+            key = (_facts(call), state, held.get(call.fqn), inside)
             kinds[id] = numbers.setdefault(key, len(numbers))
         return kinds
 

@@ -1,6 +1,8 @@
 """Numbers as people read them. What is not known is `?`."""
 
+import re
 from collections.abc import Sequence
+from math import inf
 
 from modinspect.report.tensors import Stats
 from modinspect.text import plural as plural
@@ -36,6 +38,25 @@ def stats(of: Stats | None) -> list[str]:
         return [""] * len(STATS)
     spread = ["–" if x is None else f"{x:.4g}" for x in (of.min, of.max, of.mean, of.std)]
     return spread + [f"{number:,}" for number in (of.zeros, of.nan, of.inf)]
+
+
+def brief(number: float | None) -> str:
+    """Two significant digits where six characters hold them, and otherwise one."""
+    if number is None:
+        return "–"
+    if not number or 9.95 <= abs(number) < 99_999:
+        return f"{number + 0:.0f}"
+    if 0.00995 <= abs(number) < 9.95:
+        return f"{number:#.2g}"
+    long, short = (re.sub(r"e\+?(-?)0*", r"e\1", f"{number:.{digits}e}") for digits in (1, 0))
+    return long if len(long) <= 6 else short
+
+
+def factor(ratio: float) -> str:
+    """`×3.4`, or `÷120` for less than one."""
+    size = max(ratio, 1 / ratio) if ratio else inf
+    text = f"{size:.0e}".replace("e+0", "e").replace("+", "") if size >= 999.5 else brief(size)
+    return ("×" if ratio >= 0.95 else "÷") + text
 
 
 def share(part: float, whole: float) -> str:

@@ -26,10 +26,12 @@ class CallRow(Struct, frozen=True, gc=False):
 
 
 class CallRows:
-    def __init__(self, model: ModelReport, phase: Phase, display: Display) -> None:
+    def __init__(
+        self, model: ModelReport, phase: Phase, display: Display, *, by_values: bool = False
+    ) -> None:
         self.model, self.display, self.paint = model, display, painter(display)
         self.root = root_class(model)
-        self.tree = CallTree(model, phase, _shown(model, display))
+        self.tree = CallTree(model, phase, _shown(model, display), by_values=by_values)
         self.total = len(model.calls if phase == "forward" else model.backward)
         self.folded = False
 

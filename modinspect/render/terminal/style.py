@@ -20,7 +20,7 @@ _CODES: dict[Style, int] = {
     "cyan": 36,
 }
 _PAINT = re.compile("\x1b\\[\\d+m")
-_MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u259f✗]")
+_MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u259f✗✓▲▼]")
 
 
 def painter(display: Display) -> Paint:
@@ -30,10 +30,14 @@ def painter(display: Display) -> Paint:
     return lambda text, style: text
 
 
+def plain(text: str) -> str:
+    return _PAINT.sub("", text)
+
+
 def cells(text: str) -> int:
     """The columns that text takes: none for its paint, two for a wide character."""
     if "\x1b" in text:
-        text = _PAINT.sub("", text)
+        text = plain(text)
     if text.isascii() or not _MAYBE_NOT_ONE_CELL.search(text):
         return len(text)
     from rich.cells import cell_len
@@ -42,13 +46,15 @@ def cells(text: str) -> int:
 
 
 def cut(text: str, width: int) -> str:
-    """Text without paint, ending in `…` if it was wider."""
+    """Text that ends in `…` if it was wider. Its paint is kept."""
     if cells(text) <= width:
         return text
-    text = text[:width]
-    while text and cells(text) >= width:
-        text = text[:-1]
-    return text + "…"
+    room, kept = width - 1, []
+    for piece in re.findall(f"{_PAINT.pattern}|.", text):
+        room -= (size := cells(piece))
+        if room >= 0 or not size:
+            kept.append(piece)
+    return "".join(kept) + "…"
 
 
 def wrap(text: str, width: int) -> list[str]:

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from modinspect.render import Display, numbers
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.tensor_rows import Listed, listed, remarks
 from modinspect.render.terminal.page import Block, hidden, sentence
-from modinspect.render.terminal.style import Paint, cells, painter
+from modinspect.render.terminal.style import Paint, cells, painter, plain
 from modinspect.render.terminal.table import GAP, Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
@@ -31,7 +31,7 @@ _COLUMNS = (
 _BY_EXCEPTION: dict[int, dict[str, str]] = {
     1: {},
     4: {"yes": "trainable", "no": "frozen"},
-    5: {"yes": "has a gradient"},
+    5: {"yes": "has a gradient", "no": "no gradient", "zero": "zero gradient"},
 }
 
 
@@ -49,7 +49,7 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
     for _, entry in entries:
         if isinstance(entry, int):
             tensor = shown[entry].tensor
-            kind_of[entry] = kinds.setdefault(astuple(tensor)[1:], len(kinds))
+            kind_of[entry] = kinds.setdefault(_kind(tensor), len(kinds))
             if len(kinds) > len(described):
                 described.append(_describe(tensor, paint))
     title = Column("Unique tensors" if display.dedupe else "Tensors")
@@ -99,7 +99,9 @@ def _by_exception(
         usual[at] = max(found, key=found.__getitem__, default="")
 
     def words(row: Sequence[str] | dict[int, str], columns: Iterable[int]) -> str:
-        return ", ".join(_BY_EXCEPTION[at].get(row[at], row[at]) for at in columns if row[at])
+        return ", ".join(
+            _BY_EXCEPTION[at].get(plain(row[at]), row[at]) for at in columns if row[at]
+        )
 
     unusual = [words(row, (at for at in usual if row[at] != usual[at])) for row in described]
     return (
@@ -172,20 +174,30 @@ def name_list(
 def _folded(shown: list[Listed], display: Display) -> Iterable[FoldedRow]:
     if display.all or display.sort in ("size", "bytes") or not display.dedupe:
         return zip(repeat(0), range(len(shown)))
-    # All but the name: a tensor with aliases is then unlike any other, and stays in sight.
-    keys = [astuple(item.tensor)[1:] for item in shown]
+    keys = [_kind(item.tensor) for item in shown]
     return fold_rows([item.name for item in shown], keys)
 
 
+def _kind(tensor: TensorRow) -> Hashable:
+    """All but the name and the values. A tensor with aliases is unlike any other."""
+    if tensor.stats or tensor.grad_norm:
+        tensor = replace(tensor, stats=None, grad_norm=None)
+    return astuple(tensor)[1:]
+
+
 def _describe(tensor: TensorRow, paint: Paint) -> tuple[str, ...]:
-    starved = tensor.trainable and tensor.has_grad is False
+    gradient = _YES_NO[tensor.has_grad or None]
+    if tensor.grad_norm == 0:
+        gradient = "zero"
+    elif tensor.trainable and tensor.has_grad is False:
+        gradient = "no"
     return (
         shape_text(tensor.shape),
         printable(tensor.dtype or "?"),
         numbers.count(tensor.numel),
         size_text(tensor.bytes),
         "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
-        paint("no", "red") if starved else _YES_NO[tensor.has_grad or None],
+        gradient if gradient == "yes" else paint(gradient, "red"),
         _placement(tensor),
     )
 

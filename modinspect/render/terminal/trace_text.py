@@ -9,10 +9,13 @@ from modinspect.render import Display
 from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.call_text import call_tree
 from modinspect.render.terminal.cost_text import cost_tree, step_cost
+from modinspect.render.terminal.norm_text import gradient_norms
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
+from modinspect.render.terminal.stats_text import values_tree
 from modinspect.render.terminal.subtree_text import subtree_table
 from modinspect.render.terminal.tensor_text import name_list, shared_table, tensor_table
 from modinspect.render.terminal.totals_text import rank_table, section_table, totals_table
+from modinspect.render.trends import has_stats
 from modinspect.report.model import ModelReport, Report
 from modinspect.text import plural, size_text, some
 
@@ -33,8 +36,14 @@ def blocks(model: ModelReport, display: Display) -> Iterator[Block]:
         yield call_tree(model, "forward", display)
     else:
         yield subtree_table(model, display)
-    if model.backward:
+    gradients = values_tree(model, "backward", display)
+    # The tree of gradients has the backward tree's rows, though not its operators.
+    if model.backward and (not gradients or any(c.ops or c.collectives for c in model.calls)):
         yield call_tree(model, "backward", display)
+    yield values_tree(model, "forward", display)
+    yield gradients
+    if has_stats(model):
+        yield gradient_norms(model, display)
     yield cost_tree(model, display)
     yield _never_ran(model, display)
     yield notes(model, display)

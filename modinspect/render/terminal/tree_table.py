@@ -6,8 +6,10 @@ from math import inf
 from msgspec import Struct
 
 from modinspect.render import Display
-from modinspect.render.terminal.style import cells, painter
+from modinspect.render.terminal.style import cells, cut, painter
 from modinspect.render.terminal.table import GAP, Column
+
+_USUAL_NAME = 28
 
 
 class Label(Struct, frozen=True, gc=False):
@@ -25,8 +27,8 @@ TreeRow = tuple[Label | str, *tuple[str, ...]]
 def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Display) -> list[str]:
     """Cells are printable, and may be painted. A column with nothing in it is left out.
 
-    No name is cut. One that is far longer than the others covers its row's optional cells, and
-    pushes the rest to the right.
+    A name that is far longer than the others covers its row's optional cells. Beside numbers it is
+    cut, and beside text it pushes that to the right.
     """
     paint = painter(display)
     rests = {row[1:] for row in rows} - {()}
@@ -40,6 +42,10 @@ def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Disp
     names = _spellings([row[0] for row in rows], room, display)
     sizes = [cells(name) for name, row in zip(names, rows, strict=True) if len(row) > 1]
     name_width = max(cells(heading[0]), name_column(sizes, room))
+    if columns[1].right and not display.all and display.names != "full":
+        names = [
+            cut(n, name_width) if len(row) > 1 else n for n, row in zip(names, rows, strict=True)
+        ]
 
     def draw(name: str, rest: Sequence[str], styled: bool = True) -> str:
         line, end, edge = name, cells(name), name_width
@@ -66,7 +72,8 @@ def name_column(sizes: Sequence[int], room: int) -> int:
         return 0
     ordered = sorted(sizes)
     limit = max(room, ordered[(len(ordered) - 1) * 9 // 10])
-    return max(size for size in ordered if size <= limit)
+    fitting = max(size for size in ordered if size <= limit)
+    return fitting if fitting == ordered[-1] else max(fitting, min(limit, _USUAL_NAME))
 
 
 def least_size(label: Label | str, display: Display) -> int:

@@ -1,0 +1,65 @@
+"""Judging the values of `--stats`: what is dead or not finite, and what leaves a trend."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import exp, log
+from statistics import median
+from typing import Literal
+
+from modinspect.report.calls import Call
+from modinspect.report.cost import Phase
+from modinspect.report.model import ModelReport
+from modinspect.report.tensors import Stats, TensorRow
+
+Condition = Literal["ordinary", "dead", "not finite"]
+
+_JUMP = log(5)
+_MOST_LOG = 700  # that exp() can take
+
+
+def has_stats(model: ModelReport) -> bool:
+    return any(call.stats for call in model.calls)
+
+
+def stats_in(call: Call, phase: Phase) -> Stats | None:
+    return call.stats and (call.stats.output if phase == "forward" else call.stats.gradient)
+
+
+def condition(stats: Stats | None) -> Condition | None:
+    if stats is None:
+        return None
+    if stats.nan or stats.inf:
+        return "not finite"
+    return "dead" if stats.min == stats.max == 0 else "ordinary"
+
+
+def gradient_condition(tensor: TensorRow) -> Condition | None:
+    """For a report in which gradients were measured."""
+    if tensor.grad_norm is None:
+        return "not finite" if tensor.has_grad else None
+    return "ordinary" if tensor.grad_norm else "dead"
+
+
+def outliers(series: Sequence[float]) -> dict[int, float]:
+    """The places where positive numbers jump fivefold, and by what factor.
+
+    Steady growth or decay is a trend, however steep. After a lone spike, the way back is no jump.
+    """
+    steps = [log(b) - log(a) for a, b in pairwise(series)]
+    if len(steps) < 2:
+        return {}
+    return min((_jumps([step - slope for step in steps]) for slope in (0, median(steps))), key=len)
+
+
+def _jumps(steps: Sequence[float]) -> dict[int, float]:
+    found, at = {}, 0
+    while at < len(steps):
+        step, at = steps[at], at + 1
+        if abs(step) <= _JUMP:
+            continue
+        spike = at < len(steps) and abs(step + steps[at]) <= _JUMP
+        # Where only the first differs from all that follow, it is the odd one.
+        place, size = (0, -step) if at == 1 and not spike else (at, step)
+        found[place] = exp(max(-_MOST_LOG, min(size, _MOST_LOG)))
+        at += spike
+    return found
