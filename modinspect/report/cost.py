@@ -5,6 +5,16 @@ from typing import Literal
 from msgspec import Struct
 
 Phase = Literal["forward", "backward"]
+Part = Literal[
+    "weights",
+    "weight_copies",
+    "optimizer_state",
+    "gradients",
+    "inputs",
+    "activations",
+    "cache",
+    "temporaries",
+]
 
 
 class Operator(Struct, frozen=True, kw_only=True, gc=False):
@@ -46,6 +56,16 @@ class Timing(Struct, frozen=True):
     backward: tuple[Span, ...]
 
 
+class AtPeak(Struct, frozen=True, kw_only=True):
+    """When a step holds the most memory, and what it then holds. `parts` add up to the peak."""
+
+    phase: Literal["forward", "loss", "backward", "update"]
+    fqn: str | None  # the call that is running; null outside every call
+    parts: dict[Part, int]
+    optimizer: str | None  # null for inference
+    remarks: tuple[str, ...] = ()  # what was assumed, and what would differ on a GPU
+
+
 class StepCost(Struct, frozen=True, kw_only=True):
     """The bytes of one training step, and the heavy operators that have no FLOP formula."""
 
@@ -54,3 +74,7 @@ class StepCost(Struct, frozen=True, kw_only=True):
     adam_state: int
     activations: int | None
     uncounted: tuple[str, ...]
+    peak: int | None = None
+    at_peak: AtPeak | None = None
+    fit: int | None = None  # the bytes that --fit allows
+    largest_batch: int | None = None  # 0 if not even one sample fits

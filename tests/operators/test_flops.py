@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode, register_flop_formula
 
 from modinspect.report.cost import Flops
+from modinspect.runtime.cost.formulas import counter_for
 from sample_models.resnet import resnet18
 from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, by_name
 
@@ -231,3 +232,24 @@ def test_a_librarys_operator_is_listed_until_it_registers_a_formula(cost):
     register_flop_formula(torch.ops.flop_test.twice)(lambda shape, out_shape: shape.numel())
     report = cost(Apply(twice), torch.ones(3))
     assert (report.calls[0].flops.forward, report.cost.uncounted) == (3, ())
+
+
+def test_the_operators_of_mps_count_what_a_cpu_does_for_the_same_layers(cost):
+    """No MPS device is at hand, so the formulas get the arguments that the schemas describe."""
+
+    def count(name, result, *args):
+        operator = getattr(torch.ops.aten, name).default
+        assert len(args) == len(operator._schema.arguments)
+        return counter_for(operator)(args, {}, result)
+
+    x = torch.randn(5, 2, 4, requires_grad=True)
+    linear, lstm = nn.Linear(4, 3), nn.LSTM(4, 3, num_layers=2, bidirectional=True)
+    y, weights, settings = linear(x), list(lstm.parameters()), (True, 2, 0.0, True, True, False)
+    assert cost(linear, x).calls[0].flops == Flops(
+        count("linear", y, x, linear.weight, linear.bias),
+        count("linear_backward", None, x, y, linear.weight, [True] * 3),
+    )
+    assert cost(lstm, x).calls[0].flops == Flops(
+        count("_lstm_mps", None, x, [], weights, *settings),
+        count("lstm_mps_backward", None, *[None] * 5, x, None, [], weights, *settings),
+    )

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import modinspect
-from modinspect.report.cost import Memory, StepCost
+from modinspect.report.cost import Memory
 from tests.operators.models import Apply, Checkpointed, Residual, Tied, by_name
 
 
@@ -41,9 +41,9 @@ def test_a_training_step_counts_a_tie_once_and_frozen_weights_only_as_weights(co
     model = Tied()
     model.body.requires_grad_(False)
     model.unused = nn.Linear(1, 1)
-    assert cost(model, torch.tensor([1, 2])).cost == StepCost(
-        weights=4 * (32 + 20 + 2), gradients=128, adam_state=256, activations=16 + 32, uncounted=()
-    )
+    step = cost(model, torch.tensor([1, 2])).cost
+    assert step.weights == step.at_peak.parts["weights"] == 4 * (32 + 20 + 2)
+    assert (step.gradients, step.adam_state, step.activations) == (128, 256, 16 + 32)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -1,23 +1,27 @@
 import itertools
-import time
 
 import pytest
 import torch
 from torch import nn
 
 import modinspect
-from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, Tied, by_name
+from tests.operators.models import Apply, Checkpointed, EndsInLayer, Residual, Tied
 
 
-class SlowBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
+class Clock:
+    """It stands still unless a model moves it."""
 
-    @staticmethod
-    def backward(ctx, gradient):
-        time.sleep(0.02)
-        return gradient
+    now = 0
+
+    def spend(self, seconds):
+        self.now += round(seconds * 1e9)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr("modinspect.runtime.cost.timing.perf_counter_ns", lambda: clock.now)
+    return clock
 
 
 def ends(span):
@@ -52,18 +56,23 @@ def test_spans_nest(model, x):
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(spans))
 
 
-def test_time_goes_to_the_call_and_phase_that_took_it():
-    slow_forward = Apply(lambda x: time.sleep(0.02) or x * 2)
-    model = nn.Sequential(nn.Linear(2, 2), slow_forward, Apply(SlowBackward.apply))
-    calls = by_name(modinspect.trace(model, torch.ones(1, 2), time=True))
-    assert calls["1"].time.forward.duration >= 0.02
-    assert sum(span.duration for span in calls["2"].time.backward) >= 0.02
+def test_time_goes_to_the_call_and_phase_that_took_it(clock):
+    def slow_backward(x):
+        result = x * 2
+        result.grad_fn.register_hook(lambda *_: clock.spend(0.03))
+        return result
+
+    slow_forward = Apply(lambda x: clock.spend(0.02) or x * 2)
+    model = nn.Sequential(nn.Linear(2, 2), slow_forward, Apply(slow_backward))
+    calls = modinspect.trace(model, torch.ones(1, 2), time=True).calls
+    assert [call.time.forward.duration for call in calls] == [0.02, 0, 0.02, 0]
+    assert [sum(s.duration for s in call.time.backward) for call in calls] == [0.03, 0, 0, 0.03]
 
 
-def test_a_pause_in_one_run_is_no_hot_spot():
+def test_a_pause_in_one_run_is_no_hot_spot(clock):
     runs = itertools.count()
-    model = Apply(lambda x: time.sleep(0.3) if next(runs) == 2 else x)
-    assert modinspect.trace(model, torch.ones(1), time=True).calls[0].time.forward.duration < 0.3
+    model = Apply(lambda x: clock.spend(0.3 if next(runs) == 2 else 0.01) or x)
+    assert modinspect.trace(model, torch.ones(1), time=True).calls[0].time.forward.duration == 0.01
 
 
 def test_fake_tensors_are_not_timed():

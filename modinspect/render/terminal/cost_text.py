@@ -1,23 +1,42 @@
 """What calls cost, as a tree with the hot spots marked, and what a training step takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from modinspect.names import join
 from modinspect.render import Display, numbers
 from modinspect.render.measures import Measure, measures
 from modinspect.render.terminal.call_rows import CallRow, CallRows
 from modinspect.render.terminal.outline import outline
 from modinspect.render.terminal.page import Block, sentence
 from modinspect.render.terminal.table import Column, table
+from modinspect.render.terminal.tree_table import TreeRow, tree_table
+from modinspect.report.cost import AtPeak, StepCost
 from modinspect.report.model import ModelReport
+from modinspect.text import size_text
 
 # A row of calls, and whether it stands for their own work only.
 Item = tuple[CallRow, bool]
 
+_PHASES = {
+    "forward": "forward",
+    "loss": "the loss",
+    "backward": "backward",
+    "update": "the optimizer's update",
+}
+_LEFT_OUT = "Left out: the CUDA context, the allocator's slack and the workspaces of kernels."
+
 
 def cost_tree(model: ModelReport, display: Display) -> Block:
     found = measures(model)
-    if not found:
-        return []
+    times = [measure for measure in found if measure.unit == "time"]
+    amounts = [measure for measure in found if measure.unit != "time"]
+    # In one tree, all the columns would leave no room for the names.
+    kinds = zip(("Cost", "Time"), filter(None, (amounts, times)), strict=False)
+    trees = [_tree(model, title, each, display) for title, each in kinds]
+    return [line for tree in trees for line in ("", *tree)][1:]
+
+
+def _tree(model: ModelReport, title: str, found: Sequence[Measure], display: Display) -> Block:
     calls = CallRows(model, "forward", display)
     heat = [m for m in found if m.unit == "time"] or [m for m in found if m.unit == "FLOPs"]
     whole = sum(m.total[call.id] for m in heat for call in model.calls if call.parent is None)
@@ -33,37 +52,26 @@ def cost_tree(model: ModelReport, display: Display) -> Block:
             items.append((row, True))
         return items
 
-    rows, guides = [], []
+    rows: list[TreeRow] = []
     for item, branch, below in outline([(row, False) for row in calls.under(None)], inside):
-        name = calls.paint("(itself)", "dim") if item[1] else calls.name(item[0])
+        name = calls.paint(f"{branch}(itself)", "dim") if item[1] else calls.label(item[0], branch)
         cells = [measure.spell(amount(measure, item)) for measure in found]
         hot = numbers.bar(sum(amount(measure, item) for measure in heat), whole, 6)
         # A call is hot through what it holds; the rows with nothing under them are the spots.
         hot = calls.paint(hot, "dim" if below.endswith("│ ") and inside(item, 0) else "red")
-        rows.append((calls.paint(branch, "dim") + name, *cells, hot))
-        guides.append(below)
-    columns = [Column("Cost"), *(Column(m.title, right=True) for m in found), Column("")]
+        rows.append((name, *cells, hot))
+    columns = [Column(title), *(Column(m.title, right=True) for m in found), Column("")]
     legend = "A row includes the calls inside it"
     legend += ", and all the repeats of a folded block." if calls.folded else "."
     legend += f" A bar is its share of the {heat[0].unit}." if heat else ""
-    return table(columns, rows, display, guides) + sentence(legend, display, "dim")
+    return tree_table(columns, rows, display) + sentence(legend, display, "dim")
 
 
 def step_cost(model: ModelReport, display: Display) -> Block:
     cost = model.cost
     if cost is None:
         return []
-    parts = {
-        "weights": cost.weights,
-        "gradients": cost.gradients,
-        "Adam state": cost.adam_state,
-        "saved activations": cost.activations,
-    }
-    total = sum(size or 0 for size in parts.values())
-    rows = [(name, numbers.size(n), numbers.bar(n or 0, total)) for name, n in parts.items()]
-    rows.append(("at least" if cost.activations is None else "total", numbers.size(total), ""))
-    columns = [Column("Training step"), Column("memory", right=True), Column("", style="blue")]
-    lines = table(columns, rows, display)
+    lines = _peak(model, cost, cost.at_peak, display) if cost.at_peak else _kept(cost, display)
     for root in model.calls[:1]:
         if root.flops:
             text = f"FLOPs: {root.flops.forward:,} forward"
@@ -73,3 +81,41 @@ def step_cost(model: ModelReport, display: Display) -> Block:
         text = "Not counted, for want of a FLOP formula: " + ", ".join(cost.uncounted)
         lines += sentence(text, display, "yellow")
     return lines
+
+
+def _peak(model: ModelReport, cost: StepCost, at: AtPeak, display: Display) -> Block:
+    state = {"adam": "Adam state", "sgd": "SGD momentum"}.get(at.optimizer or "", "")
+    names = {"optimizer_state": state, "weight_copies": "copies of weights"}
+    parts = {names.get(part, part): size for part, size in at.parts.items()}
+    lines = _sizes("Training step" if at.optimizer else "Inference", parts, "peak", display)
+    text = f"The peak comes in {_PHASES[at.phase]}"
+    if at.fqn is not None and model.calls:
+        text += f", in {join(model.calls[0].type, at.fqn)}"
+    lines += sentence(f"{text}.", display)
+    if cost.largest_batch:
+        text = f"The largest batch within {size_text(cost.fit)} is {cost.largest_batch:,}."
+        lines += sentence(text, display, "bold")
+    elif cost.largest_batch == 0:
+        lines += sentence(f"No batch fits within {size_text(cost.fit)}.", display, "red")
+    for remark in (*at.remarks, _LEFT_OUT):
+        lines += sentence(remark, display, "dim")
+    return lines
+
+
+def _kept(cost: StepCost, display: Display) -> Block:
+    """Without a measured peak, what a step keeps from forward to backward is a lower bound."""
+    parts = {
+        "weights": cost.weights,
+        "gradients": cost.gradients,
+        "Adam state": cost.adam_state,
+        "saved activations": cost.activations,
+    }
+    last = "at least" if cost.activations is None else "total"
+    return _sizes("Training step", parts, last, display)
+
+
+def _sizes(title: str, parts: Mapping[str, int | None], last: str, display: Display) -> Block:
+    total = sum(size or 0 for size in parts.values())
+    rows = [(name, size_text(n), numbers.bar(n or 0, total)) for name, n in parts.items()]
+    columns = [Column(title), Column("memory", right=True), Column("", style="blue")]
+    return table(columns, [*rows, (last, size_text(total), "")], display)

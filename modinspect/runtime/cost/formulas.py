@@ -64,7 +64,7 @@ def _formula(names: str, namespace: str = "aten") -> Callable[[Formula], Formula
     return register
 
 
-@_formula("mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 mkldnn_linear")
+@_formula("mm bmm mv dot vdot _int_mm _scaled_mm _scaled_mm_v2 linear mkldnn_linear")
 @_formula("_weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu")
 @_formula("linear linear_relu linear_dynamic linear_relu_dynamic matmul", "quantized")
 @_formula("linear_dynamic_fp16 linear_relu_dynamic_fp16", "quantized")
@@ -96,6 +96,11 @@ def _grouped_product(result: Tensor, left: Tensor, right: Tensor, *_: Any) -> in
     return 2 * left.numel() * right.shape[-1]
 
 
+@_formula("linear_backward")
+def _linear_backward(_: Any, input: Tensor, grad: Tensor, weight: Tensor, wanted: Any) -> int:
+    return sum(wanted[:2]) * _product(grad, input)
+
+
 def _convolved(output: Tensor, input: Tensor, weight: Tensor, transposed: bool) -> int:
     return 2 * (input if transposed else output).numel() * weight.shape[1:].numel()
 
@@ -106,7 +111,7 @@ def _convolution(result: Tensor, input: Tensor, weight: Tensor, *rest: Any) -> i
 
 
 @_formula("mkldnn_convolution cudnn_convolution cudnn_convolution_relu _slow_conv2d_forward")
-@_formula("cudnn_convolution_add_relu miopen_convolution")
+@_formula("cudnn_convolution_add_relu miopen_convolution _mps_convolution")
 def _plain_convolution(result: Tensor, input: Tensor, weight: Tensor, *_: Any) -> int:
     return _convolved(result, input, weight, transposed=False)
 
@@ -169,6 +174,18 @@ def _recurrent(result: Any, input: Tensor, weights: list[Tensor], *_: Any) -> in
 def _recurrent_backward(result: Any, *args: Any) -> int:
     weight_gradients = args[-1][3]
     return (1 + bool(weight_gradients)) * _recurrent(result, *args)
+
+
+@_formula("_lstm_mps")
+def _mps_lstm(result: Any, input: Tensor, state: Any, weights: list[Tensor], *_: Any) -> int:
+    return _recurrent(result, input, weights)
+
+
+@_formula("lstm_mps_backward")
+def _mps_lstm_backward(result: Any, *args: Any) -> int:
+    """This kernel has no mask of wanted gradients, so it computes them all."""
+    input, weights = args[5], args[8]
+    return 2 * _recurrent(result, input, weights)
 
 
 @_formula("mkldnn_rnn_layer")

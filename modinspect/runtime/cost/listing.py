@@ -1,7 +1,7 @@
 """The operators of each call, for `--ops`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 from modinspect.names import join
 from modinspect.report.cost import Operator, Phase
 from modinspect.runtime import private
+from modinspect.runtime.cost.allocations import flat_tensors
 from modinspect.runtime.model.nested import shape_of
 from modinspect.runtime.model.storages import dense_parts, storages_of
 from modinspect.runtime.model.tree import Tree
@@ -47,14 +48,14 @@ class Listing:
         # Autograd detaches what it saves, but only when a dispatch mode is looking.
         if frame is None or name == "aten.detach":
             return
-        inputs = list(_tensors((*args, *kwargs.values())))
+        inputs = list(flat_tensors((*args, *kwargs.values())))
         read = (name for tensor in inputs for name in self._parameters.behind(tensor, frame))
         record = Operator(
             name=name,
             # A recomputed call has a forward of its own, like any other.
             phase="forward" if self._recorder.open_frame() is frame else phase,
             inputs=tuple(map(shape_of, inputs)),
-            outputs=tuple(map(shape_of, _tensors((result,)))),
+            outputs=tuple(map(shape_of, flat_tensors((result,)))),
             parameters=tuple(dict.fromkeys(read)),
         )
         self._events.append((self._recomputing.claim(frame, phase), record))
@@ -122,11 +123,3 @@ def _extent(tensor: Tensor) -> range:
         (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
     return range(first * tensor.element_size(), (last + 1) * tensor.element_size())
-
-
-def _tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)

@@ -1,0 +1,132 @@
+"""Follows each storage that a step makes, from its first operator until it is freed."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, UntypedStorage, is_grad_enabled, nn
+
+from modinspect.report.cost import Part, Phase
+from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.recording.operators import Args, Kwargs, operator_name
+from modinspect.runtime.recording.recorder import Frame
+
+
+class _Allocation:
+    """`sizes` has the storage's bytes from each operator on. It ends with 0 once it is freed."""
+
+    __slots__ = ("held", "part", "sizes", "storage")
+
+    def __init__(self, storage: ref[UntypedStorage], part: Part) -> None:
+        self.storage, self.part = storage, part
+        self.held = False  # by the model or the caller, and not made by the step
+        self.sizes: list[tuple[int, int]] = [(-1, 0)]
+
+    def size_at(self, moment: int) -> int:
+        return next(size for since, size in reversed(self.sizes) if since <= moment)
+
+
+class Allocations:
+    """An operator listener. A moment is the number of operators that have run."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.live = self.peak = self.peak_moment = 0
+        self.peak_frame: Frame | None = None
+        self.peak_phase: Phase = "forward"
+        self.back_in_model = inf  # the moment at which backward reaches a call
+        self.operators: set[Any] = set()
+        self._all: list[_Allocation] = []
+        self._alive: dict[int, _Allocation] = {}  # by id(storage)
+        self._gathered: set[_Allocation] = set()
+
+    def hold(self, tensors: Iterable[Tensor], part: Part) -> None:
+        """Count these tensors' storages, from now on if they are new, as this part."""
+        for tensor in tensors:
+            for storage in storages_of(tensor):
+                allocation = self._update(storage, part)
+                allocation.part, allocation.held = part, True
+        self._note_peak(None, self.peak_phase)
+
+    def ran(
+        self,
+        operator: Any,
+        args: Args,
+        kwargs: Kwargs,
+        result: Any,
+        frame: Frame | None,
+        phase: Phase,
+    ) -> None:
+        self.now += 1
+        self.operators.add(operator)
+        if phase == "backward" and frame is not None:
+            self.back_in_model = min(self.back_in_model, self.now)
+        # In backward, only a checkpoint that recomputes has gradients enabled.
+        part: Part = "activations" if phase == "forward" or is_grad_enabled() else "temporaries"
+        for tensor in flat_tensors((*args, *kwargs.values())):
+            for storage in storages_of(tensor):
+                # What is read before any operator made it was there all along, like a cached mask.
+                allocation = self._update(storage, "weights")
+                if isinstance(tensor, nn.Parameter):
+                    if not allocation.held:
+                        allocation.part = "weight_copies"
+                    if operator_name(operator) == "aten._to_copy":
+                        part = "weight_copies"
+                if allocation.part == "weight_copies":
+                    self._gathered.add(allocation)
+        for tensor in flat_tensors((result,)):
+            for storage in storages_of(tensor):
+                self._update(storage, part)
+        self._note_peak(frame, phase)
+
+    def parts_at(self, moment: int) -> Counter[Part]:
+        parts: Counter[Part] = Counter()
+        for allocation in self._all:
+            parts[allocation.part] += allocation.size_at(moment)
+        return parts
+
+    def parts_now(self) -> Counter[Part]:
+        self._drop_released()
+        return self.parts_at(self.now + 1)
+
+    def _update(self, storage: UntypedStorage, part: Part) -> _Allocation:
+        key = id(storage)
+        allocation = self._alive.get(key)
+        if allocation is None:
+            freed = ref(storage, lambda _: self._resize(self._alive.pop(key), 0, self.now + 1))
+            allocation = self._alive[key] = _Allocation(freed, part)
+            self._all.append(allocation)
+        size = storage.nbytes()
+        self._resize(allocation, size if isinstance(size, int) else 0, self.now)
+        return allocation
+
+    def _resize(self, allocation: _Allocation, size: int, moment: int) -> None:
+        if change := size - allocation.sizes[-1][1]:
+            self.live += change
+            allocation.sizes.append((moment, size))
+
+    def _note_peak(self, frame: Frame | None, phase: Phase) -> None:
+        if self.live > self.peak:
+            self._drop_released()
+        if self.live > self.peak:
+            self.peak, self.peak_moment = self.live, self.now
+            self.peak_frame, self.peak_phase = frame, phase
+
+    def _drop_released(self) -> None:
+        """FSDP releases a gathered weight by resizing its storage, which no operator shows."""
+        for allocation in list(self._gathered):
+            storage = allocation.storage()
+            if storage is None or not storage.nbytes():
+                self._gathered.discard(allocation)
+                self._resize(allocation, 0, self.now)
+
+
+def flat_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors among an operator's arguments or results."""
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from flat_tensors(value)
