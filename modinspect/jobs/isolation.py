@@ -131,7 +131,8 @@ def _work_and_exit(work: Callable[[], Any], results: Any, alone: bool, level: in
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     paths.pin_start_folder()
     progress.muted = not alone
-    sys.stdout = sys.stderr
+    # A stream of its own, since a model may close it or wrap it anew.
+    sys.stdout = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
     if not log.handlers:
         log.addHandler(logging.StreamHandler())
         log.setLevel(level)

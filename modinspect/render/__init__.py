@@ -31,7 +31,12 @@ RENDERERS = {
         "markdown": "ci.lint_markdown",
         "html": "html",
     },
-    "diff": {"text": "terminal.diff_text", "json": "json", "html": "html"},
+    "diff": {
+        "text": "terminal.diff_text",
+        "json": "json",
+        "html": "html",
+        "markdown": "diff_markdown",
+    },
     "graph": {
         "text": "terminal.graph_text",
         "json": "json",

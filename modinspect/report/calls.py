@@ -24,7 +24,7 @@ class CallStats(Struct, frozen=True, kw_only=True):
     gradient_elements: int = 0
 
 
-class Call(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Call(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One execution of a module. `id` is its index in the report's calls."""
 
     id: int

@@ -14,6 +14,7 @@ from modinspect.runtime.graphs.tags import fqn_of
 from modinspect.runtime.graphs.watch import Watcher
 from modinspect.runtime.loading.code import attribute, import_source, user_code
 from modinspect.runtime.model.equality import identical
+from modinspect.runtime.model.imports import imports_for
 from modinspect.runtime.model.randomness import seeded
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import FakeTensor
@@ -26,12 +27,14 @@ Pass = Callable[[fx.GraphModule], fx.GraphModule]
 def load_pass(code: Code) -> Pass:
     """The user's function, made to return the GraphModule that it left or built."""
     spec = f"{code.source}:{code.name}"
-    function = attribute(import_source(code.source), code)
+    imports = imports_for(code.source)
+    with imports:
+        function = attribute(import_source(code.source), code)
     if not callable(function):
         raise InspectError(f"--pass {spec} is {type(function).__name__}, not a function.")
 
     def run(module: fx.GraphModule) -> fx.GraphModule:
-        with user_code(f"The pass {spec}"):
+        with imports, user_code(f"The pass {spec}"):
             result = function()(module) if isinstance(function, type) else function(module)
             result = getattr(result, "graph_module", result)  # torch's PassResult
             if isinstance(result, fx.Graph) and result is not module.graph:

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from modinspect.runtime.model.tree import Tree, own_tensors
 _COPY_ALL_UNDER_BYTES = 16 << 20
 _ALWAYS_COPY_UNDER_BYTES = 64 << 10
 _LARGEST_COPY_BYTES = 1 << 30
+# Slicing this copies bytes from an address, in a tenth of the time of `ctypes.string_at`.
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 _SETTING_UP = re.compile(r"init|reset|load|pretrained|tie|resize")
 
 
@@ -66,18 +69,19 @@ class Copies:
 def _has_values(tensor: Tensor) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout == torch.strided
+        and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_inference())
     )
 
 
 def _bytes_of(data: Tensor) -> bytes:
     """NaN equals itself here, and no operator runs: a thousand small tensors take a millisecond."""
-    if not data.data_ptr():
+    if not (start := data.data_ptr()):
         return b""  # empty, or its storage has been freed
     if not (data.is_cpu and data.is_contiguous()) or data.is_conj():
         data = data.cpu().resolve_conj().contiguous()
-    return ctypes.string_at(data.data_ptr(), data.nbytes)
+        start = data.data_ptr()
+    return _MEMORY[start : start + data.nbytes]  # type: ignore[no-any-return]
 
 
 def _write(data: Tensor, saved: bytes) -> None:

@@ -1,6 +1,5 @@
 """Putting a model back as it was: attributes, modes, hooks, values and gradients."""
 
-import weakref
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,12 +7,15 @@ from torch import Tensor, jit, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from modinspect.runtime import private
 from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.contents import Contents
 from modinspect.runtime.model.copies import Copies, likely_written
 from modinspect.runtime.model.tree import Tree, is_cpp, own_tensors
+
+_Gradient = tuple[Tensor | None, dict[Any, Any] | None]  # a leaf's gradient, and its table of hooks
 
 
 class Guard:
@@ -26,8 +28,8 @@ class Guard:
         self._contents = Contents()
         self._scripted: list[tuple[Any, dict[str, Any]]] = []
         self._modes: list[tuple[Any, bool]] = []
-        self._gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
-        self._unhooked: list[weakref.ref[Tensor]] = []
+        # Held weakly, as a reentrant checkpoint makes leaves of activations.
+        self._strangers = WeakIdKeyDictionary()
         self._hooks: list[ExitStack] = []
         for module in tree.wrappers:
             self._note_module(module)
@@ -35,9 +37,10 @@ class Guard:
             self._note_module(module)
 
         named = {id(tensor): (name, kind, tensor) for name, kind, tensor in tree.tensors()}
-        self._trainable = [(tensor, tensor.requires_grad) for _, _, tensor in named.values()]
-        for tensor, _ in self._trainable:
-            self.clear_gradient(tensor)
+        self._registered = {
+            key: (tensor, tensor.requires_grad, self._set_aside(tensor))
+            for key, (_, _, tensor) in named.items()
+        }
         loose = self._contents.tensors
         self._copies = [Copies(named, loose, lambda: likely_written(tree))] if values else []
 
@@ -50,18 +53,16 @@ class Guard:
 
     def clear_gradient(self, tensor: Tensor) -> None:
         """Also for leaves that the model does not register, as the backward pass finds them."""
-        known = self._gradients.get(id(tensor))
-        if (known and known[0]() is tensor) or not tensor.is_leaf:
-            return
-        # Weakly: a reentrant checkpoint makes leaves of activations.
-        reference, gradient = weakref.ref(tensor), tensor.grad
-        self._gradients[id(tensor)] = reference, gradient
-        if gradient is not None:
+        if id(tensor) not in self._registered and tensor not in self._strangers:
+            self._strangers[tensor] = self._set_aside(tensor)
+
+    def _set_aside(self, tensor: Tensor) -> _Gradient:
+        if not tensor.is_leaf:
+            return None, None
+        if (gradient := tensor.grad) is not None:
             tensor.grad = None
-        if (hooks := private.gradient_hooks(tensor)) is None:
-            self._unhooked.append(reference)
-        else:
-            self._contents.keep(hooks)
+        if (own_hooks := private.gradient_hooks(tensor)) is not None:
+            self._contents.keep(own_hooks)
         if hooks := private.after_accumulate_hooks(tensor):
             # An optimizer may step from such a hook.
             self._contents.keep(hooks)
@@ -71,6 +72,7 @@ class Guard:
             optimizers.clear()
             if tensor.requires_grad:
                 self._hooks.append(_keeping_gradient(tensor))
+        return gradient, own_hooks
 
     def restore(self) -> list[str]:
         """Return the names of tensors that the run changed and that had been too large to copy."""
@@ -82,15 +84,12 @@ class Guard:
         for module, training in self._modes:
             module.train(training)
         changed = [name for copies in reversed(self._copies) for name in copies.restore()]
-        for tensor, trainable in self._trainable:
+        for tensor, trainable, gradient in self._registered.values():
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 tensor.requires_grad = trainable
-        for reference, gradient in self._gradients.values():
-            if (leaf := reference()) is not None:
-                leaf.grad = gradient
-        for reference in self._unhooked:
-            if (leaf := reference()) is not None and (hooks := private.gradient_hooks(leaf)):
-                hooks.clear()
+            _put_back(tensor, gradient)
+        for tensor, gradient in self._strangers.items():
+            _put_back(tensor, gradient)
         return changed
 
     def _note_module(self, module: Any) -> None:
@@ -113,6 +112,13 @@ class Guard:
             saved = attributes_of(module)
             self._scripted.append((module, saved))
             contents.tensors += [value for value in saved.values() if type(value) is Tensor]
+
+
+def _put_back(tensor: Tensor, before: _Gradient) -> None:
+    if tensor.is_leaf:
+        tensor.grad, own_hooks = before
+        if own_hooks is None and (added := private.gradient_hooks(tensor)):
+            added.clear()
 
 
 def _keeping_gradient(parameter: Tensor) -> ExitStack:

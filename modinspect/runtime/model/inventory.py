@@ -32,7 +32,8 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
     entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tensors]
     for fqn, module in tree.named:
         if "quantized" in type(module).__module__ or isinstance(module, torch.jit.ScriptModule):
-            entries += [entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module)]
+            packed = (entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module))
+            entries += [replace(entry, trainable=False) for entry in packed]
     return tuple(placed(entries))
 
 
@@ -50,7 +51,7 @@ def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
 
 
 def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> Entry:
-    plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+    plain = type(tensor) in (nn.Parameter, Tensor) and tensor.layout is torch.strided
     if not plain or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
         return _unusual_entry(name, kind, tensor, gradients)
     trainable, on_cpu = tensor.requires_grad, tensor.is_cpu

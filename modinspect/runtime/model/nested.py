@@ -5,7 +5,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -76,36 +76,33 @@ def plain_objects(value: Any) -> Iterator[Any]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     """A copy of the containers around changed tensors. One tensor given twice stays one."""
-    changed: dict[int, Tensor] = {}
+    return _mapped(change, {}, value)
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            if id(item) not in changed:
-                changed[id(item)] = change(item)
-            return changed[id(item)]
-        if isinstance(item, nn.utils.rnn.PackedSequence):
-            return item._replace(data=visit(item.data))  # its batch sizes must stay on the CPU
-        if not _is_container(item) or not all_tensors(item):
-            return copy.copy(item) if type(item) in (list, dict) else item
-        if isinstance(item, tuple) and hasattr(item, "_make"):
-            return item._make(map(visit, item))
-        if isinstance(item, tuple | list | deque):
-            return type(item)([visit(inner) for inner in item])
-        if isinstance(item, Mapping) and not hasattr(item, "__setitem__"):
-            return {key: visit(inner) for key, inner in item.items()}
-        clone = copy.copy(item)
-        if isinstance(item, Mapping):
-            for key, inner in item.items():
-                clone[key] = visit(inner)
-        else:
-            for field, inner in _members(item):
-                object.__setattr__(clone, str(field), visit(inner))
-        return clone
 
-    try:
-        return visit(value)
-    finally:
-        changed.clear()  # `visit` is a cycle, which would keep the copies alive
+def _mapped(change: Callable[[Tensor], Tensor], changed: dict[int, Tensor], item: Any) -> Any:
+    if isinstance(item, Tensor):
+        if id(item) not in changed:
+            changed[id(item)] = change(item)
+        return changed[id(item)]
+    visit = partial(_mapped, change, changed)
+    if isinstance(item, nn.utils.rnn.PackedSequence):
+        return item._replace(data=visit(item.data))  # its batch sizes must stay on the CPU
+    if not _is_container(item) or not all_tensors(item):
+        return copy.copy(item) if type(item) in (list, dict) else item
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(map(visit, item))
+    if isinstance(item, tuple | list | deque):
+        return type(item)([visit(inner) for inner in item])
+    if isinstance(item, Mapping) and not hasattr(item, "__setitem__"):
+        return {key: visit(inner) for key, inner in item.items()}
+    clone = copy.copy(item)
+    if isinstance(item, Mapping):
+        for key, inner in item.items():
+            clone[key] = visit(inner)
+    else:
+        for field, inner in _members(item):
+            object.__setattr__(clone, str(field), visit(inner))
+    return clone
 
 
 def value_of(tensor: Tensor, name: str | None = None) -> Value:

@@ -4,7 +4,6 @@ import inspect
 import linecache
 import os
 import re
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from traceback import StackSummary
 from types import FunctionType
 
 from modinspect.paths import shown, start_folder
+from modinspect.runtime.model.imports import module_of
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
@@ -23,7 +23,7 @@ def class_source(cls: type) -> tuple[str | None, int | None]:
 
 def is_installed(cls: type) -> bool:
     """Whether the class comes from a library, and so is not the user's to edit."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    file = getattr(module_of(cls), "__file__", None)
     if file is None:
         return cls.__module__ != "__main__"  # a notebook's classes have no file
     return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
@@ -41,7 +41,7 @@ def user_line(stack: StackSummary) -> str | None:
 @cache
 def _locate(cls: type, folder: str) -> tuple[str | None, int | None]:
     """`folder` only keeps the answers for different start folders apart."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    file = getattr(module_of(cls), "__file__", None)
     if file is None or cls.__module__.startswith(("torch.jit", "modinspect.")):
         return None, None
     # inspect.getsourcelines parses the whole file, which takes longer than a small trace.

@@ -8,7 +8,6 @@ from torch import Tensor, fx, jit, nn
 from torch.nn.cpp import ModuleWrapper
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from modinspect.names import join
 from modinspect.report.tensors import Kind
 from modinspect.runtime import private
 from modinspect.runtime.private.distributed import class_before_fsdp
@@ -29,29 +28,26 @@ class Tree:
         ancestors: dict[int, str] = {}
         pending: list[tuple[str | None, Any]] = [(fqn, root)]
         while pending:
-            name, module = pending.pop()
+            name, module = named = pending.pop()
+            key = id(module)
             if name is None:
-                del ancestors[id(module)]
+                del ancestors[key]
             elif child := _wrapped_child(type(module)):
                 self.wrappers.append(module)
                 pending.append((name, private.children(module)[child]))
-            elif id(module) in ancestors:
-                self.cycles.append((name, ancestors[id(module)]))
+            elif key in ancestors:
+                self.cycles.append((name, ancestors[key]))
             else:
-                self._add(name, module)
+                self.named.append(named)  # type: ignore[arg-type]
+                if key in self.names:
+                    self.names[key].append(name)
+                else:
+                    self.names[key] = [name]
+                    self.modules.append(module)
                 if children := private.children(module).items():
-                    ancestors[id(module)] = name
+                    ancestors[key], prefix = name, f"{name}." if name else ""
                     pending.append((None, module))
-                    inside = [(join(name, key), m) for key, m in children if m is not None]
-                    pending.extend(reversed(inside))
-
-    def _add(self, name: str, module: Any) -> None:
-        self.named.append((name, module))
-        if id(module) in self.names:
-            self.names[id(module)].append(name)
-        else:
-            self.names[id(module)] = [name]
-            self.modules.append(module)
+                    pending += reversed([(prefix + k, m) for k, m in children if m is not None])
 
     def fqn(self, module: Any) -> str:
         return self.names[id(module)][0]

@@ -60,7 +60,7 @@ def after_accumulate_hooks(tensor: Tensor) -> dict[Any, Any] | None:
 
 def optimizers_in_backward(tensor: Tensor) -> list[Any] | None:
     """Those that torch's `_apply_optimizer_in_backward` steps from a hook on the tensor's node."""
-    return vars(tensor).get("_in_backward_optimizers")
+    return getattr(tensor, "_in_backward_optimizers", None)
 
 
 # Tensors

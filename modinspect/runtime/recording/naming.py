@@ -1,22 +1,25 @@
 """The name of each module that gets called, registered or not."""
 
+import inspect
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
+from msgspec import Struct
 from torch import nn
 
 from modinspect.names import join
 from modinspect.runtime import private
-from modinspect.runtime.model.attributes import held_by, held_in
+from modinspect.runtime.model.attributes import held_by
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 
 
-class Name(NamedTuple):
+class Name(Struct, gc=False):
     module: "weakref.ref[nn.Module]"
     fqn: str | None  # None for a module that is no call of its own
     type: str
     root: str
+    arguments: int = -1  # how many its forward takes; with that many, a call has no keywords
 
 
 class Names:
@@ -29,8 +32,13 @@ class Names:
     def add(self, tree: Tree, root: str, *, rename: bool = True) -> None:
         for module in tree.modules:
             if isinstance(module, nn.Module) and (rename or self.get(module) is None):
-                self.by_id[id(module)] = Name(
-                    weakref.ref(module), tree.fqn(module), type_name(module), root
+                key, own_forward = id(module), "forward" in vars(module)
+                self.by_id[key] = Name(
+                    weakref.ref(module),
+                    tree.names[key][0],
+                    type_name(module),
+                    root,
+                    -1 if own_forward else _arguments_of(type(module)),
                 )
         self.hide([*tree.wrappers, *tree.graph_parts])
 
@@ -81,5 +89,11 @@ def held_modules(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     yield from ((path, held) for path, held in held_by(module) if isinstance(held, nn.Module))
 
 
-def modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
-    return ((path, held) for path, held in held_in(value) if isinstance(held, nn.Module))
+def _count_arguments(cls: type) -> int:
+    code = getattr(inspect.getattr_static(cls, "forward", None), "__code__", None)
+    open_ended = code is None or code.co_kwonlyargcount or code.co_flags & _VARIADIC
+    return -1 if open_ended or code is None else code.co_argcount - 1
+
+
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_arguments_of: Callable[[type], int] = lru_cache(maxsize=1024)(_count_arguments)

@@ -2,9 +2,10 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from threading import Lock, get_ident
+from threading import get_ident
 from typing import Any, Protocol
 
+from msgspec import Struct
 from torch import Tensor
 
 from modinspect.errors import InspectError, OwnFault
@@ -12,37 +13,22 @@ from modinspect.report.calls import Call, Value
 from modinspect.runtime import private
 from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.model.nested import all_tensors, named_tensors, value_of
+from modinspect.runtime.private import graph_task_id, next_sequence_number
 
 
-class Frame:
+class Frame(Struct, eq=False, gc=False):
     """A call while it is being recorded."""
 
-    __slots__ = (
-        "error",
-        "fqn",
-        "id",
-        "inferred",
-        "inputs",
-        "outputs",
-        "parent",
-        "recompute",
-        "source",
-        "type",
-    )
-
-    def __init__(
-        self, id: int, parent: "Frame | None", fqn: str, type: str, source: int, recompute: bool
-    ) -> None:
-        self.id = id
-        self.parent = parent
-        self.fqn = fqn
-        self.type = type
-        self.source = source  # id() of the module, for the driver that entered it
-        self.recompute = recompute
-        self.inputs: tuple[Value, ...] = ()
-        self.outputs: tuple[Value, ...] = ()
-        self.error: str | None = None
-        self.inferred = False
+    id: int
+    parent: "Frame | None"
+    fqn: str
+    type: str
+    source: int  # id() of the module, for the driver that entered it
+    recompute: bool
+    inputs: tuple[Value, ...] = ()
+    outputs: tuple[Value, ...] = ()
+    error: str | None = None
+    inferred: bool = False
 
     def lineage(self) -> "list[Frame]":
         """This call, then each one around it."""
@@ -97,29 +83,31 @@ class Recorder:
         self._indexed = 0
         self._foreign_inputs: dict[Frame, tuple[int, list[Any]]] = {}
         self._tag: object | None = None
-        self._lock = Lock()
+        self._described: dict[tuple[Any, Any], tuple[Value]] = {}  # by shape and dtype
 
     def enter(
         self, fqn: str, type: str, args: tuple[Any, ...], kwargs: dict[str, Any], source: int = 0
     ) -> Frame:
         thread = get_ident()
         stack = self._stacks[thread]
-        recompute = private.graph_task_id() != -1
+        recompute = graph_task_id() != -1
         if stack and (stack[-1].recompute or not recompute):
             parent: Frame | None = stack[-1]
         else:
             parent = self._parent_of_recomputed(fqn) if recompute else self.open_frame(self._thread)
-        with self._lock:
-            frame = Frame(len(self.frames), parent, fqn, type, source, recompute)
-            self.frames.append(frame)
-        frame.inputs = _values(args) + _values(kwargs) if kwargs else _values(args)
+        inputs = self._values(args) + self._values(kwargs) if kwargs else self._values(args)
+        frames = self.frames
+        frame = Frame(len(frames), parent, fqn, type, source, recompute, inputs)
+        frames.append(frame)
+        while frames[frame.id] is not frame:  # another thread came between
+            frame.id += 1
         stack.append(frame)
         if thread == self._thread:
-            self._numbers.append(private.next_sequence_number())
+            self._numbers.append(next_sequence_number())
             self._owners.append(frame)
         else:
             boundary = [tensor.grad_fn for tensor in all_tensors((args, kwargs))]
-            self._foreign_inputs[frame] = private.next_sequence_number(), boundary
+            self._foreign_inputs[frame] = next_sequence_number(), boundary
         for listener in self.listeners:
             try:
                 listener.entered(frame, args, kwargs)
@@ -132,7 +120,7 @@ class Recorder:
         stack = self._stacks[thread]
         frame = stack[-1]
         if raised is None:
-            frame.outputs = _values(output)
+            frame.outputs = self._values(output)
         elif self._keeps_failures and type(raised).__name__ != private.RECOMPUTATION_DONE:
             self.failures.append((raised, frame))
         for listener in self.listeners:
@@ -142,7 +130,7 @@ class Recorder:
                 self.blame_observer(error)
         stack.pop()
         if thread == self._thread:
-            self._numbers.append(private.next_sequence_number())
+            self._numbers.append(next_sequence_number())
             self._owners.append(stack[-1] if stack else None)
         else:
             self._tag_nodes(frame, output)
@@ -216,16 +204,16 @@ class Recorder:
         for node in nodes_between(all_tensors(output), first, boundary):
             node.metadata.setdefault(self._tag, frame.id)
 
-
-def _values(value: Any) -> tuple[Value, ...]:
-    # Reading `grad_fn` makes a view that was changed in place rebuild its node now, inside the
-    # call that changed it, and not in whichever call looks next.
-    if type(value) is tuple and len(value) == 1:
-        value = value[0]
-    if isinstance(value, Tensor):
-        value.grad_fn  # noqa: B018
-        return (value_of(value),)
-    tensors = named_tensors(value)
-    for _, tensor in tensors:
-        tensor.grad_fn  # noqa: B018
-    return tuple([value_of(tensor, name) for name, tensor in tensors])
+    def _values(self, value: Any) -> tuple[Value, ...]:
+        # Reading `grad_fn` makes a view that was changed in place rebuild its node now, inside the
+        # call that changed it, and not in whichever call looks next.
+        if type(value) is tuple and len(value) == 1:
+            value = value[0]
+        if type(value) is Tensor and not value.is_nested:
+            value.grad_fn  # noqa: B018
+            key = value.shape, value.dtype
+            return self._described.get(key) or self._described.setdefault(key, (value_of(value),))
+        tensors = named_tensors(value)
+        for _, tensor in tensors:
+            tensor.grad_fn  # noqa: B018
+        return tuple([value_of(tensor, name) for name, tensor in tensors])

@@ -74,6 +74,7 @@ class Step:
         self.device = self.loaded.device(self.tree, self.options)
         faked = self.options.fake or self.loaded.weightless(self.tree)
         with ExitStack() as stack:
+            stack.enter_context(self.loaded.imports)
             self.traffic = stack.enter_context(self._among_ranks())
             stack.enter_context(collector_paused())
             stack.enter_context(torch.inference_mode(False))

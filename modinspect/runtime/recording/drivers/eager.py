@@ -38,7 +38,7 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
             name = name_stranger(module)
         if name is None or name.fqn is None:
             return
-        kwargs = private.keywords_of_hooked_call()
+        kwargs = {} if len(args) == name.arguments else private.keywords_of_hooked_call()
         frame = recorder.enter(name.fqn, name.type, args, kwargs, id(module))
         if (handled := sys.exception()) is not None:
             handled_at_entry[frame] = handled
@@ -57,7 +57,9 @@ def watch(recorder: Recorder, names: Names, *, new_roots: bool) -> Iterator[None
         frame = recorder.open_frame()
         if frame is not None and frame.source != id(module):
             frame = cut_short(module, frame)
-        if frame is not None and frame not in late_hooks:
+        if frame is not None and not (late_hooks or handled_at_entry):
+            recorder.exit(output, sys.exception())
+        elif frame is not None and frame not in late_hooks:
             close(frame, output)
 
     def cut_short(module: nn.Module, inner: Frame) -> Frame | None:
