@@ -11,4 +11,5 @@ class Recognised(Struct, frozen=True, kw_only=True):
     library: str
     name: str
     init: dict[str, Any] = {}
-    others: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()  # each as --model takes it
+    notes: tuple[str, ...] = ()  # all this in sentences, with the headline first

@@ -1,0 +1,154 @@
+"""Which of a project's classes fits stored weights, and which of its arguments the shapes tell."""
+
+import ast
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from msgspec import Struct
+
+from modinspect.recognition.project import Class, Project, last_name
+from modinspect.recognition.shapes import Shapes, readings, without_wrappers
+
+_MODULE_BASES = ("Module", "Sequential", "ModuleList", "ModuleDict", "Model", "ModelMixin")
+_MOST_DEPTH = 8
+# torch.nn's layers: each leading argument's name, with the tensor and the axis that hold it.
+_LAYERS = {
+    r"Linear": (("in_features", "weight", 1), ("out_features", "weight", 0)),
+    r"Conv\dd": (("in_channels", "weight", 1), ("out_channels", "weight", 0)),
+    r"ConvTranspose\dd": (("in_channels", "weight", 0), ("out_channels", "weight", 1)),
+    r"Embedding(Bag)?": (("num_embeddings", "weight", 0), ("embedding_dim", "weight", 1)),
+    r"BatchNorm\dd": (("num_features", "running_mean", 0),),
+    r"LayerNorm": (("normalized_shape", "weight", 0),),
+    r"(LSTM|GRU|RNN)": (("input_size", "weight_ih_l0", 1), ("hidden_size", "weight_hh_l0", 1)),
+    r"MultiheadAttention": (("embed_dim", "out_proj.weight", 0),),
+}
+
+
+class OwnClass(Struct, frozen=True):
+    path: Path
+    name: str
+    init: dict[str, int]  # the arguments that shapes tell, where they are not the defaults
+    needs: tuple[str, ...]  # those that they do not tell, and that have no default
+
+
+def own_classes(stored: Shapes, weights: Path | None) -> list[OwnClass]:
+    """The class that fits best, or several that fit equally."""
+    project, fits = Project(weights), []
+    for _, shapes in readings(without_wrappers(stored)):
+        words = {key.partition(".")[0].rstrip("0123456789") or "Sequential" for key in shapes}
+        for candidate in project.classes_mentioning(words):
+            fit = _Fit(project, candidate, 0)
+            if fit.is_module() and fit.takes(shapes) and fit.agreed > fit.clashed:
+                fits.append(fit)
+    best = min((fit.rank() for fit in fits), default=None)
+    return [fit.own_class() for fit in fits if fit.rank() == best]
+
+
+class _Fit:
+    """Counts what a class's source and the stored shapes agree on, and what they do not."""
+
+    def __init__(self, project: Project, cls: Class, depth: int) -> None:
+        self.project, self.cls, self.depth = project, cls, depth
+        self.agreed = self.clashed = 0
+        self.sizes: dict[str, int] = {}
+        self.lineage = [cls]
+        for each in self.lineage:
+            bases = filter(None, (project.named(base, each) for base in each.bases))
+            self.lineage += [base for base in bases if base not in self.lineage]
+        self.attributes = {k: v for c in reversed(self.lineage) for k, v in c.attributes.items()}
+        self.parameters = next((c.parameters for c in self.lineage if c.parameters is not None), {})
+
+    def is_module(self) -> bool:
+        bases = [base for each in self.lineage for base in each.bases]
+        has_forward = bool(bases) and any(each.has_forward for each in self.lineage)
+        return has_forward or any(base.endswith(_MODULE_BASES) for base in bases)
+
+    def takes(self, shapes: Shapes) -> bool:
+        """Whether every key begins with one of its attributes."""
+        children = _children(shapes)
+        starts = tuple(name[:-1] for name in self.attributes if name.endswith("*"))
+        is_list = any(b in ("Sequential", "ModuleList") for c in self.lineage for b in c.bases)
+        for name, inner in children.items():
+            if name in self.attributes:
+                self.agreed += 1
+                # With several assignments, a branch decides what it is.
+                if len(values := self.attributes[name]) == 1:
+                    self._compare(values[0], inner)
+            elif not (name.startswith(starts) or (is_list and name.isdigit())):
+                return False
+        for name, values in self.attributes.items():
+            is_layer = all(isinstance(v, ast.Call) and _places(v) for v in values)
+            self.clashed += is_layer and name not in children and not name.endswith("*")
+        return True
+
+    def rank(self) -> tuple[int, int]:
+        return self.clashed, -self.agreed
+
+    def own_class(self) -> OwnClass:
+        defaults = {name: getattr(value, "value", None) for name, value in self.parameters.items()}
+        init = {n: self.sizes[n] for n in defaults if self.sizes.get(n, defaults[n]) != defaults[n]}
+        needs = (n for n, value in self.parameters.items() if value is None and n not in init)
+        return OwnClass(self.cls.path, self.cls.name, init, tuple(needs))
+
+    def _compare(self, value: ast.expr, shapes: Shapes) -> None:
+        if not isinstance(value, ast.Call) or self.depth > _MOST_DEPTH:
+            return
+        kind = last_name(value.func)
+        if kind in ("Sequential", "ModuleList"):
+            self._compare_list(value.args, _children(shapes))
+        elif places := _places(value):
+            grouped = len(value.args) > 6 or any(k.arg == "groups" for k in value.keywords)
+            for at, (name, tensor, axis) in enumerate(places):
+                if axis < len(shapes.get(tensor, ())) and not (grouped and axis == 1):
+                    self._compare_size(_argument(value, at, name), shapes[tensor][axis])
+        elif child := self.project.named(kind, self.cls):
+            fit = _Fit(self.project, child, self.depth + 1)
+            # Of a class that inherits from a library's, the attributes are not all known.
+            if fit.takes(shapes):
+                self.agreed, self.clashed = self.agreed + fit.agreed, self.clashed + fit.clashed
+                for at, name in enumerate(fit.parameters):
+                    if name in fit.sizes:
+                        self._compare_size(_argument(value, at, name), fit.sizes[name])
+
+    def _compare_list(self, items: list[ast.expr], children: dict[str, Shapes]) -> None:
+        match items:
+            case [ast.List(inner)] | [ast.Starred(ast.List(inner))]:
+                self._compare_list(inner, children)
+            case [ast.Starred(inner)]:
+                self._compare_list([inner], children)
+            case [ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop])]:
+                self._compare(item, children.get("0", {}))
+                match loop.iter:
+                    case ast.Call(ast.Name("range"), [length]) if not loop.ifs:
+                        self._compare_size(length, len(children))
+            case _ if not any(isinstance(item, ast.Starred) for item in items):
+                for at, item in enumerate(items):
+                    self._compare(item, children.get(str(at), {}))
+
+    def _compare_size(self, written: ast.expr | None, size: int) -> None:
+        match written:
+            case ast.Constant(int(number)):
+                self.agreed += number == size
+                self.clashed += number != size
+            case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in self.parameters:
+                self.sizes.setdefault(name, size)
+
+
+def _children(shapes: Shapes) -> dict[str, Shapes]:
+    children: dict[str, Shapes] = defaultdict(dict)
+    for key, shape in shapes.items():
+        name, _, rest = key.partition(".")
+        children[name][rest] = shape
+    return children
+
+
+def _places(call: ast.Call) -> tuple[tuple[str, str, int], ...]:
+    kind = last_name(call.func)
+    return next((places for name, places in _LAYERS.items() if re.fullmatch(name, kind)), ())
+
+
+def _argument(call: ast.Call, at: int, name: str) -> ast.expr | None:
+    if at < len(call.args):
+        return call.args[at]
+    return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)

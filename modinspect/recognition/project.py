@@ -1,0 +1,164 @@
+"""The module classes in a project's Python files, read as text. Nothing is imported or run."""
+
+import ast
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct
+
+# A home folder, or a data set beside the code, must not hold up the answer.
+_MOST_FOLDERS, _MOST_ENTRIES, _MOST_FILES = 1_000, 1_000, 3_000
+_MOST_BYTES_A_FILE, _MOST_BYTES_PARSED = 500_000, 3_000_000
+_NOT_THE_PROJECT = ("site-packages", "dist-packages", "node_modules", "__pycache__", "build")
+_ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
+_ROOTS = (".git", "pyproject.toml", "setup.py")
+_REGISTERS = ("register_buffer", "register_parameter", "register_module", "add_module")
+
+
+class Class(Struct, frozen=True, eq=False):
+    path: Path
+    name: str
+    bases: tuple[str, ...]
+    has_forward: bool
+    parameters: dict[str, ast.expr | None] | None  # of its own __init__, with their defaults
+    attributes: dict[str, list[ast.expr]]  # what is assigned; `*` stands for a computed part
+
+
+class Project:
+    """The files under the current folder, and under the project that holds the weights."""
+
+    def __init__(self, weights: Path | None) -> None:
+        folder = weights.absolute().parent if weights else Path.cwd()
+        is_root = (f for f in (folder, *folder.parents) if any((f / r).exists() for r in _ROOTS))
+        self._texts: dict[Path, bytes] = {}
+        self._classes: dict[Path, list[Class]] = {}
+        self._budget = _MOST_BYTES_PARSED
+        for path in islice(_python_files([Path.cwd(), next(is_root, folder)]), _MOST_FILES):
+            with suppress(OSError):
+                small = path.stat().st_size <= _MOST_BYTES_A_FILE
+                if small and b"class " in (text := path.read_bytes()):
+                    self._texts[path] = text
+
+    def classes_mentioning(self, words: Iterable[str]) -> Iterator[Class]:
+        """Those of the files with the most of these words come first."""
+        wanted = [word.encode(errors="replace") for word in words]
+        counts = {path: sum(word in text for word in wanted) for path, text in self._texts.items()}
+        for path in sorted(filter(counts.get, counts), key=lambda path: -counts[path]):
+            yield from self._classes_in(path)
+
+    def named(self, name: str, user: Class) -> Class | None:
+        """The class that `user` probably means by a name."""
+        definition = f"class {name}".encode()
+        paths = [path for path, text in self._texts.items() if definition in text]
+        paths.sort(key=lambda path: (path != user.path, path.parent != user.path.parent))
+        found = (each for path in paths for each in self._classes_in(path))
+        return next((each for each in found if each.name == name and each is not user), None)
+
+    def _classes_in(self, path: Path) -> list[Class]:
+        if path not in self._classes:
+            self._budget -= len(self._texts[path])
+            self._classes[path] = _parse(path, self._texts[path]) if self._budget > 0 else []
+        return self._classes[path]
+
+
+def last_name(node: ast.expr) -> str:
+    """`Linear` for `torch.nn.Linear`."""
+    return getattr(node, "attr", None) or getattr(node, "id", None) or ""
+
+
+def _python_files(roots: list[Path]) -> Iterator[Path]:
+    """The nearest first."""
+    waiting, seen = deque(roots), set[Path]()
+    while waiting and len(seen) < _MOST_FOLDERS:
+        if (folder := waiting.popleft()) in seen:
+            continue
+        seen.add(folder)
+        try:
+            with os.scandir(folder) as listing:
+                entries = sorted(islice(listing, _MOST_ENTRIES), key=lambda entry: entry.name)
+        except OSError:
+            continue
+        if folder not in roots and any(entry.name in _ENVIRONMENTS for entry in entries):
+            continue
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name in _NOT_THE_PROJECT:
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                waiting.append(Path(entry))
+            elif entry.name.endswith(".py") and os.path.isfile(entry):
+                yield Path(entry)
+
+
+def _parse(path: Path, text: bytes) -> list[Class]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            body = ast.parse(text).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    return [_class(path, node) for node in body if isinstance(node, ast.ClassDef)]
+
+
+def _class(path: Path, node: ast.ClassDef) -> Class:
+    methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
+    attributes: dict[str, list[ast.expr]] = {}
+    for inner in ast.walk(node):
+        for name, value in _assignments(inner):
+            attributes.setdefault(name, []).append(value)
+    return Class(
+        path=path,
+        name=node.name,
+        bases=tuple(map(last_name, node.bases)),
+        has_forward="forward" in methods,
+        parameters=_parameters(methods["__init__"].args) if "__init__" in methods else None,
+        attributes=attributes,
+    )
+
+
+def _parameters(arguments: ast.arguments) -> dict[str, ast.expr | None]:
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    pairs = zip(positional + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+    return {argument.arg: default for argument, default in islice(pairs, 1, None)}
+
+
+def _assignments(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    match node:
+        case ast.Assign(targets=targets, value=value):
+            for target in targets:
+                yield from _bound(target, value)
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            yield from _bound(target, value)
+        case ast.Call(ast.Attribute(ast.Name("self"), method), [name, value, *_]):
+            if method in _REGISTERS:
+                yield _as_glob(name), value
+        case ast.Call(ast.Name("setattr"), [ast.Name("self"), name, value]):
+            yield _as_glob(name), value
+
+
+def _bound(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    match target:
+        case ast.Attribute(ast.Name("self"), name):
+            yield name, value
+        case ast.Tuple(parts) | ast.List(parts):
+            values = value.elts if isinstance(value, ast.Tuple) else []
+            for at, part in enumerate(parts):
+                yield from _bound(part, values[at] if len(values) == len(parts) else target)
+
+
+def _as_glob(name: ast.expr) -> str:
+    """`layer*` for `f"layer{i}"`, `"layer%d" % i`, `"layer" + str(i)` and `"layer{}".format(i)`."""
+    match name:
+        case ast.Constant(str(text)):
+            return text
+        case (
+            ast.JoinedStr([ast.Constant(str(text)), *_])
+            | ast.BinOp(ast.Constant(str(text)))
+            | ast.Call(ast.Attribute(ast.Constant(str(text))))
+        ):
+            return text.partition("%")[0].partition("{")[0] + "*"
+    return "*"
