@@ -41,8 +41,12 @@ def title(match: Match) -> str:
 
 def command(target: str, spec: str, init: Mapping[str, Any], key: str | None) -> str:
     """Quoted for a shell."""
-    words = ["modinspect", "trace", target, *(("--key", key) if key else ()), "--model", spec]
-    return shlex.join([*words, *_init_words(init)])
+    words = ["modinspect", "trace", target, *(("--key", key) if key else ())]
+    return f"{shlex.join(words)} {model_options(spec, init)}"
+
+
+def model_options(spec: str, init: Mapping[str, Any]) -> str:
+    return shlex.join(["--model", spec, *_init_words(init)])
 
 
 def _untold(match: Match) -> str:
