@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from math import inf
 
 from modinspect.report.tensors import Stats
-from modinspect.text import plural as plural
 from modinspect.text import scaled, size_text
 
 STATS = ("min", "max", "mean", "std", "zeros", "NaN", "inf")
-
-size = size_text
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 

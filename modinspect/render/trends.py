@@ -22,7 +22,9 @@ def has_stats(model: ModelReport) -> bool:
 
 
 def stats_in(call: Call, phase: Phase) -> Stats | None:
-    return call.stats and (call.stats.output if phase == "forward" else call.stats.gradient)
+    if call.stats is None:
+        return None
+    return call.stats.output if phase == "forward" else call.stats.gradient
 
 
 def condition(stats: Stats | None) -> Condition | None:

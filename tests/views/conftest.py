@@ -5,12 +5,13 @@ import pytest
 
 from modinspect.render import Display, render
 
+give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
 
 @pytest.fixture(scope="session")
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("no `chromium` on PATH: install Chromium to test the HTML report")
     from playwright.sync_api import sync_playwright
 

@@ -189,7 +189,8 @@ def test_a_fold_does_not_hide_a_finding(visit):
 def test_a_model_that_could_not_be_checked_does_not_look_clean(visit):
     broken = ModelReport(target="broken.pt", error="not a model")
     skipped = ModelReport(target="code.py:net", skipped=(Skipped("batch-mixing", "static"),))
-    text = visit(LintReport(models=(broken, skipped, language_model()))).inner_text("main")
+    page = visit(LintReport(models=(broken, skipped, language_model())))
+    text = " ".join(page.locator("article").all_inner_texts())
     assert "not a model" in text
     assert "1 not checked" in text
     assert text.count("clean") == 1
@@ -227,7 +228,7 @@ def test_a_diff(visit):
     page = visit(DiffReport(before="a.pt", after="b.pt", changes=(untied, moved), unchanged=("b",)))
     assert page.locator("td").all_inner_texts() == [
         *("untied", f"{EVIL}\nhead.weight", "no longer one tensor"),
-        *("w", "3", "0.5", "0.1235"),
+        *("w", "3 of 4", "0.5", "0.1235"),
         "b",
     ]
 

@@ -8,22 +8,61 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
+from modinspect.names import grouped, pattern
 from modinspect.render import Display
-from modinspect.render.html.content import change_sheet, model_sheet
+from modinspect.render.html.diff_sheet import diff_sheet, diff_verdict
+from modinspect.render.html.model_sheet import model_sheet
+from modinspect.render.html.sheets import Sheet, Tone, Verdict
+from modinspect.render.lint_facts import verdict
 from modinspect.report.changes import DiffReport
-from modinspect.report.model import Report
+from modinspect.report.loop import RunReport
+from modinspect.report.model import LintReport, Report
 from modinspect.tensors.summary import with_subtrees
-from modinspect.text import printable
+from modinspect.text import plural, printable
 
 # Joined, in this order, into the page's one script.
-_SCRIPTS = ("text", "forest", "tree", "chart", "details", "table", "explorer", "main")
+_SCRIPTS = (
+    *("text", "forest", "tree", "metrics", "chart", "plot"),
+    *("details", "table", "model_tables", "explorer", "diff", "main"),
+)
+_WORST_FIRST: tuple[Tone, ...] = ("error", "warning", "note", "", "clean")
 
 
 def render(report: Report | DiffReport, display: Display) -> str:
     if isinstance(report, DiffReport):
-        sheets = [change_sheet(report)]
-    else:
-        sheets = [model_sheet(with_subtrees(model), report.command) for model in report.models]
+        return _page(report.command, [diff_sheet(report)], diff_verdict(report))
+    judged = isinstance(report, LintReport | RunReport)
+    sheets = [model_sheet(with_subtrees(model), judged=judged) for model in report.models]
+    tones = [sheet.verdict.tone for sheet in sheets if sheet.verdict]
+    whole = Verdict(verdict(report), min(tones, key=_WORST_FIRST.index)) if tones else None
+    if isinstance(report, RunReport) and report.optimizers:
+        sheets.append(_loop_sheet(report))
+    return _page(report.command, sheets, whole)
+
+
+def _loop_sheet(report: RunReport) -> Sheet:
+    groups = [
+        {
+            "optimizer": optimizer.type,
+            "place": optimizer.file and f"{optimizer.file}:{optimizer.line}",
+            "steps": optimizer.steps,
+            "index": index,
+            "lr": group.lr,
+            "weight_decay": group.weight_decay,
+            "tensors": len(group.names),
+            "names": [
+                f"{pattern(like[0])} ×{len(like):,}" if len(like) > 1 else like[0]
+                for like in grouped(group.names, pattern)
+            ],
+        }
+        for optimizer in report.optimizers
+        for index, group in enumerate(optimizer.groups)
+    ]
+    facts = [f"{plural(report.steps, 'step')} watched"]
+    return Sheet(kind="loop", title="Optimizers", facts=facts, figures=[], data={"groups": groups})
+
+
+def _page(command: str, sheets: list[Sheet], whole: Verdict | None) -> str:
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     jinja = Environment(
         autoescape=True,
@@ -35,7 +74,8 @@ def render(report: Report | DiffReport, display: Display) -> str:
     )
     jinja.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return jinja.from_string(_read("report.html")).render(
-        command=report.command,
+        command=command,
+        verdict=whole,
         sheets=sheets,
         style=Markup(_read("report.css")),
         script=Markup(script),

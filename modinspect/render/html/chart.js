@@ -19,28 +19,28 @@ class Chart {
 
   show(metric) {
     this.metric = metric;
-    const leaves = metric.forest.nodes.filter((node) => this.isLeaf(node) && node.item.type);
-    const types = [...groupBy(leaves, (node) => [node.item.type])]
-      .map(([type, nodes]) => ({ type, amount: this.sum(nodes) }))
-      .filter(({ amount }) => amount > LEAST_WIDTH * metric.whole)
-      .sort((a, b) => b.amount - a.amount)
-      .slice(0, COLOURS);
+    const types = metric.types.slice(0, COLOURS);
     this.colours = new Map(types.map(({ type }, i) => [type, i]));
-    const legend = types.map(({ type }, i) => el(`span.colour${i}`, type));
-    fill(this.element.querySelector(".legend"), legend);
-    this.zoom(metric.forest.top.children[0]);
+    const entry = ({ type, amount }, i) => el(`span.colour${i}`, type, " ", el("b", metric.spell(amount)));
+    const rest = sum(metric.types.slice(COLOURS), ({ amount }) => amount);
+    const others = rest > 0 && entry({ type: "others", amount: rest }, "-other");
+    fill(this.element.querySelector(".legend"), types.map(entry), others);
+    // A training step may call its model several times.
+    const { top } = metric.forest;
+    this.home = top.children.length > 1 ? top : top.children[0];
+    this.zoom(this.home);
   }
 
   amount(node) {
-    return this.metric.amount(node, this.metric.forest) ?? 0;
-  }
-
-  sum(nodes) {
-    return nodes.reduce((sum, node) => sum + this.amount(node), 0);
+    return node === this.metric.forest.top ? this.metric.whole : (this.metric.amount(node) ?? 0);
   }
 
   isLeaf(node) {
     return !node.children.some((child) => this.amount(child));
+  }
+
+  colour(node) {
+    return `colour${this.colours.get(node.item.type) ?? "-other"}`;
   }
 
   // The selected node, or its like in the tree that this chart draws.
@@ -58,10 +58,10 @@ class Chart {
     const queue = [[top, 0, 1]];
     for (const [node, left, width] of queue) {
       const level = node.depth - top.depth;
-      levels = level + 1;
+      levels = Math.max(levels, level + 1);
       elements.push(place(this.box(node, width), level, left, width));
       if (level + 1 === MOST_LEVELS) continue;
-      const [own, inside] = [this.amount(node), this.sum(node.children)];
+      const [own, inside] = [this.amount(node), sum(node.children, (child) => this.amount(child))];
       squeezed ||= inside > own;
       let [at, slivers] = [left, 0];
       for (const child of node.children) {
@@ -71,11 +71,16 @@ class Chart {
           at += part;
         } else if (part) slivers += part;
       }
-      if (slivers >= LEAST_WIDTH) {
-        elements.push(place(el("div.box.slivers", { title: "Too small to draw" }), level + 1, at, slivers));
-      }
+      const beside = (box, part) => {
+        if (part < LEAST_WIDTH) return;
+        elements.push(place(box(), level + 1, at, part));
+        levels = Math.max(levels, level + 2);
+        at += part;
+      };
+      beside(() => el("div.box.slivers", { title: "Too small to draw" }), slivers);
+      const itself = inside && (width * (own - inside)) / own;
+      beside(() => this.box(node, itself, own - inside), itself);
     }
-    levels += elements.at(-1).matches(".slivers");
     fill(this.icicle, elements).style.height = `${levels * LEVEL_HEIGHT}px`;
     const tied = squeezed && this.metric.forest === this.explorer.modules;
     const caption = tied && "A shared tensor is drawn under each of its owners.";
@@ -83,35 +88,37 @@ class Chart {
     this.mark();
   }
 
-  box(node, width) {
+  // With `own`, the box is for what the node takes beside its children.
+  box(node, width, own) {
     const { explorer, metric } = this;
-    const amount = metric.spell(this.amount(node));
-    const name = node === this.top ? explorer.fullName(node.item) : shortName(node);
+    const amount = metric.spell(own ?? this.amount(node));
+    const whole = node.depth < 0 ? "All calls" : explorer.fullName(node.item);
+    const name = own ? "(itself)" : node === this.top ? whole : shortName(node, explorer.root);
     const letters = (width * this.pixels - 6) / LETTER_WIDTH;
-    const about = [node.item.type, amount, percent(this.amount(node), metric.whole)];
+    const about = [node.item.type, amount, percent(own ?? this.amount(node), metric.whole)];
     const box = el(
       "div.box",
       {
-        title: printable([explorer.fullName(node.item), ...about].filter(Boolean).join(" · ")),
-        onclick: () => explorer.select(node, metric.forest),
-        ondblclick: () => this.zoom(node === this.top && node.depth ? node.parent : node),
+        title: printable([own ? `(itself) ${whole}` : whole, ...about].filter(Boolean).join(" · ")),
+        onclick: () => node.depth >= 0 && explorer.select(node),
+        ondblclick: () => this.zoom(node === this.top && node !== this.home ? node.parent : node),
       },
       letters >= Math.min(name.length, 6) && el("span", name),
       letters > name.length + amount.length + 1 && el("span.muted", amount),
     );
-    if (this.isLeaf(node)) box.classList.add(`colour${this.colours.get(node.item.type) ?? "-other"}`);
-    this.boxes.set(node, box);
+    if (own || this.isLeaf(node)) box.classList.add(this.colour(node));
+    if (!own) this.boxes.set(node, box);
     return box;
   }
 
   mark() {
     const selection = this.selection();
     for (const [node, box] of this.boxes) {
-      box.classList.toggle("selected", node === selection && node.depth > 0);
+      box.classList.toggle("selected", node === selection && node !== this.home);
       box.classList.toggle("lit", this.explorer.lit.has(node.item.fqn));
     }
     this.zoomIn.disabled = !selection || selection === this.top || !this.amount(selection);
-    this.zoomOut.disabled = this.top.depth === 0;
+    this.zoomOut.disabled = this.top === this.home;
   }
 }
 

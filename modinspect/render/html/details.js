@@ -9,13 +9,17 @@ function describeItem(explorer, item) {
   const module = explorer.moduleInfo.get(item.fqn);
   const value = (value) => pair([value.name && `${value.name}: `, shape(value.shape)], value.dtype);
   const totals = explorer.subtrees.get(item.fqn);
+  const findings = explorer.findingsOn(item);
   const held = explorer.tensorsOf(item);
   return [
     el("h3", explorer.fullName(item)),
     el("p", el("span.type", item.type), explorer.tags(item)),
-    module?.file && el("p.source.muted", module.file, module.line && `:${module.line}`),
+    // A finding's line is the one to edit, and the class may be torch's.
+    !findings.some((f) => f.file) && module?.file && el("p.source.muted", "class at ", sourceLine(module)),
     item.error && el("p.banner.error", item.error.split("\n").map((line) => [line, el("br")])),
-    part("Findings", explorer.findingsOn(item).map((f) => el("p", el("b", f.rule), " ", f.message))),
+    part("Findings", findings.map(describeFinding)),
+    describeCalls(explorer, item),
+    part("Values", item.stats && describeStats(item.stats)),
     part("Inputs", firstFew(item.inputs ?? [], value)),
     part("Outputs", firstFew(item.outputs ?? [], value)),
     part("Cost", item.inputs && describeCost(explorer.data.measures, item.id)),
@@ -35,9 +39,37 @@ function describeItem(explorer, item) {
   ];
 }
 
+const sourceLine = ({ file, line }) => (line ? `${file}:${line}` : file);
+
+const describeFinding = (finding) => [
+  el("p", el("b", finding.rule), " ", finding.message),
+  finding.file && el("p.source.muted", sourceLine(finding)),
+];
+
+// Which of a module's calls is selected, and the way to the others.
+function describeCalls(explorer, item) {
+  const calls = explorer.callsOf(item.fqn);
+  if (calls.length < 2) return null;
+  const at = calls.findIndex((node) => node.item === item);
+  const choose = (node) => {
+    const title = `${calls.indexOf(node) + 1}`;
+    return node.item === item ? el("b", title) : link(title, () => explorer.select(node));
+  };
+  const title = at < 0 ? `${count(calls.length)} calls` : `Call ${at + 1} of ${count(calls.length)}`;
+  return part(title, el("p.subjects", firstFew(calls, choose, 12)));
+}
+
+const row = (tag, ...cells) => el("tr", cells.map((cell, i) => el(i ? `${tag}.number` : tag, cell)));
+
+function describeStats({ output, gradient }) {
+  const line = (spell) => (key) =>
+    row("td", key, ...[output, gradient].map((stats) => (stats?.[key] == null ? "–" : spell(stats[key]))));
+  const rows = [["min", "max", "mean", "std"].map(line(figure)), ["zeros", "nan", "inf"].map(line(count))];
+  return el("table", row("th", "", "output", "gradient"), rows);
+}
+
 function describeCost(measures, id) {
   if (!measures.length) return null;
-  const row = (tag, ...cells) => el("tr", cells.map((cell, i) => el(i ? `${tag}.number` : tag, cell)));
   const rows = measures.map(({ name, unit, total, own }) =>
     row("td", name, SPELL[unit](total[id]), SPELL[unit](own[id])),
   );
@@ -62,8 +94,9 @@ function describeTensor(explorer, { name, tensor }, fqn) {
       tensor.kind === "buffer" && el("span.tag", "buffer"),
       tensor.kind === "parameter" && tensor.trainable === false && el("span.tag", "frozen"),
       starved && el("span.tag.warning", "no gradient"),
+      tensor.grad_norm === 0 && el("span.tag.error", "zero gradient"),
     ],
-    `${shape(tensor.shape)} ${tensor.dtype ?? ""}`,
+    [`${shape(tensor.shape)} ${tensor.dtype ?? ""}`, tensor.grad_norm && `, gradient ${figure(tensor.grad_norm)}`],
   );
 }
 

@@ -2,24 +2,28 @@
 
 class Explorer {
   constructor(article, data) {
-    Object.assign(this, { article, data, model: data.model, lit: new Set(), query: "" });
+    Object.assign(this, { article, data, model: data.model, lit: new Set(), lastCalls: new Map(), query: "" });
     this.root = data.root || "(all)";
     this.index();
     this.forward = new Forest("Forward", this.model.calls, data.forward);
     this.modules = new Forest("Modules", data.places, data.modules);
-    const backward = new Forest("Backward", this.model.calls, data.backward);
-    const forests = [this.forward, backward, this.modules].filter((forest) => forest.nodes.length);
-    const metrics = this.metrics();
+    this.backward = new Forest("Backward", this.model.calls, data.backward);
+    const forests = [this.forward, this.backward, this.modules].filter((forest) => forest.nodes.length);
+    const metrics = (this.metrics = metricsOf(this));
 
     const find = (selector) => article.querySelector(selector);
     article.style.setProperty("--most-rows", Math.max(...forests.map(({ nodes }) => nodes.length)));
     this.tree = new TreeView(find(".tree"), this);
     this.chart = metrics.length ? new Chart(find(".chart"), this) : find(".chart").remove();
     this.details = find(".details");
+    this.notice = find(".notice");
     this.searchBox = find("input");
     this.tables = drawTables(find(".tables"), modelTables(this));
+    drawTables(find(".sections"), [sectionTable(this.model)]);
+    this.plots = depthPlots(this);
+    fill(find(".plots"), this.plots.map((plot) => plot.element));
     this.markForest = choices(find(".trees"), forests, (forest) => this.switchTo(forest));
-    this.searchBox.oninput = () => this.search(this.searchBox.value);
+    this.searchBox.oninput = () => this.type(this.searchBox.value);
     this.searchBox.addEventListener("keydown", ({ key }) => key === "Enter" && this.nextMatch());
     find(".expand").onclick = () => this.openAll(true);
     find(".collapse").onclick = () => this.openAll(false);
@@ -47,21 +51,6 @@ class Explorer {
     this.groups = groupBy(shared, (group) => group.names);
     this.findings = groupBy(findings, (f) => new Set(f.subjects.map((name) => this.placeOf(name))));
     this.uncalled = new Set(uncalled);
-  }
-
-  // What the chart can be sized by. `amount` gives a node's, in whichever tree it is.
-  metrics() {
-    const unique = (node) => this.subtrees.get(node.item.fqn)?.unique;
-    const metrics = [{ title: "Parameters", forest: this.modules, spell: rough, amount: unique }];
-    for (const { name, unit, total } of this.data.measures) {
-      const amount = (node, forest) =>
-        forest === this.modules
-          ? this.forward.byFqn.get(node.item.fqn)?.reduce((sum, call) => sum + total[call.id], 0)
-          : total[node.id];
-      metrics.push({ title: name, forest: this.forward, spell: SPELL[unit], amount });
-    }
-    for (const metric of metrics) metric.whole = metric.amount(metric.forest.nodes[0], metric.forest);
-    return metrics.filter((metric) => metric.whole);
   }
 
   fullName({ fqn }) {
@@ -93,15 +82,27 @@ class Explorer {
       item.error && el("span.tag.error", "failed"),
       item.recompute && el("span.tag.warning", "recomputed"),
       item.inferred && el("span.tag.warning", "inferred"),
+      this.lacksBackward(item) && el("span.tag", "no backward"),
+      ["output", "gradient"].map((side) => alarm(side, item.stats?.[side])),
       this.uncalled.has(item.fqn) && el("span.tag", "never ran"),
       shares && el("span.tag.shared", "shared"),
       this.findingsOn(item).map((finding) => el(`span.tag.${finding.severity}`, finding.rule)),
     ];
   }
 
-  counterpart(node, forest) {
-    const same = forest.byId.get(node.id);
-    return same?.item === node.item ? same : forest.byFqn.get(node.item.fqn)?.[0];
+  lacksBackward(item) {
+    return this.backward.nodes.length > 0 && isCall(item) && !item.recompute && !this.backward.byId.has(item.id);
+  }
+
+  callsOf(fqn) {
+    return (this.forward.byFqn.get(fqn) ?? []).toSorted((a, b) => a.id - b.id);
+  }
+
+  // The same thing in another tree, if it is there. A module stands for its call last selected.
+  counterpart({ item }, forest) {
+    if (forest === this.modules) return forest.byFqn.get(item.fqn)?.[0];
+    if (isCall(item)) return forest.byId.get(item.id);
+    return forest.byId.get((this.lastCalls.get(item.fqn) ?? this.callsOf(item.fqn)[0])?.id);
   }
 
   show(forest) {
@@ -113,8 +114,15 @@ class Explorer {
 
   switchTo(forest) {
     this.show(forest);
-    if (this.group) this.light(this.group);
-    else this.select(this.counterpart(this.selected, forest) ?? forest.nodes[0]);
+    if (this.group) return this.light(this.group);
+    const same = this.counterpart(this.selected, forest);
+    if (same) return this.select(same);
+    // The selection stays, and is not replaced by another call of the module.
+    const { item } = this.selected;
+    const ran = isCall(item) || this.forward.byFqn.has(item.fqn);
+    const why = forest === this.modules ? "is not registered" : ran ? "has no backward" : "was not called";
+    const which = isCall(item) && this.callsOf(item.fqn).length > 1 ? "This call of " : "";
+    fill(this.notice, `${which}${this.fullName(item)} ${why}.`);
   }
 
   measure(metric) {
@@ -134,17 +142,28 @@ class Explorer {
     const has = (text) => text.toLowerCase().includes(query);
     // Every name begins with the root's class, which is no reason for all of them to match.
     const withRoot = query.startsWith(`${this.root.toLowerCase()}.`);
+    const hasName = (fqn) => has(withRoot ? this.fullName({ fqn }) : fqn);
     this.matches = this.forest.search(
       query,
       (item) =>
-        has(withRoot ? this.fullName(item) : item.fqn) ||
+        hasName(item.fqn) ||
         has(item.type) ||
-        Boolean(this.held.get(item.fqn)?.some(({ name }) => has(name))),
+        Boolean(this.held.get(item.fqn)?.some(({ name }) => hasName(name))),
     );
     fill(this.article.querySelector("output"), query && `${count(this.matches.length)} found`);
-    for (const table of this.tables) table.search(query);
+    // A tensor is found by its own name, or by the class of any module that holds it.
+    const isOfType = (name) => has(this.moduleInfo.get(name)?.type ?? "") || (name && isOfType(owner(name)));
+    for (const table of this.tables) table.search(query, (name) => hasName(name) || isOfType(name));
     this.tree.element.scrollTop = 0;
     this.tree.refresh();
+  }
+
+  // When the search is cleared, what it found stays in sight.
+  type(text) {
+    this.search(text);
+    const kept = [this.found, this.selected].find((node) => node?.match && node.forest === this.forest);
+    if (this.query) this.found = kept ?? this.tree.rows.find((node) => node.match) ?? this.found;
+    else if (this.found ?? this.selected) this.select(this.found ?? this.selected);
   }
 
   nextMatch() {
@@ -156,11 +175,13 @@ class Explorer {
     if (this.query) this.search((this.searchBox.value = ""));
   }
 
-  // `forest` is where the node is from. It is shown only if the tree in view has no such node.
-  select(node, forest = this.forest) {
+  // The node's own tree is shown only if the tree in view has no such node.
+  select(node) {
+    if (isCall(node.item)) this.lastCalls.set(node.item.fqn, node);
     const here = this.counterpart(node, this.forest);
-    if (!here) this.show(forest);
+    if (!here) this.show(node.forest);
     this.selected = here ?? node;
+    if (isCall(this.selected.item)) this.lastCalls.set(node.item.fqn, this.selected);
     if (!this.selected.inSearch) this.clearSearch();
     this.focus([this.selected], null, describeItem(this, this.selected.item));
   }
@@ -177,12 +198,14 @@ class Explorer {
   }
 
   focus(nodes, group, details) {
-    this.group = group;
+    Object.assign(this, { group, found: null });
+    fill(this.notice);
     this.lit = new Set(group && nodes.map((node) => node.item.fqn));
     for (const node of nodes) this.forest.reveal(node);
     this.tree.refresh();
     for (const node of [nodes.at(-1), nodes[0]]) this.tree.scrollTo(node);
     this.chart?.mark();
+    lightLike(this.plots, this);
     fill(this.details, details).scrollTop = 0;
   }
 
@@ -208,4 +231,9 @@ class Explorer {
     this.article.querySelector(".explorer").scrollIntoView({ block: "nearest" });
     this.tree.element.focus({ preventScroll: true });
   }
+}
+
+function alarm(side, stats) {
+  const trouble = stats?.nan ? "NaN" : stats?.inf ? "inf" : stats?.min === 0 && stats.max === 0 && "dead";
+  return trouble && el("span.tag.error", `${trouble} ${side}`);
 }

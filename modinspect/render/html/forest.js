@@ -7,7 +7,7 @@ class Forest {
   // `runs` maps an item's index to its children, in runs of identical ones; -1 holds the roots.
   constructor(title, items, runs) {
     this.title = title;
-    this.top = { id: -1, depth: -1, open: true, children: [] };
+    this.top = { id: -1, item: { fqn: "", type: "" }, depth: -1, open: true, children: [] };
     this.nodes = []; // parents before children
     this.byId = new Map();
     const queue = [this.top];
@@ -15,8 +15,8 @@ class Forest {
       for (const { ids, period } of runs[parent.id] ?? []) {
         const run = ids.length > 1 ? { nodes: [], period, folded: true } : null;
         for (const [i, id] of ids.entries()) {
-          const node = { id, item: items[id], parent, run, depth: parent.depth + 1, children: [] };
-          node.isRepeat = i >= period;
+          const node = { id, item: items[id], forest: this, parent, run, depth: parent.depth + 1, children: [] };
+          Object.assign(node, { isRepeat: i >= period, index: parent.children.length });
           for (const list of [parent.children, queue, this.nodes, run?.nodes]) list?.push(node);
           this.byId.set(id, node);
         }
@@ -57,6 +57,29 @@ class Forest {
     return rows;
   }
 
+  // The nodes that a row stands for: itself, and its like in every fold at or above it.
+  like(node) {
+    const path = [];
+    for (let at = node; at !== this.top; at = at.parent) path.push(at);
+    const start = path.findLastIndex((at) => this.isFolded(at));
+    if (start < 0) return [node];
+    let found = [path[start].parent];
+    for (const at of path.slice(0, start + 1).reverse()) {
+      const { period, nodes } = at.run ?? {};
+      const turn = nodes?.indexOf(at) % period;
+      const lane = this.isFolded(at) ? nodes.filter((_, i) => i % period === turn) : [at];
+      found = found.flatMap((parent) => lane.map((each) => this.twin(each, parent)));
+    }
+    return found;
+  }
+
+  // What stands under `parent` as `node` stands under its own. Like modules may differ in order.
+  twin(node, parent) {
+    if (parent === node.parent) return node;
+    if (isCall(node.item)) return parent.children[node.index];
+    return this.byFqn.get(parent.item.fqn + node.item.fqn.slice(node.parent.item.fqn.length))[0];
+  }
+
   reveal(node) {
     for (; node !== this.top; node = node.parent) {
       node.parent.open = true;
@@ -67,7 +90,7 @@ class Forest {
   openAll(open) {
     for (const node of this.nodes) {
       node.open = open || node.depth === 0;
-      if (node.run && !open) node.run.folded = true;
+      if (node.run) node.run.folded = !open;
     }
   }
 
@@ -98,7 +121,7 @@ class Forest {
 
 // A node's name without the part that its parent's has given, though `layers.3` beats `3`.
 function shortName(node, root) {
-  const [fqn, above] = [node.item.fqn, node.parent.item?.fqn];
+  const [fqn, above] = [node.item.fqn, node.parent?.item.fqn];
   if (!above || !fqn.startsWith(above + ".")) return fqn || root;
   const rest = fqn.slice(above.length + 1);
   return /^\d+$/.test(rest) ? fqn.slice(above.lastIndexOf(".") + 1) : rest;

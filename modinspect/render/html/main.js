@@ -4,12 +4,18 @@ const articles = [...document.querySelectorAll("article")];
 
 for (const article of articles) {
   const data = JSON.parse(article.querySelector("script").textContent);
-  if (data.changes) drawTables(article.querySelector(".tables"), changeTables(data));
-  else if (article.querySelector(".explorer")) new Explorer(article, data);
+  const { kind } = article.dataset;
+  if (kind === "model") new Explorer(article, data);
+  else if (kind === "diff") startDiff(article, data);
+  else if (kind === "loop") startLoop(article, data);
 }
 
 for (const button of document.querySelectorAll("[data-sheet]")) {
-  button.onclick = () => articles[button.dataset.sheet].scrollIntoView();
+  button.onclick = () => {
+    const article = articles[button.dataset.sheet];
+    article.scrollIntoView();
+    article.focus({ preventScroll: true });
+  };
 }
 
 document.getElementById("theme").onclick = () => {
@@ -20,9 +26,20 @@ document.getElementById("theme").onclick = () => {
   style.colorScheme = dark ? "light" : "dark";
 };
 
+// That of the model which has the focus, or else fills most of the window.
+function searchBoxInView(focused) {
+  const seen = (article) => {
+    const { top, bottom } = article.getBoundingClientRect();
+    const height = Math.min(bottom, innerHeight) - Math.max(top, 0);
+    return height > 0 && article.contains(focused) ? Infinity : height;
+  };
+  const searchable = articles.filter((article) => article.querySelector("input"));
+  return searchable.toSorted((a, b) => seen(b) - seen(a))[0]?.querySelector("input");
+}
+
 document.addEventListener("keydown", (event) => {
   if (event.key !== "/" || event.target.matches("input")) return;
-  const box = (event.target.closest("article") ?? document).querySelector("input");
+  const box = searchBoxInView(event.target);
   if (!box) return;
   event.preventDefault();
   box.select();

@@ -1,8 +1,10 @@
 // Elements and numbers. All that a model names reaches the page through `el`, as text nodes.
 "use strict";
 
+// Persian, Indic scripts and emoji need their joiners. After an ASCII letter, one only hides.
+const UNSEEN = /(?!(?<=[^\p{ASCII}\p{C}])[\u200c\u200d])[\p{C}\p{Zl}\p{Zp}]/gu;
 const printable = (text) =>
-  text.replace(/[\p{C}\p{Zl}\p{Zp}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+  text.replace(UNSEEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 
 // el("td.number", {title: "…", onclick}, children...); the properties may be left out.
 function el(selector, ...children) {
@@ -56,6 +58,13 @@ const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
 const shape = (sizes) => (sizes ? sizes.map((n) => n ?? "?").join("×") || "scalar" : "?");
 const flow = (inputs, outputs) => `${inputs.map(shape).join(", ")} → ${outputs.map(shape).join(", ")}`;
 const owner = (name) => name.slice(0, Math.max(name.lastIndexOf("."), 0));
+
+const figure = (value) => {
+  const rounded = Number(value.toPrecision(4));
+  return rounded && Math.abs(rounded) < 1e-3 ? rounded.toExponential() : String(rounded);
+};
+const sum = (items, amount) => items.reduce((total, item) => total + amount(item), 0);
+const isCall = (item) => "inputs" in item;
 
 const SPELL = { FLOPs: rough, bytes: size, time: seconds };
 

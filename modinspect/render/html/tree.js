@@ -25,6 +25,7 @@ class TreeView {
   scrollTo(node) {
     const { element } = this;
     const top = this.rows.indexOf(node) * ROW_HEIGHT;
+    if (top < 0) return;
     const lowest = top + 2 * ROW_HEIGHT - element.clientHeight;
     element.scrollTop = Math.min(Math.max(element.scrollTop, lowest), top - ROW_HEIGHT);
     this.paint();
@@ -45,17 +46,19 @@ class TreeView {
     const { forest, metric } = explorer;
     const { item } = node;
     const name = forest.query ? item.fqn || explorer.root : shortName(node, explorer.root);
-    const amount = metric?.amount(node, forest);
+    const like = metric ? metric.distinct(forest.like(node)) : [];
+    const amount = sum(like, (each) => metric.amount(each) ?? 0);
     const row = el(
       "div.row",
       { id: this.prefix + node.id, role: "treeitem", onclick: () => explorer.select(node) },
       el("span.indent"),
       el("span.twisty", { onclick: (event) => this.toggle(node, event) }),
-      el("span.name", name),
+      el("span.name", { title: printable(explorer.fullName(item)) }, name),
       node.run && !node.isRepeat && !forest.query && this.foldMark(node),
       node.depth > 0 && el("span.type", item.type),
-      explorer.tags(item),
+      el("span.tags", explorer.tags(item)),
       el("span.flow", item.inputs && flow(...[item.inputs, item.outputs].map(shapesOf))),
+      metric && el("span.each", amount && like.length > 1 && `${metric.spell(amount / like.length)} each`),
       el("span.amount", amount ? metric.spell(amount) : ""),
       metric && el("span.meter", amount && el("span")),
     );
@@ -76,7 +79,7 @@ class TreeView {
     const times = count(nodes.length / period) + (period > 1 ? " in turn" : "");
     const onclick = (event) => this.toggleFold(node, event);
     return [
-      folded && last.item.fqn !== node.item.fqn && el("span", ` … ${shortName(last)}`),
+      folded && last.item.fqn !== node.item.fqn && el("span.last", ` … ${shortName(last)}`),
       el("span.tag.fold", { onclick, title: "Fold or unfold (f)" }, folded ? `×${times}` : "fold"),
     ];
   }

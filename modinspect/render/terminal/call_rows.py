@@ -72,9 +72,6 @@ class CallRows:
         short = spell("", own, last[len(known) :]) if inside else full
         return Label(full, short, len(branch))
 
-    def name(self, row: CallRow) -> str:
-        return self.label(row, "").full
-
     def hidden(self) -> Block:
         return hidden(len(self.tree.ids), self.total, "call", self.display)
 

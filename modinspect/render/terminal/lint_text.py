@@ -96,7 +96,8 @@ def _finding(fault: Fault, display: Display) -> Block:
     lines[0] = paint(paint(label, _COLORS[finding.severity]), "bold") + lines[0].removeprefix(label)
     if finding.file:
         lines.append(paint(f"  at {printable(source_line(finding))}", "dim"))
-    also = fault.models[1:] and f"also in: {some([model.target for model in fault.models[1:]])}"
+    others = some([model.target for model in fault.models[1:]])
+    also = others and f"also in: {others}"
     for text in filter(None, (finding.message, finding.fix and f"fix: {finding.fix}", also)):
         lines += [
             f"  {part}" for line in printable_lines(text) for part in wrap(line, display.width - 2)

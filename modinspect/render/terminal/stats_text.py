@@ -14,13 +14,14 @@ from modinspect.render.terminal.sparklines import MOST_BARS, jump_mark, trend_ba
 from modinspect.render.terminal.style import Paint, cells
 from modinspect.render.terminal.table import GAP, Column
 from modinspect.render.terminal.tree_table import TreeRow, least_size, name_column, tree_table
-from modinspect.render.trends import condition, stats_in
+from modinspect.render.trends import Condition, condition, stats_in
 from modinspect.report.calls import Call
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
 from modinspect.text import scaled
 
 _TITLES = ("min", "max", "mean", "zeros", "std")
+_TROUBLES: dict[Condition, str] = {"not finite": "is not finite", "dead": "is all zeros"}
 _LEAST_BARS = 3
 _FACTOR_WIDTH = len(" ×1.2")
 
@@ -107,7 +108,7 @@ def _firsts(model: ModelReport, phase: Phase) -> Iterator[str]:
     order = _by_ending(model.calls) if phase == "forward" else model.backward
     states = {condition(stats_in(model.calls[id], phase)): id for id in reversed(order)}
     noun = "output" if phase == "forward" else "gradient"
-    for state, words in (("not finite", "is not finite"), ("dead", "is all zeros")):
+    for state, words in _TROUBLES.items():
         if (id := states.get(state)) is not None:
             name = join(root_class(model), model.calls[id].fqn)
             yield f"The first {noun} that {words} is that of {name}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
+from typing import cast
 
 from msgspec import Struct
 
@@ -21,7 +22,7 @@ class Label(Struct, frozen=True, gc=False):
 
 
 # A label, or a name with only one spelling, and the other cells. A lone string is a remark.
-TreeRow = tuple[Label | str, *tuple[str, ...]]
+TreeRow = tuple[Label | str, ...]
 
 
 def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Display) -> list[str]:
@@ -31,7 +32,8 @@ def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Disp
     cut, and beside text it pushes that to the right.
     """
     paint = painter(display)
-    rests = {row[1:] for row in rows} - {()}
+    beside = cast("list[tuple[str, ...]]", [row[1:] for row in rows])
+    rests = set(beside) - {()}
     heading = tuple(paint(column.title, "bold") for column in columns)
     widths = {
         i: max(map(cells, (heading[i], *found)))
@@ -62,7 +64,7 @@ def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Disp
                 end = start + size
         return line
 
-    drawn = (draw(name, row[1:]) for name, row in zip(names, rows, strict=True))
+    drawn = map(draw, names, beside)
     return [draw(heading[0], heading[1:], styled=False), *drawn]
 
 

@@ -1,68 +1,43 @@
-"""What the page says of one model or one comparison, and the data that its script draws."""
+"""What the page says of one model, and the data that its script draws."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
-from msgspec import Struct, to_builtins
+from msgspec import to_builtins
+from msgspec.structs import astuple
 
 from modinspect.render import numbers
 from modinspect.render.call_tree import CallTree
 from modinspect.render.folding import Run
 from modinspect.render.hierarchy import Hierarchy
+from modinspect.render.html.sheets import Figure, Sheet, Verdict
+from modinspect.render.lint_facts import skipped_by_reason
 from modinspect.render.measures import measures
+from modinspect.render.memory_facts import memory_facts
 from modinspect.render.names import root_class
 from modinspect.render.terminal.page import facts
-from modinspect.report.changes import DiffReport
 from modinspect.report.cost import Phase
-from modinspect.report.findings import Finding, Skipped
+from modinspect.report.findings import Severity
 from modinspect.report.model import ModelReport
 from modinspect.text import plural, size_text
 
 
-class Figure(Struct, frozen=True):
-    """One number of the headline. `tone` is a CSS class."""
-
-    label: str
-    value: str
-    detail: str = ""
-    tone: str = ""
-
-
-class Sheet(Struct, frozen=True, kw_only=True):
-    title: str
-    facts: list[str]
-    figures: list[Figure]
-    notes: tuple[str, ...]
-    data: dict[str, Any]
-    explorer: bool = False
-    error: str | None = None
-    guess: str | None = None
-    findings: tuple[Finding, ...] = ()
-    skipped: tuple[Skipped, ...] = ()
-
-
-def change_sheet(report: DiffReport) -> Sheet:
-    kinds = Counter(change.kind for change in report.changes)
-    total = len(report.changes)
-    figures = [Figure("Changes", f"{total:,}", *(("", "warning") if total else ("none", "clean")))]
-    return Sheet(
-        title=f"{report.before} → {report.after}",
-        facts=[],
-        figures=figures + [Figure(kind, f"{count:,}") for kind, count in kinds.items()],
-        notes=report.notes,
-        data=to_builtins(report),
-    )
-
-
-def model_sheet(model: ModelReport, command: str) -> Sheet:
+def model_sheet(model: ModelReport, *, judged: bool) -> Sheet:
+    """`judged` is whether rules were checked."""
     notes = model.notes
     if model.cost and model.cost.uncounted:
         notes += ("Not counted, for want of a FLOP formula: " + ", ".join(model.cost.uncounted),)
+    verdict = model_verdict(model) if judged else None
+    found = f"{len(model.findings) or '?'}" if model.error else f"{len(model.findings):,}"
     return Sheet(
+        kind="model" if model.totals or model.calls else "unread",
         title=model.target,
         facts=facts(model),
-        figures=_figures(model) + ([_verdict(model)] if command == "lint" else []),
+        figures=_figures(model)
+        + ([Figure("Findings", found, *astuple(verdict))] if verdict else []),
         notes=notes,
+        recognised=model.recognised.notes if model.recognised else (),
+        verdict=verdict,
         data=to_builtins(
             {
                 "model": model,
@@ -70,14 +45,14 @@ def model_sheet(model: ModelReport, command: str) -> Sheet:
                 "forward": _call_runs(model, "forward"),
                 "backward": _call_runs(model, "backward"),
                 "measures": measures(model),
+                "memory": model.cost and memory_facts(model, model.cost),
                 **_hierarchy(model),
             }
         ),
-        explorer=bool(model.totals or model.calls),
         error=model.error,
         guess=model.run.guess if model.run else None,
         findings=model.findings,
-        skipped=model.skipped,
+        skipped=skipped_by_reason(model),
     )
 
 
@@ -93,35 +68,42 @@ def _figures(model: ModelReport) -> list[Figure]:
             Figure("Bytes", size_text(totals.bytes), held + disk),
         ]
     if model.calls:
-        root = model.calls[0]
         figures.append(
             Figure("Calls", f"{len(model.calls):,}", f"{len(model.backward):,} in backward")
         )
-        if flops := root.flops:
-            back = "" if flops.backward is None else f"{numbers.flops(flops.backward)} backward"
-            figures.append(Figure("Forward FLOPs", numbers.flops(flops.forward), back))
-        if time := root.time:
-            spent = sum(span.duration for span in time.backward)
-            back = f"{numbers.seconds(spent)} backward" if time.backward else ""
-            figures.append(Figure("Forward time", numbers.seconds(time.forward.duration), back))
+    roots = [call for call in model.calls if call.parent is None]
+    if flops := [root.flops for root in roots if root.flops]:
+        forward, backward = sum(f.forward for f in flops), sum(f.backward or 0 for f in flops)
+        back = f"{numbers.flops(backward)} backward" if backward else ""
+        figures.append(Figure("Forward FLOPs", numbers.flops(forward), back))
+    if times := [root.time for root in roots if root.time]:
+        ahead = sum(time.forward.duration for time in times)
+        spent = sum(span.duration for time in times for span in time.backward)
+        back = f"{numbers.seconds(spent)} backward" if spent else ""
+        figures.append(Figure("Forward time", numbers.seconds(ahead), back))
+    if (cost := model.cost) and cost.at_peak:
+        step = "in a training step" if cost.at_peak.optimizer else "in inference"
+        figures.append(Figure("Peak memory", size_text(cost.peak), step))
+        if cost.largest_batch is not None:
+            batch, within = cost.largest_batch, f"within {size_text(cost.fit)}"
+            figures.append(Figure("Largest batch", f"{batch:,}", within, "" if batch else "error"))
     return figures
 
 
-def _verdict(model: ModelReport) -> Figure:
-    counts: Counter[str] = Counter(finding.severity for finding in model.findings)
-    levels = [level for level in ("error", "warning", "note") if counts[level]]
-    parts = [plural(counts[level], level) for level in levels]
+def model_verdict(model: ModelReport) -> Verdict:
     if model.error:
-        return Figure("Findings", f"{len(model.findings) or '?'}", "could not finish", "error")
+        return Verdict("could not finish", "error")
+    counts = Counter(finding.severity for finding in model.findings)
+    levels: list[Severity] = [level for level in get_args(Severity) if counts[level]]
+    parts = [plural(counts[level], level) for level in levels]
     if model.skipped:
         parts.append(f"{len(model.skipped):,} not checked")
-    tone = levels[0] if levels else "" if model.skipped else "clean"
-    return Figure("Findings", f"{len(model.findings):,}", ", ".join(parts) or "clean", tone)
+    return Verdict(", ".join(parts) or "clean", levels[0] if levels else "" if parts else "clean")
 
 
 def _call_runs(model: ModelReport, phase: Phase) -> dict[int, list[Run]]:
     """Each call's children in runs of identical ones. The roots are under -1."""
-    tree = CallTree(model, phase)
+    tree = CallTree(model, phase, by_values=True)
     parents = [parent for parent, children in tree.children.items() if children]
     return {-1 if parent is None else parent: tree.runs(parent) for parent in parents}
 

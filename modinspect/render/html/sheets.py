@@ -1,0 +1,41 @@
+"""The parts of the page that are written out, and need no script."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from modinspect.report.findings import Finding
+
+# Each is a CSS class. Only what was checked, and found in order, is "clean".
+Tone = Literal["error", "warning", "note", "clean", ""]
+
+
+class Figure(Struct, frozen=True):
+    """One number of the headline."""
+
+    label: str
+    value: str
+    detail: str = ""
+    tone: Tone = ""
+
+
+class Verdict(Struct, frozen=True):
+    text: str
+    tone: Tone
+
+
+class Sheet(Struct, frozen=True, kw_only=True):
+    """One model, one comparison, or the optimizers of a run. `data` is for the script."""
+
+    title: str
+    figures: list[Figure]
+    data: dict[str, Any]
+    kind: Literal["model", "unread", "diff", "loop"]
+    facts: list[str] = []
+    notes: tuple[str, ...] = ()
+    recognised: tuple[str, ...] = ()
+    verdict: Verdict | None = None
+    error: str | None = None
+    guess: str | None = None
+    findings: tuple[Finding, ...] = ()
+    skipped: dict[str, list[str]] = {}  # rules, by reason

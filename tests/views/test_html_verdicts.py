@@ -1,0 +1,129 @@
+"""The page of a lint, a run or a diff never looks better than what was found."""
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from modinspect.report.changes import Change, DiffReport, Outputs, Pair
+from modinspect.report.findings import Finding
+from modinspect.report.loop import OptimizerInfo, ParameterGroup, RunReport
+from modinspect.report.model import LintReport, ModelReport
+from modinspect.report.tensors import ModuleInfo
+from tests.views.reports import call, entry, traced
+
+pytestmark = pytest.mark.browser
+
+FAULT = Finding(
+    rule="unused-parameter",
+    severity="error",
+    subjects=("fc.weight",),
+    message="why",
+    fix="how",
+    file="net.py",
+    line=7,
+)
+CLEAN = traced(
+    call("fc"),
+    entries=[entry("fc.weight")],
+    modules=(ModuleInfo(fqn="fc", type="Linear", file="torch/linear.py", line=50),),
+)
+FAULTY = replace(CLEAN, target="faulty.pt", findings=(FAULT,))
+
+
+@pytest.fixture
+def diff(cli, visit, tmp_path):
+    def show(before, after, *options):
+        torch.save(before, a := tmp_path / "a.pt")
+        torch.save(after, b := tmp_path / "b.pt")
+        return visit(cli("diff", a, b, *options, "--format", "html").out)
+
+    return show
+
+
+def column(page, table, number=1):
+    return page.get_by_label(table).locator(f"td:nth-child({number})").all_inner_texts()
+
+
+def test_a_diff_says_that_values_were_not_compared(diff):
+    page = diff({"w": torch.zeros(2)}, {"w": torch.ones(2)})
+    assert "Values were not compared." in page.inner_text(".verdict")
+    assert page.locator(".clean").count() == 0
+
+
+def test_the_worst_values_come_first_and_the_counts_agree(diff):
+    def weights(slight, broken, far):
+        tied = torch.full((2,), far)
+        moved = {"slight": torch.full((2,), slight), "broken": torch.tensor([1.0, broken])}
+        return moved | {"far": tied, "far_too": tied, "still": torch.ones(3)}
+
+    page = diff(weights(1.0, 2.0, 3.0), weights(1.1, float("nan"), 30.0), "--values")
+    assert column(page, "Values that moved") == ["broken", "far", "far_too", "slight"]
+    assert "4 tensors moved, and 1 did not." in page.inner_text(".verdict")
+    assert page.locator(".figures .value").all_inner_texts()[:2] == ["0", "4"]
+    page.keyboard.press("/")
+    page.keyboard.type("FAR")
+    assert column(page, "Values that moved") == ["far", "far_too"]
+    assert "2 of 4 match" in page.get_by_label("Values that moved").inner_text()
+
+
+def test_renames_are_paired(diff):
+    tensors = {"weight": torch.ones(2, 3), "bias": torch.ones(2)}
+    page = diff(
+        *({f"{owner}.{name}": t for name, t in tensors.items()} for owner in ("old", "new"))
+    )
+    (names,) = column(page, "Changes", 2)
+    assert set(names.split("\n")) == {"old.weight → new.weight", "old.bias → new.bias"}
+
+
+def test_outputs_that_differ_show_where_and_why(visit):
+    pairs = (
+        Pair(before="a", after="x", verdict="agrees", max_abs=0, relative=0),
+        Pair(before="b", after="y", verdict="differs", max_abs=1, relative=0.1, cause="Its eps."),
+        Pair(before="", after="", verdict="inherits", max_abs=2, relative=0.2),
+    )
+    settings = {"mode": "eval", "guess": None, "precision": "float32", "atol": None, "rtol": 1e-4}
+    outputs = Outputs(agree=False, returned=pairs[2:], calls=pairs, **settings)
+    change = Change(kind="outputs", names=("b", "y"), message="differs")
+    page = visit(DiffReport(before="a", after="b", changes=(change,), outputs=outputs))
+    assert page.locator(".verdict.error").count() == 1
+    assert page.get_by_label("Where they part").locator("td").all_inner_texts() == [
+        *("differs", "b", "y", "1", "0.1", "Its eps.")
+    ]
+    assert page.get_attribute(".plot .alarming", "d").count("M") == 1
+
+
+def test_the_whole_verdict_is_on_top_and_each_link_is_marked(visit):
+    page = visit(LintReport(models=(CLEAN, FAULTY, ModelReport(target="x", error="no such file"))))
+    top = page.locator("main > :first-child")
+    assert top.inner_text() == "1 error in 2 models. 1 model could not be checked."
+    assert "error" in top.get_attribute("class")
+    assert page.locator("nav .tag").all_inner_texts() == ["clean", "1 error", "could not finish"]
+
+
+def test_slash_searches_the_model_in_view(visit):
+    page = visit(LintReport(models=(CLEAN, FAULTY, CLEAN)))
+    page.set_viewport_size({"width": 1000, "height": 600})
+    for at, go in enumerate(
+        (lambda: page.click("[data-sheet='1']"), lambda: page.evaluate("scrollTo(0, 1e6)")), start=1
+    ):
+        go()
+        page.keyboard.press("/")
+        assert page.locator("article").nth(at).locator("input:focus").count() == 1
+        page.evaluate("document.activeElement.blur()")
+
+
+def test_a_findings_panel_shows_the_users_line(visit):
+    page = visit(LintReport(models=(FAULTY,)))
+    page.click(".finding .link")
+    assert page.locator(".details .source").all_inner_texts() == ["net.py:7"]
+
+
+def test_a_run_shows_its_findings_its_trees_and_its_optimizers(visit):
+    group = ParameterGroup(lr=3e-4, weight_decay=0.1, names=("h.0.w", "h.1.w", "out.w"))
+    adam = OptimizerInfo(type="AdamW", groups=(group,), models=("faulty.pt",), steps=4)
+    page = visit(RunReport(models=(FAULTY,), steps=4, optimizers=(adam,)))
+    assert page.inner_text(".verdict") == "1 error in 1 model."
+    assert page.locator(".row .name").all_inner_texts() == ["Mod", "fc"]
+    assert page.get_by_label("Optimizers").locator("td").all_inner_texts() == [
+        *("AdamW", "4", "0", "3e-4", "0.1", "3", "h.*.w ×2\nout.w")
+    ]
