@@ -62,6 +62,15 @@ class Subject:
         return formats.read_inventory(self.path, self.options.key) if self.path else None
 
     @cached_property
+    def listed(self) -> Inventory | None:
+        """Like `stored`. Of a model on the hub it reads only the headers, so it has no values."""
+        if isinstance(self.parsed, Hub):
+            from modinspect import hub
+
+            return hub.read_inventory(self.parsed, self.options.key)
+        return self.stored
+
+    @cached_property
     def code_source(self) -> CodeSource | None:
         """None for weights only."""
         path = self.path

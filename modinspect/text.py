@@ -10,6 +10,10 @@ def some(names: Sequence[str], shown: int = 5) -> str:
     return f"{text} and {len(names) - shown:,} more" if len(names) > shown else text
 
 
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks])}"
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -3,14 +3,14 @@
 import io
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from modinspect.cli.help import COMMANDS, GroupedHelp
 from modinspect.gc_control import collect_seldom
 from modinspect.jobs import isolation
-
-COMMANDS = ("trace", "params", "lint", "snapshot", "diff", "graph", "rule")
 
 
 def _print_version(wanted: bool) -> None:
@@ -29,7 +29,7 @@ def _root(
     """The call tree, shared parameters and faults of a PyTorch model."""
 
 
-def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
+def build_app(commands: tuple[str, ...] = tuple(COMMANDS)) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
@@ -38,11 +38,14 @@ def build_app(commands: tuple[str, ...] = COMMANDS) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
+        if not find_spec(f"{__name__}.{name}"):
+            continue
         # All that follows the script of `run` is the script's.
         settings = {"allow_interspersed_args": name != "run"}
-        app.command(name, context_settings=settings)(
-            getattr(import_module(f"{__name__}.{name}"), name)
+        register = app.command(
+            name, cls=GroupedHelp, short_help=COMMANDS[name][0], context_settings=settings
         )
+        register(getattr(import_module(f"{__name__}.{name}"), name))
     return app
 
 
@@ -55,4 +58,4 @@ def main(arguments: list[str] | None = None) -> None:
     collect_seldom()
     # Building only the command that was named keeps start-up short.
     named = tuple(name for name in COMMANDS if arguments[:1] == [name])
-    build_app(named or COMMANDS)(arguments, prog_name="modinspect")
+    build_app(named or tuple(COMMANDS))(arguments, prog_name="modinspect")

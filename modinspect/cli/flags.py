@@ -16,8 +16,18 @@ _Texts = list[str] | None
 
 # field of Options, Display or Output -> (annotation for Typer, default)
 FLAGS = {
-    "model": _flag(_Text, "--model", "The code for a file of weights.", metavar="SPEC"),
-    "init": _flag(_Texts, "--init", "An argument for the class or function.", metavar="NAME=VALUE"),
+    "model": _flag(
+        _Text,
+        "--model",
+        "The code for a file of weights: file.py:name, timm:NAME, torchvision:NAME or hf:NAME.",
+        metavar="SPEC",
+    ),
+    "init": _flag(
+        _Texts,
+        "--init",
+        "An argument for the class or function, such as width=8 or config.n_layer=2.",
+        metavar="NAME=VALUE",
+    ),
     "key": _flag(_Text, "--key", "The section of a training checkpoint.", metavar="KEY"),
     "imports": _flag(
         _Texts, "--import", "Where a pickled model's classes are.", metavar="FILE_OR_MODULE"
@@ -42,7 +52,10 @@ FLAGS = {
     ),
     "value": _flag(_Texts, "--value", "Any other argument for forward.", metavar="NAME=VALUE"),
     "input_file": _flag(
-        _Text, "--input-file", "Real inputs: a saved tensor, tuple or dict, .npy or .npz."
+        _Text,
+        "--input-file",
+        "Real inputs: a saved tensor, tuple or dict, .npy or .npz.",
+        metavar="FILE",
     ),
     "mode": _flag(_Text, "--mode", "Default: as loaded.", metavar="train|eval"),
     "method": _flag(_Text, "--method", "The method to run. Default: forward.", metavar="NAME"),
@@ -70,6 +83,8 @@ FLAGS = {
     "verbose": _flag(bool, "--verbose -v", "Add the traceback to an error.", False),
 }
 
+TARGET = "A file, a folder, file.py:name, module:name, hf:NAME, timm:NAME or torchvision:NAME."
+
 LOADING = ("model", "init", "key", "imports", "trust", "fake", "device")
 RUNNING = ("input", "value", "input_file", "mode", "method", "seed")
 PRECISION = ("dtype", "autocast")
@@ -79,4 +94,4 @@ SHOWING = ("depth", "filter", "all")
 
 
 def format_flag(formats: list[str]) -> tuple[Any, Any]:
-    return _flag(str, "--format", "Default: text.", "text", metavar="|".join(formats))
+    return _flag(str, "--format", f"One of {', '.join(formats)}.", "text", metavar="FORMAT")

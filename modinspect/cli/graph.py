@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modinspect.cli.command import CLEAN, FAILED, FINDINGS, command
-from modinspect.cli.flags import LOADING, RUNNING
+from modinspect.cli.flags import LOADING, RUNNING, TARGET
 from modinspect.cli.output import Output
 from modinspect.errors import InspectError
 from modinspect.jobs.graph import graph_model, pass_named
@@ -19,9 +19,7 @@ from modinspect.subject import Subject
 def graph(
     typed: Typed,
     output: Output,
-    target: Annotated[
-        str | None, Argument(help="A file, a folder, file.py:name, package.module:name or hf:NAME.")
-    ] = None,
+    target: Annotated[str | None, Argument(help=TARGET)] = None,
     joint: Annotated[
         bool, Option("--backward/--no-backward", help="Capture the backward pass too.")
     ] = False,

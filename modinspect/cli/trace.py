@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from modinspect.cli.command import CLEAN, FAILED, command
-from modinspect.cli.flags import LOADING, MEASURING, PRECISION, RANKS, RUNNING, SHOWING
+from modinspect.cli.flags import LOADING, MEASURING, PRECISION, RANKS, RUNNING, SHOWING, TARGET
 from modinspect.cli.output import Output
 from modinspect.settings.options import Typed
 
@@ -15,9 +15,7 @@ from modinspect.settings.options import Typed
 def trace(
     typed: Typed,
     output: Output,
-    target: Annotated[
-        str | None, Argument(help="A file, a folder, file.py:name, package.module:name or hf:NAME.")
-    ] = None,
+    target: Annotated[str | None, Argument(help=TARGET)] = None,
 ) -> int:
     """Run a model: the call tree, forward and backward, then unique and shared tensors."""
     from modinspect.jobs.discovery import open_subjects

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,13 +16,13 @@ from modinspect.jobs import verdict
 from modinspect.jobs.each import as_report, results_of
 from modinspect.jobs.gathering import STATIC, gather
 from modinspect.jobs.ranks import launch
+from modinspect.jobs.ranks.merging import settled
 from modinspect.report.findings import LEVELS
 from modinspect.report.model import LintReport, ModelReport, Report
 from modinspect.report.observations import Question
 from modinspect.rules import RULES, find_rule
 from modinspect.rules.facts import Facts
 from modinspect.rules.judging import Coverage, Judgement, Skip
-from modinspect.rules.rank_divergence import settled
 from modinspect.rules.rule import Rule
 from modinspect.rules.suppressions import STALE, Suppressions
 from modinspect.settings.config import Config, load_config
@@ -157,8 +158,8 @@ class Linter:
     ) -> ModelReport:
         if self.config.causal and "causal" not in subject.typed:
             subject = subject.with_options(causal=True)
-        report = launch.across_ranks(self._lint_here)(subject, inputs, optimizer)
-        return settled(report, self._names, self._suppressions)
+        settle = partial(settled, rules=self._names, suppressions=self._suppressions)
+        return launch.across_ranks(self._lint_here, settle)(subject, inputs, optimizer)
 
     def _lint_here(self, subject: Subject, inputs: Inputs | None, optimizer: Any) -> ModelReport:
         facts = gather(

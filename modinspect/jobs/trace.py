@@ -21,13 +21,15 @@ def trace_model(
 ) -> ModelReport:
     """An error inside the model is part of the report."""
     subject.parsed  # noqa: B018 (a typing mistake is reported before the wait for torch)
-    from modinspect.runtime.loading import WeightsOnly, load, misfit
+    from modinspect.runtime.loading import WeightsOnly, misfit
+    from modinspect.runtime.recognising import load_or_recognise
     from modinspect.runtime.tracing import trace_loaded
 
     try:
-        loaded = load(subject)
+        loaded, recognised = load_or_recognise(subject)
     except WeightsOnly as error:
         return replace(summarize(subject.name, error.inventory, subtrees=True), error=str(error))
     if problem := misfit(loaded):
         return ModelReport(target=subject.name, format=loaded.format, error=problem)
-    return trace_loaded(subject.name, loaded, given, subject.options, subtrees=subtrees)
+    report = trace_loaded(subject.name, loaded, given, subject.options, subtrees=subtrees)
+    return replace(report, recognised=recognised)

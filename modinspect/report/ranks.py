@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from modinspect.report.cost import Phase
+from modinspect.report.findings import Finding
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -50,3 +51,15 @@ class Trail(Struct, frozen=True, kw_only=True):
 
     def call_name(self, fqn: str) -> str:
         return ".".join(filter(None, (self.root, fqn)))
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """What a rank sends to rank 0."""
+
+    error: str | None = None
+    stopped: bool = False
+    stuck: str | None = None  # where
+    trails: dict[int, Trail] = {}
+    findings: tuple[Finding, ...] = ()
+    tensor_bytes: dict[str, int] = {}
+    bytes: int | None = None

@@ -1,18 +1,13 @@
 """Ranks that differ may never finish a report, so this rule is judged from their trails instead."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import TypeVar
 
-from msgspec.structs import replace
-
-from modinspect.names import lineage, parent
-from modinspect.report.findings import Finding, Skipped
-from modinspect.report.model import ModelReport
+from modinspect.report.findings import Finding
 from modinspect.report.ranks import Issued, Trail
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, NotAsked, rule
-from modinspect.rules.suppressions import Suppressions
 from modinspect.text import some
 
 Item = TypeVar("Item")
@@ -40,31 +35,40 @@ def rank_divergence(facts: Facts) -> Iterator[Fault]:
 
     It is checked under torchrun. Inputs may differ from rank to rank, in shape too. The stages of
     a pipeline differ on purpose: ignore the rule there.
+
+    Wrong:
+
+        import os
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.extra = nn.Linear(4, 4), nn.Linear(4, 4)
+
+            def forward(self, x):
+                x = self.body(x)
+                return self.extra(x) if os.environ["RANK"] == "0" else x
+
+        # torchrun --nproc-per-node 2 -m modinspect lint example.py:Net
+
+    Right:
+
+        import os
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.extra = nn.Linear(4, 4), nn.Linear(4, 4)
+
+            def forward(self, x):
+                x = self.body(x)
+                return x + self.extra(x) * (os.environ["RANK"] == "0")
+
+        # torchrun --nproc-per-node 2 -m modinspect lint example.py:Net
     """
     if not facts.among_ranks:
         raise NotAsked("it compares the ranks of a torchrun job")
     return iter(())
-
-
-def settled(report: ModelReport, rules: Collection[str], suppressions: Suppressions) -> ModelReport:
-    """In lint, a divergence that stopped the ranks is no error, unless its finding is excused."""
-    found = next((f for f in report.findings if f.rule == rank_divergence.name), None)
-    if found is None:
-        return report
-    others = tuple(finding for finding in report.findings if finding is not found)
-    notes = tuple(note for note in report.notes if not note.startswith(found.message))
-    fault = Fault(subjects=found.subjects, message=found.message, fix=found.fix, joint=True)
-    if found.rule not in rules or suppressions.remaining(found.rule, fault) is None:
-        return replace(report, findings=others, notes=notes)
-    around = {"", *lineage(parent(found.subjects[0]))}
-    own = [m for m in report.modules if m.fqn in around and m.file and m.file[:6] != "torch/"]
-    found = replace(found, file=own[-1].file, line=own[-1].line) if own else found
-    report = replace(report, findings=(found, *others), notes=notes)
-    if report.error != found.message:
-        return report
-    why = "the ranks diverged, and could not go on"
-    skipped = tuple(Skipped(name, why) for name in rules if name != found.rule)
-    return replace(report, error=None, skipped=skipped)
 
 
 def first_difference(trails: Mapping[int, Trail]) -> Finding | None:

@@ -1,10 +1,12 @@
 """Comparing trails, in cases that would take many ranks to stage."""
 
+from modinspect.jobs.ranks.merging import Merged, settled
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Issued, Trail
-from modinspect.rules.rank_divergence import first_difference, settled
+from modinspect.rules.rank_divergence import first_difference
 from modinspect.rules.suppressions import Suppressions
+from modinspect.runtime.ranks.job import backend_for
 
 
 def ran(*calls, **more):
@@ -43,7 +45,7 @@ def test_an_excused_divergence_that_stopped_the_ranks_is_not_a_pass():
     found = Finding(
         rule="rank-divergence", severity="error", subjects=("a.b",), message="m", fix=""
     )
-    report = ModelReport(target="t", error="m", findings=(found,))
+    report = Merged(ModelReport(target="t"), found, halted=True)
     rules = ["rank-divergence", "over-budget"]
     judged = settled(report, rules, Suppressions({}))
     assert (judged.error, judged.findings) == (None, (found,))
@@ -53,3 +55,9 @@ def test_an_excused_divergence_that_stopped_the_ranks_is_not_a_pass():
         settled(report, ["over-budget"], Suppressions({})),
     ):
         assert (excused.error, excused.findings) == ("m", ())
+
+
+def test_nccl_is_used_only_where_it_exists_and_each_rank_has_a_gpu():
+    assert "nccl" in backend_for(2, 2, has_nccl=True)
+    assert backend_for(1, 2, has_nccl=True) == backend_for(2, 2, has_nccl=False) == "gloo"
+    assert backend_for(0, 1, has_nccl=True) == "gloo"

@@ -191,3 +191,9 @@ def test_cudnn_is_off_only_for_a_recurrent_layer_in_eval_mode(training, enabled)
     with conditions.differentiable_rnns(Tree(nn.GRU(2, 2).train(training)), torch.device("cuda")):
         assert torch.backends.cudnn.enabled is enabled
     assert torch.backends.cudnn.enabled
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is about a machine without CUDA")
+def test_shapes_can_be_planned_for_a_gpu_that_is_not_here():
+    report = modinspect.trace(nn.Linear(4, 2), torch.ones(3, 4), fake=True, device="cuda")
+    assert report.run.backward and "no cuda here" in report.notes[0]

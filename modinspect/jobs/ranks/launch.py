@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec
 from modinspect.errors import InspectError
 
 if TYPE_CHECKING:
+    from modinspect.jobs.ranks.merging import Merged
     from modinspect.report.model import ModelReport
     from modinspect.runtime.ranks.job import Job
 
@@ -46,8 +47,13 @@ def run_on_every_rank(
     _job.run(command)
 
 
-def across_ranks(inspect: Callable[Arguments, ModelReport]) -> Callable[Arguments, ModelReport]:
-    """For a function of a subject: one report, on the model of all ranks."""
+def across_ranks(
+    inspect: Callable[Arguments, ModelReport], finish: Callable[[Merged], ModelReport] | None = None
+) -> Callable[Arguments, ModelReport]:
+    """For a function of a subject: one report, on the model of all ranks.
+
+    `finish` decides what a divergence of the ranks means. By default it is an error or a note.
+    """
 
     @wraps(inspect)
     def inspect_ranks(*args: Any, **kwargs: Any) -> ModelReport:
@@ -56,7 +62,11 @@ def across_ranks(inspect: Callable[Arguments, ModelReport]) -> Callable[Argument
             return inspect(*args, **kwargs)
         work = partial(_in_our_group, partial(inspect, *args, **kwargs))
         if _job is not None and options.world_size is None:
-            return _job.inspect(subject.name, work)
+            from modinspect.jobs.ranks.merging import Merged, merge
+
+            report, outcomes, waited = _job.inspect(subject.name, work)
+            merged = merge(report, outcomes, waited) if outcomes else Merged(report)
+            return finish(merged) if finish else merged.explained()
         _check_plan(options.world_size, fake=options.fake)
         from modinspect.runtime.ranks.planning import plan
 

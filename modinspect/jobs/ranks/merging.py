@@ -1,24 +1,20 @@
 """One report from those of all ranks."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from modinspect.names import lineage
-from modinspect.report.findings import Finding
+from modinspect.names import lineage, parent
+from modinspect.report.findings import Finding, Skipped
 from modinspect.report.model import ModelReport
-from modinspect.report.ranks import Placement, Ranks, Trail
+from modinspect.report.ranks import Outcome, Placement
 from modinspect.report.tensors import TensorRow
 from modinspect.rules.rank_divergence import first_difference
-from modinspect.text import some
-
-if TYPE_CHECKING:
-    from modinspect.runtime.ranks.lockstep import Lockstep
+from modinspect.rules.rule import Fault
+from modinspect.rules.suppressions import Suppressions
+from modinspect.text import name_ranks
 
 _OUT_OF_STEP = (
     "The ranks could not go on together, though their calls and parameters are alike. "
@@ -26,62 +22,24 @@ _OUT_OF_STEP = (
 )
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
-    """What a rank sends to rank 0."""
+class Merged(NamedTuple):
+    report: ModelReport  # it does not mention the divergence yet
+    divergence: Finding | None = None
+    halted: bool = False  # the divergence, and nothing else, kept the ranks from finishing
 
-    error: str | None = None
-    stopped: bool = False
-    stuck: str | None = None  # where
-    trails: dict[int, Trail] = {}
-    findings: tuple[Finding, ...] = ()
-    tensor_bytes: dict[str, int] = {}
-    bytes: int | None = None
-
-
-def with_ranks(report: ModelReport) -> ModelReport:
-    """Add the bytes of each rank. A step's cost is one rank's, so its weights are that rank's."""
-    ranks, cost, notes = _ranks_of(report), report.cost, report.notes
-    if ranks is not None and cost is not None:
-        trained = (t for t in report.tensors if t.trainable and t.has_grad is not False)
-        gradients = sum(t.placement.rank_bytes[0] for t in trained if t.placement)
-        cost = replace(
-            cost, weights=ranks.rank_bytes[0], gradients=gradients, adam_state=2 * gradients
-        )
-        notes += ("FLOPs and memory are those of rank 0.",)
-    return replace(report, ranks=ranks, cost=cost, notes=notes)
+    def explained(self) -> ModelReport:
+        """For a command that has no rules, the divergence is an error or a note."""
+        report, found = self.report, self.divergence
+        if found is None:
+            return report
+        report = replace(report, findings=(found, *report.findings))
+        if self.halted:
+            return replace(report, error=found.message)
+        note = found.message + (" This report is rank 0's." if report.totals else "")
+        return replace(report, notes=(*report.notes, note))
 
 
-def _ranks_of(report: ModelReport) -> Ranks | None:
-    """From the placements of a report's tensors, and the collectives of its calls."""
-    repeated = {name for g in report.shared if g.relation == "view" for name in g.names[1:]}
-    placed = [(row, row.placement) for row in report.tensors if row.placement]
-    if not placed or report.totals is None:
-        return None
-    held = [report.totals.bytes] * len(placed[0][1].rank_bytes)
-    alike = Counter((r.bytes or 0, p.rank_bytes) for r, p in placed if r.name not in repeated)
-    for (whole, parts), count in alike.items():
-        held = [so_far - count * (whole - part) for so_far, part in zip(held, parts, strict=True)]
-    traffic: Counter[str] = Counter()
-    for call in () if report.error else report.calls:  # a part of a step would pass for one
-        for collective in call.collectives:
-            traffic[collective.name] += collective.bytes
-    return Ranks(
-        world_size=len(held), rank_bytes=tuple(held), traffic=dict(sorted(traffic.items()))
-    )
-
-
-def outcome_of(report: ModelReport, lockstep: Lockstep, rank: int) -> Outcome:
-    return Outcome(
-        error=lockstep.failure if lockstep.stopped else report.error,
-        stopped=lockstep.stopped,
-        trails=lockstep.trails,
-        findings=report.findings,
-        tensor_bytes={r.name: r.placement.rank_bytes[rank] for r in report.tensors if r.placement},
-        bytes=report.ranks.rank_bytes[rank] if report.ranks else None,
-    )
-
-
-def merge(report: ModelReport, outcomes: Sequence[Outcome], waited: float | None) -> ModelReport:
+def merge(report: ModelReport, outcomes: Sequence[Outcome], waited: float | None) -> Merged:
     """`report` is rank 0's. `waited` is the timeout, if it ran out."""
     stopped = any(outcome.stopped or outcome.stuck for outcome in outcomes)
     divergence, in_step = _divergence(outcomes)
@@ -89,29 +47,21 @@ def merge(report: ModelReport, outcomes: Sequence[Outcome], waited: float | None
     if divergence and errors and not in_step:
         stopped, errors = True, []  # DDP's constructor says the same, and names nothing
     error = "\n".join([*errors, *_waits(outcomes, waited)]) or None
-    if stopped and error is None:
-        error = divergence.message if divergence else _OUT_OF_STEP
-    notes = report.notes
-    if divergence and error != divergence.message:
-        notes += (divergence.message + (" This report is rank 0's." if report.totals else ""),)
+    if stopped and error is None and divergence is None:
+        error = _OUT_OF_STEP
     ranks = report.ranks
     if ranks is not None:
         measured = (outcome.bytes for outcome in outcomes)
         ranks = replace(ranks, rank_bytes=_preferring(measured, ranks.rank_bytes))
         ranks = replace(ranks, traffic={}) if stopped else ranks
-    findings = () if stopped else _findings(outcomes, divergence)
-    return replace(
+    merged = replace(
         report,
         error=error,
-        notes=notes,
-        findings=(divergence, *findings) if divergence else findings,
+        findings=() if stopped else _findings(outcomes, divergence),
         tensors=tuple(_as_measured(row, outcomes) for row in report.tensors),
         ranks=ranks,
     )
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks])}"
+    return Merged(merged, divergence, halted=stopped and error is None)
 
 
 def _divergence(outcomes: Sequence[Outcome]) -> tuple[Finding | None, bool]:
@@ -187,3 +137,21 @@ def _as_measured(row: TensorRow, outcomes: Sequence[Outcome]) -> TensorRow:
 
 def _preferring(measured: Iterable[int | None], expected: Iterable[int]) -> tuple[int, ...]:
     return tuple(e if m is None else m for m, e in zip(measured, expected, strict=True))
+
+
+def settled(merged: Merged, rules: Collection[str], suppressions: Suppressions) -> ModelReport:
+    """In lint, a divergence that halted the ranks is no error, unless its finding is excused."""
+    report, found, halted = merged
+    if found is None:
+        return report
+    fault = Fault(subjects=found.subjects, message=found.message, fix=found.fix, joint=True)
+    if found.rule not in rules or suppressions.remaining(found.rule, fault) is None:
+        return replace(report, error=found.message) if halted else report
+    around = {"", *lineage(parent(found.subjects[0]))}
+    own = [m for m in report.modules if m.fqn in around and m.file and m.file[:6] != "torch/"]
+    found = replace(found, file=own[-1].file, line=own[-1].line) if own else found
+    why = "the ranks diverged, and could not go on"
+    skipped = tuple(Skipped(name, why) for name in rules if name != found.rule)
+    return replace(
+        report, findings=(found, *report.findings), skipped=skipped if halted else report.skipped
+    )

@@ -12,10 +12,11 @@ from modinspect.runtime.graphs.remarks import remarks
 from modinspect.runtime.graphs.taping import Recording
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.inputs.signature import signature_of
-from modinspect.runtime.loading import Loaded, load, misfit
+from modinspect.runtime.loading import Loaded, misfit
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private import graphs as private
+from modinspect.runtime.recognising import load_or_recognise
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
 from modinspect.subject import Subject
@@ -39,7 +40,7 @@ def graph_of(subject: Subject, given: Inputs | None = None) -> fx.GraphModule:
 
 
 def load_with_inputs(subject: Subject, given: Inputs | None) -> tuple[Loaded, Inputs]:
-    loaded = load(subject)
+    loaded, _ = load_or_recognise(subject)
     if problem := misfit(loaded):
         raise InspectError(problem)
     return loaded, resolve_inputs(loaded, subject.options, given)

@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 import torch
@@ -24,16 +24,17 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch.distributed.rendezvous import rendezvous
 
-from modinspect.errors import InspectError, describe
-from modinspect.jobs.ranks.launch import VARIABLES
-from modinspect.jobs.ranks.merging import Outcome, merge, name_ranks, outcome_of, with_ranks
+from modinspect.errors import FAILED, InspectError, describe
 from modinspect.report.model import ModelReport
+from modinspect.report.ranks import Outcome
 from modinspect.runtime.model import session
 from modinspect.runtime.model.source import user_line
 from modinspect.runtime.ranks.lockstep import POINT_TO_POINT, Lockstep, Stopped, wait_until
+from modinspect.runtime.ranks.totals import with_ranks
 from modinspect.runtime.recording import collectives
 from modinspect.runtime.step import Step
 from modinspect.tensors.summary import summarize
+from modinspect.text import name_ranks
 
 log = logging.getLogger("modinspect")
 
@@ -41,9 +42,14 @@ Result = TypeVar("Result")
 
 _PrefixStore: Any = dist.PrefixStore  # type: ignore[attr-defined]
 
-_FAILED = 2
 _GRACE_SECONDS = 10.0  # for a rank that is alive to see a timeout and say where it is
 _UNWINDING_SECONDS = 2.0
+
+
+class Gathered(NamedTuple):
+    report: ModelReport  # this rank's own
+    outcomes: Sequence[Outcome] = ()  # on rank 0, those of all ranks
+    waited: float | None = None  # the timeout, if it ran out
 
 
 class Job:
@@ -57,7 +63,7 @@ class Job:
         except (RuntimeError, ValueError, TimeoutError) as error:
             raise InspectError(
                 f"Could not join the other ranks: {describe(error)}\n"
-                f"To run alone, unset {', '.join(VARIABLES)}."
+                "To run alone, unset RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT."
             ) from error
 
     def _join(self, device: str | None) -> None:
@@ -70,13 +76,12 @@ class Job:
         self._store.set(f"joined/{self.rank}", "")
         if absent := self._absent("joined", self._timeout):
             raise TimeoutError(f"{name_ranks(absent)} did not start in {self._timeout:g} s.")
-        on_gpus = torch.cuda.is_available() and (device or "").strip().lower() != "cpu"
-        self._gpu = (
-            int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count() if on_gpus else None
-        )
+        gpus = 0 if (device or "").strip().lower() == "cpu" else torch.cuda.device_count()
+        self._gpu = int(os.environ.get("LOCAL_RANK", 0)) % gpus if gpus else None
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         self._use_gpu()
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if on_gpus else "gloo",
+            backend_for(gpus, ranks_here, has_nccl=dist.is_nccl_available()),
             store=_PrefixStore("group", self._store.clone()),
             rank=self.rank,
             world_size=self._world_size,
@@ -94,7 +99,7 @@ class Job:
             self._tasks.get()()
 
     def _conduct(self, command: Callable[[], int]) -> NoReturn:
-        code = _FAILED
+        code = FAILED
         try:
             self._use_gpu()
             code = self._leave_together(command())
@@ -132,32 +137,33 @@ class Job:
         self._tasks.put(run)
         return done
 
-    def inspect(self, target: str, work: Callable[[], ModelReport]) -> ModelReport:
-        """Do the work on every rank. Rank 0 gets the report on all of them."""
+    def inspect(self, target: str, work: Callable[[], ModelReport]) -> Gathered:
+        """Do the work on every rank."""
         if self._stuck_in is not None:
             error = f"Not inspected, as the ranks timed out in {self._stuck_in}."
-            return ModelReport(target=target, error=error)
+            return Gathered(ModelReport(target=target, error=error))
         self._targets += 1
         name = f"target {self._targets}"
         lockstep = Lockstep(_PrefixStore(name, self._store), self._timeout)
         done = self._on_main(lambda: self._work(target, work, lockstep))
         if self._ends_in_time(done, lockstep):
             report = with_ranks(done.result())
-            outcome = outcome_of(report, lockstep, self.rank)
+            outcome = _outcome_of(report, lockstep, self.rank)
         else:
             report, outcome = ModelReport(target=target), _stuck(lockstep)
         self._store.set(f"{name}/outcome/{self.rank}", msgspec.msgpack.encode(outcome))
 
+        gathered = Gathered(report)
         if self.rank == 0:
             outcomes, late = self._gather(name, lockstep), lockstep.timed_out()
-            report = merge(report, outcomes, self._timeout if late else None)
+            gathered = Gathered(report, outcomes, self._timeout if late else None)
             self._store.set(f"{name}/verdict", "halt" if late else "go on")
         patience = self._timeout + 3 * _GRACE_SECONDS
         if not wait_until(lambda: self._store.check([f"{name}/verdict"]), patience):
             raise SystemExit(f"rank 0 has not answered in {patience:g} s")
         if self._store.get(f"{name}/verdict") == b"halt":
             self._stuck_in = target
-        return report
+        return gathered
 
     def _work(
         self, target: str, work: Callable[[], ModelReport], lockstep: Lockstep
@@ -208,6 +214,22 @@ class Job:
         if wait_until(lambda: self._store.check(keys), seconds):
             return []
         return [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+
+
+def backend_for(gpus: int, ranks_here: int, *, has_nccl: bool) -> str:
+    """nccl refuses two ranks on one GPU, and Windows has none. gloo takes CUDA tensors too."""
+    return "cpu:gloo,cuda:nccl" if has_nccl and gpus >= ranks_here else "gloo"
+
+
+def _outcome_of(report: ModelReport, lockstep: Lockstep, rank: int) -> Outcome:
+    return Outcome(
+        error=lockstep.failure if lockstep.stopped else report.error,
+        stopped=lockstep.stopped,
+        trails=lockstep.trails,
+        findings=report.findings,
+        tensor_bytes={r.name: r.placement.rank_bytes[rank] for r in report.tensors if r.placement},
+        bytes=report.ranks.rank_bytes[rank] if report.ranks else None,
+    )
 
 
 def _as_far_as_it_got(target: str, step: Step | None) -> ModelReport:

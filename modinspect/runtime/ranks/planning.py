@@ -9,10 +9,10 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError
-from modinspect.jobs.ranks.merging import with_ranks
 from modinspect.report.model import ModelReport
 from modinspect.runtime.model import session
 from modinspect.runtime.private import distributed as private
+from modinspect.runtime.ranks.totals import with_ranks
 from modinspect.runtime.recording import collectives
 
 _NOT_SHARDED = (

@@ -73,6 +73,9 @@ class Step:
     def __enter__(self) -> Self:
         self.device = self.loaded.device(self.tree, self.options)
         faked = self.options.fake or self.loaded.weightless(self.tree)
+        if faked and not conditions.is_present(self.device):
+            self.notes.append(f"There is no {self.device} here, so the shapes are those on a CPU.")
+            self.device = _CPU
         with ExitStack() as stack:
             stack.enter_context(self.loaded.imports)
             self.traffic = stack.enter_context(self._among_ranks())

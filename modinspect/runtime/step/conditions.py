@@ -51,6 +51,18 @@ def cast_to(tree: Tree, dtype: str) -> Iterator[None]:
             tensor.grad, tensor.data = None, data
 
 
+def is_present(device: torch.device) -> bool:
+    """Even on fake tensors, autograd asks the device for a stream."""
+    if device.type == "cpu":
+        return True
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return (
+        kind is not None
+        and kind.type == device.type
+        and (device.index or 0) < torch.accelerator.device_count()
+    )
+
+
 def autocast(device: torch.device, dtype: str | None) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, getattr(torch, dtype)) if dtype else nullcontext()
 

@@ -86,8 +86,7 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
             del _watched[key]
 
 
-def attributes(module: Any) -> dict[str, Any]:
-    return attributes_of(module)
+attributes = attributes_of
 
 
 def _marked_copy(module: jit.ScriptModule) -> jit.ScriptModule:
