@@ -11,7 +11,17 @@ Question = Literal[
     "cycles", "held", "read", "gradients", "non_finite", "draws", "mixing", BehaviourQuestion
 ]
 Cause = Literal[
-    "discarded", "detach", "no_grad", "checkpoint", "number", "not-in-loss", "side-loss", "other"
+    "discarded",
+    "spare-output",
+    "detach",
+    "no_grad",
+    "checkpoint",
+    "number",
+    "decision",
+    "not-in-loss",
+    "side-loss",
+    "ignored",
+    "other",
 ]
 
 
@@ -52,6 +62,26 @@ class Cut(Struct, frozen=True, kw_only=True):
     fqn: str
     operator: str
     names: tuple[str, ...]
+    place: tuple[str, int] | None = None  # the user's file and line, where it is known
+
+
+class CutOffLoss(Struct, frozen=True, kw_only=True):
+    """A returned loss that gives no gradient to the parameters that it was computed from."""
+
+    cut: Cut
+    sure: bool  # False where the number may as well be a metric
+
+
+class Idle(Struct, frozen=True):
+    """Why a `part` of the model, which got no gradient, may be meant to get none.
+
+    An `argument` may switch it on; another `method` uses it; a `returned` object holds it; it is a
+    `copy` of another part; it is a `separate` network; or it is `written` to by forward.
+    """
+
+    reason: Literal["argument", "method", "returned", "copy", "separate", "written"]
+    part: str
+    method: str = ""
 
 
 class Gradients(Struct, frozen=True, kw_only=True):
@@ -59,6 +89,8 @@ class Gradients(Struct, frozen=True, kw_only=True):
 
     unread: tuple[str, ...] = ()
     cuts: tuple[Cut, ...] = ()
+    cut_off_loss: CutOffLoss | None = None
+    idle: dict[str, Idle] = {}  # for those among the unread and the cut that have an excuse
     sometimes: tuple[str, ...] = ()  # a gradient in some steps only
     twice: tuple[str, ...] = ()  # several gradients in one backward pass
     deciding: frozenset[str] = frozenset()  # calls whose own control flow depends on values
@@ -83,13 +115,16 @@ class Draw(Struct, frozen=True, kw_only=True):
     fqn: str
     operator: str | None
     sure: bool  # False in a saved graph that may be in train mode
+    drops: bool = True  # dropout or its kin, and not a sample
 
 
 class Mixing(Struct, frozen=True, kw_only=True):
-    """The first call in which one sample changed another."""
+    """The first call in which one sample changed another, or in which its place mattered."""
 
     fqn: str
     sure: bool  # False where the batch may as well be the second axis, which would be sound
+    by_place: bool = False
+    samples: bool = False  # the model samples, and may draw for one sample from another
 
 
 class Observations(Struct, frozen=True, kw_only=True):
@@ -107,7 +142,9 @@ class Observations(Struct, frozen=True, kw_only=True):
     guessed: bool = False
     synthetic: bool = False  # the values of the inputs are random
     left_out: tuple[str, ...] = ()  # optional tensors and switches that a guess did not fill
+    loss_left_out: bool = False  # forward takes targets, and the guess had none
     ddp_told: bool = False  # the model is in a DDP with find_unused_parameters
+    without_ddp: bool = False  # a watched script, which has no DDP
     fixed_mode: bool = False
     saved_in_eval: bool = False  # so what only training does is not in the graph
     scripted: bool = False

@@ -48,4 +48,5 @@ def gradient_accumulated_twice(facts: Facts) -> Iterator[Fault]:
             "is accumulated more than once, which DistributedDataParallel rejects.",
             fix="Pass use_reentrant=False to checkpoint.",
             owner=parent(top),
+            severity="note" if facts.seen.without_ddp else None,
         )

@@ -1,10 +1,9 @@
 from collections.abc import Iterator
 
 from modinspect.names import grouped, pattern
+from modinspect.report.observations import Draw
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
-
-_DROPOUT = ("dropout", "bernoulli", "attention")
 
 
 @rule(
@@ -22,8 +21,10 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
 
     Pass `training=self.training`, or use a registered `nn.Dropout`.
 
-    Random numbers that do not change the output are fine. For a model that samples on purpose,
-    list the call under `ignore-names`.
+    The warning is for dropout and its kin: attention dropout, stochastic depth, RReLU, and a mask
+    that is drawn, rescaled and multiplied in by hand. Other draws get one note, since policies,
+    VAEs, diffusion losses and masked autoencoders sample on purpose. Random numbers that do not
+    change the output are fine, and so are those that only the first call draws.
 
     Wrong:
 
@@ -47,17 +48,31 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
     """
     # What forward builds, it also fills with random numbers.
     built = {stray.owner: (stray.name,) for stray in facts.seen.read if stray.made_in_forward}
-    for draws in grouped(facts.seen.draws, lambda draw: pattern(draw.fqn)):
-        fqn, operator = draws[0].fqn, draws[0].operator or "Python's or numpy's generator"
+    dropping = [draw for draw in facts.seen.draws if draw.drops]
+    for draws in grouped(dropping, lambda draw: pattern(draw.fqn)):
         doubt = "" if draws[0].sure else " That is no fault if the graph was saved in train mode."
         yield Fault(
             subjects=tuple(dict.fromkeys(draw.fqn for draw in draws)),
-            message=f"{facts.call_name(fqn)} draws random numbers in eval mode ({operator}), "
-            f"so the same input gives different outputs.{doubt}",
-            fix="Pass training=self.training to dropout, or use a registered nn.Dropout."
-            if any(word in operator for word in _DROPOUT)
-            else "Draw only if self.training or, if it samples on purpose, use `ignore-names`.",
-            owner=fqn,
-            traces_to=built.get(fqn),
+            message=f"{_drawn(facts, draws[0])}{doubt}",
+            fix="Pass training=self.training to dropout, or use a registered nn.Dropout.",
+            owner=draws[0].fqn,
+            traces_to=built.get(draws[0].fqn),
             severity="note" if doubt else None,
         )
+    if sampling := [draw for draw in facts.seen.draws if not draw.drops]:
+        yield Fault(
+            subjects=tuple(draw.fqn for draw in sampling),
+            message=f"{_drawn(facts, sampling[0])} It is no dropout, so that may well be meant.",
+            fix="If the model is not meant to sample, draw only when self.training is true.",
+            owner=sampling[0].fqn,
+            traces_to=built.get(sampling[0].fqn),
+            severity="note",
+        )
+
+
+def _drawn(facts: Facts, draw: Draw) -> str:
+    operator = draw.operator or "Python's or numpy's generator"
+    return (
+        f"{facts.call_name(draw.fqn)} draws random numbers in eval mode ({operator}), "
+        "so the same input gives different outputs."
+    )

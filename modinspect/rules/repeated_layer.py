@@ -1,11 +1,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
+from modinspect.formats import traits_of
 from modinspect.names import grouped, lineage, parent, pattern
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import CannotCheck, Fault, rule
-
-_GRAPHS = ("torchscript", "pt2")
 
 
 @rule("warning")
@@ -38,7 +37,7 @@ def repeated_layer(facts: Facts) -> Iterator[Fault]:
 
     def identity(name: str) -> Hashable:
         # Saving a graph turns one module into several, with the same tensors.
-        copied = facts.inventory.format in _GRAPHS or facts.seen.scripted
+        copied = traits_of(facts.inventory.format).program or facts.seen.scripted
         return (types[name], frozenset(weights[name])) if copied else first_names[name]
 
     listed = [

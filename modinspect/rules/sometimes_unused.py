@@ -56,6 +56,7 @@ def sometimes_unused(facts: Facts) -> Iterator[Fault]:
             "DistributedDataParallel fails on a step in which it gets none.",
             fix="Pass find_unused_parameters=True to DDP, or always run it and mask its output.",
             owner=parent(top),
+            severity="note" if facts.seen.without_ddp else None,
         )
 
 

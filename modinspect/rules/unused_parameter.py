@@ -3,9 +3,9 @@ from collections.abc import Iterator
 from modinspect.names import parent
 from modinspect.rules.facts import Facts
 from modinspect.rules.grouping import by_subtree, caller_of
+from modinspect.rules.idle import idle_notes
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.sometimes_unused import passed_over
-from modinspect.text import some
 
 
 @rule("error", needs="gradients")
@@ -20,10 +20,13 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
 
     A weight counts as read however it gets into an operator: through `F.linear`, a direct
     `.forward()`, or attention's `out_proj`, which is never called. The model runs in train mode,
-    so a head that only training uses is fine. If the inputs were guessed, the finding is a note
-    where forward has optional tensor arguments or switches that the guess left out, or the layer's
-    caller branches on a tensor's values. So it is in a graph that was traced or exported in eval
-    mode.
+    so a head that only training uses is fine.
+
+    The finding is only a note for a part that may be idle by design. Such a part is behind an
+    optional argument, is used by another method such as `training_step`, is held by a returned
+    distribution, is a target network or an average, or is a critic with a loss of its own. It is
+    also a note where guessed values chose a branch, and in a graph that was saved in eval mode. A
+    layer that no code mentions, or that the module's own settings switch off, is an error.
 
     Wrong:
 
@@ -47,17 +50,8 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     """
     seen, routed = facts.seen, passed_over(facts)
     unread = [name for name in seen.gradients.unread if name not in routed]
-    subtrees = by_subtree(facts, unread)
-    if unread and seen.left_out:
-        yield Fault(
-            subjects=tuple(unread),
-            message=f"With the guessed inputs, nothing reads {some([top for top, _ in subtrees])}. "
-            f"That may need an argument that the guess left out: {some(seen.left_out)}.",
-            fix="Give real inputs to be sure.",
-            owner=parent(subtrees[0][0]),
-            severity="note",
-        )
-        return
+    yield from idle_notes(facts, unread)
+    subtrees = by_subtree(facts, [name for name in unread if name not in seen.gradients.idle])
     where = "this saved graph" if seen.fixed_mode else "a training step"
     called = {call.fqn for call in facts.report.calls}
     for top, names in subtrees:

@@ -1,6 +1,5 @@
 """`lint` and `rule`: selection, suppression, exit codes, and what is said of unchecked rules."""
 
-import inspect
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 
 from modinspect.rules import RULES
 from modinspect.rules.manual import manual
-from sample_models.faults import gradients, registration
 
 FAULTS = "sample_models.faults"
 UNUSED, CLEAN = f"{FAULTS}.gradients:ForgottenLayer", f"{FAULTS}.gradients:TwoLayers"
@@ -118,17 +116,17 @@ def test_brackets_in_a_name_can_be_excused_as_they_are_printed(lint, project):
 
 
 @pytest.mark.parametrize(
-    ("target", "owner"),
+    ("target", "defines"),
     [
-        ("gradients:DeadInEveryBlock", gradients.ForgottenLayer),
-        ("gradients:UnderNoGrad", gradients.UnderNoGrad),
-        ("registration:PlainTableInAChild", registration.PlainTableInAChild.Positions),
+        ("gradients:DeadInEveryBlock", "self.b = "),
+        ("gradients:UnderNoGrad", "self.a = "),
+        ("registration:PlainTableInAChild", "self.table = "),
     ],
 )
-def test_a_finding_points_at_the_users_own_class(lint, target, owner):
+def test_a_finding_points_at_the_line_that_defines_the_layer(lint, target, defines):
     (finding,) = lint(f"{FAULTS}.{target}")[2]["findings"]
-    assert Path(finding["file"]).samefile(inspect.getfile(owner))
-    assert finding["line"] == inspect.getsourcelines(owner)[1]
+    assert Path(finding["file"]).stem == target.partition(":")[0]
+    assert defines in Path(finding["file"]).read_text().splitlines()[finding["line"] - 1]
 
 
 def test_a_cut_tie_is_not_also_drift(cli, lint):

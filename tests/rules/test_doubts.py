@@ -137,7 +137,7 @@ class TwoHeads(nn.Module):
 
 def test_a_head_behind_a_switch():
     assert found(TwoHeads()) == [("unused-parameter", "note")]
-    assert found(TwoHeads(), torch.randn(4, 4)) == [("unused-parameter", "error")]
+    assert found(TwoHeads(), torch.randn(4, 4)) == [("unused-parameter", "note")]
 
 
 def test_a_frozen_teacher_kept_in_a_list():

@@ -38,8 +38,8 @@ def transformer(name):
 def assert_quiet(model, args=(), kwargs=None, **options):
     report = modinspect.lint(model, args, kwargs, **options)
     assert (report.error, report.findings) == (None, ())
-    without_values = {"non-finite-output", "batch-mixing"} if options.get("fake") else set()
-    assert {each.rule for each in report.skipped} == without_values
+    reasons = {each.reason for each in report.skipped}
+    assert reasons == ({"--fake has no values"} if options.get("fake") else set())
 
 
 @pytest.mark.parametrize("batch_first", [False, True])

@@ -1,23 +1,16 @@
 """The modules and tensors that a model's attributes hold without registering them."""
 
-import dataclasses
-from collections import deque
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, jit, nn
+from torch import Tensor, nn
 
 from modinspect.names import join
 from modinspect.report.observations import Stray
 from modinspect.runtime import private
+from modinspect.runtime.libraries import bookkeeping
+from modinspect.runtime.model.attributes import held_by
 from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.model.tree import Tree
-from modinspect.runtime.recording.drivers import script
-
-_DEEPEST = 4
-# A recurrent layer keeps a second list of its weights, which it renews before it reads them.
-_TORCHS_OWN = {*vars(nn.Module()), "_flat_weights"}
 
 
 class Held(NamedTuple):
@@ -31,15 +24,17 @@ class Attributes:
 
     def __init__(self, tree: Tree) -> None:
         self.modules: list[Stray] = []
-        self.tensors: dict[int, Held] = {}
+        self.tensors: dict[int, list[Held]] = {}  # under each of its names
         self.accounted = {id(tensor) for _, _, tensor in tree.tensors()}
         known = set(tree.names)
         holders = [(tree.fqn(module), module) for module in tree.modules]
         for owner, holder in holders:
-            for path, value in _held_by(holder):
+            for path, value in held_by(holder):
+                if path.startswith(tuple(bookkeeping(holder))):
+                    continue
                 name = join(owner, path)
                 if isinstance(value, Tensor):
-                    self.tensors.setdefault(id(value), Held(name, owner, value))
+                    self.tensors.setdefault(id(value), []).append(Held(name, owner, value))
                 elif id(value) not in known:
                     inside = Tree(value, name)
                     if id(tree.modules[0]) in inside.names:
@@ -61,7 +56,7 @@ class Attributes:
     def strays(self) -> tuple[Stray, ...]:
         """Those that are a fault whether forward reads them or not."""
         found = list(self.modules)
-        for name, owner, tensor in self.tensors.values():
+        for (name, owner, tensor), *_ in self.tensors.values():
             if isinstance(tensor, nn.Parameter):
                 if tensor.requires_grad:
                     found.append(Stray(name=name, owner=owner, kind="parameter"))
@@ -74,31 +69,3 @@ def parameters_behind(tensors: list[Tensor]) -> list[int]:
     earlier = (node for later in nodes_between(tensors) for node, _ in later.next_functions)
     leaves = (node.variable for node in earlier if type(node) is private.AccumulateGrad)
     return [id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)]
-
-
-def _held_by(module: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(module, jit.ScriptModule):
-        attributes = script.attributes(module)
-    else:
-        attributes = vars(module) if isinstance(module, nn.Module) else {}
-    for name, value in attributes.items():
-        if name not in _TORCHS_OWN:
-            yield from _inside(value, name, 0)
-
-
-def _inside(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor | nn.Module):
-        yield path, value
-    elif depth < _DEEPEST:
-        for step, inner in _members(value):
-            yield from _inside(inner, path + step, depth + 1)
-
-
-def _members(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, list | tuple | dict | set | deque):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for index, (key, inner) in enumerate(items):
-            if not isinstance(inner, str | int | float):
-                yield f"[{repr(key) if isinstance(key, str | int) else index}]", inner
-    elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
-        yield from ((f".{name}", inner) for name, inner in getattr(value, "__dict__", {}).items())

@@ -2,26 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
-from modinspect.report.observations import Cause, Cut
-from modinspect.runtime.model.nested import all_tensors
+from modinspect.report.observations import Cause, Cut, CutOffLoss
+from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.recording.backward import loss_in, named_losses
+from modinspect.runtime.recording.recorder import Frame
 
 _Ending = tuple[Cause, Operation]
+_SAMPLING_OPERATORS = 4  # between the start of a no_grad block and its draw
 _REGIONS = ("no_grad", "checkpoint")
 
 
 class CutFinder:
     """For each operation, the first cut on its way to the output, or else where its way ends."""
 
-    def __init__(self, flow: Dataflow, modules: list[Any]) -> None:
-        self._in_side_loss = flow.leading_to(_side_losses(flow.output, modules))
+    def __init__(self, flow: Dataflow, output: Any, modules: list[Any]) -> None:
+        self._flow = flow
+        outputs = all_tensors(output)
+        self._in_floats = flow.leading_to([t for t in outputs if is_inexact(t)])
+        self._in_scalars = flow.leading_to([t for t in outputs if is_inexact(t) and not t.dim()])
+        self._in_side_loss = flow.leading_to(_side_losses(output, modules))
         self._useful = flow.useful
-        loss = _loss(flow.output)
+        loss = _loss(output)
         self._in_loss = self._useful if loss is None else flow.leading_to([loss])
         self._endings: dict[Operation, _Ending] = {}
         starts = _region_starts(flow.operations)
@@ -37,11 +44,49 @@ class CutFinder:
                 operations
             ):
                 cause = "side-loss"
+            elif cause == "discarded" and (call := self._partly_used_call(name, operations)):
+                cause, where = "spare-output", Operation(0, "", call)
+            elif cause in ("number", "no_grad") and self._is_decision(where):
+                cause = "decision"
             names[cause, where.fqn, where.name].append(name)
         return tuple(
             Cut(cause=cause, fqn=fqn, operator=operator, names=tuple(each))
             for (cause, fqn, operator), each in names.items()
         )
+
+    def _is_decision(self, cut: Operation) -> bool:
+        """Whether the model returns a choice or a sample, as a policy does when it acts."""
+        if cut not in self._in_floats:
+            return True
+        draws = [draw for draw in self._flow.draws if draw.index >= cut.index and draw.cut]
+        return (
+            bool(draws)
+            and draws[0].index <= cut.index + _SAMPLING_OPERATORS
+            and cut not in self._in_scalars
+            and not any(op.tracked for op in self._reached_from(draws[0]))
+        )
+
+    def _reached_from(self, start: Operation) -> set[Operation]:
+        reached = {start}
+        for operation in self._flow.operations[start.index :]:
+            if operation in reached:
+                reached.update(operation.users)
+        return reached
+
+    def _partly_used_call(self, name: str, readers: list[Operation]) -> Frame | None:
+        """A call that returns what the parameter made, and of whose work something else is used."""
+        around = readers[-1].frame.lineage() if readers[-1].frame else []
+        reached = self._reached_from(readers[-1])
+        for call in around[:-1]:
+            returns_it = not reached.isdisjoint(self._flow.returned.get(call, ()))
+            if returns_it and call in self._useful_calls and name.startswith(f"{call.fqn}."):
+                return call
+        return None
+
+    @cached_property
+    def _useful_calls(self) -> set[Frame]:
+        frames = {op.frame for op in self._useful if op.frame and op.tracked}
+        return {call for frame in frames for call in frame.lineage()}
 
     def _ending_of(self, operation: Operation) -> _Ending:
         later = operation.users and self._endings[self._likeliest(operation.users)]
@@ -61,6 +106,44 @@ class CutFinder:
             operations,
             key=lambda op: (op in self._in_loss, op in self._useful, op.cut is None, op.index),
         )
+
+
+def cut_off_loss(
+    flow: Dataflow, output: Any, inputs: list[Tensor], readers: Mapping[str, list[Operation]]
+) -> CutOffLoss | None:
+    """A loss that trains nothing, beside other outputs whose gradients would hide that."""
+    outputs = all_tensors(output)
+    scalars = [tensor for tensor in outputs if is_inexact(tensor) and not tensor.dim()]
+    others = [tensor for tensor in outputs if tensor.dim()]
+    if not scalars or _loss(output) is not None:
+        return None  # the backward pass starts from that loss alone, and finds the cut itself
+
+    def trained_by(tensors: list[Tensor]) -> list[str]:
+        passing = flow.passing_gradient_from(tensors)
+        return [name for name, each in readers.items() if not passing.isdisjoint(each)]
+
+    if trained_by(scalars + named_losses(output)):
+        return None
+    if not flow.passing_gradient_from(others).isdisjoint(flow.losses):
+        return None  # the loss is returned for each sample, and the scalar is for a log
+    behind_others = flow.leading_to(others)
+    targets = [
+        flow.sources[id(tensor)].readers
+        for tensor in inputs
+        if id(tensor) in flow.sources and behind_others.isdisjoint(flow.sources[id(tensor)].readers)
+    ]
+    for scalar in scalars:
+        behind = flow.leading_to([scalar])
+        cuts = (op for op in behind - behind_others if op.cut)
+        cut = min(cuts, key=lambda operation: operation.index, default=None)
+        names = [name for name in trained_by(others) if not behind.isdisjoint(readers[name])]
+        named = scalar is loss_in(output) or scalar.requires_grad
+        sure = named or not behind.isdisjoint(flow.losses)
+        compared = any(not behind.isdisjoint(each) for each in targets)
+        if cut and cut.cut and names and (sure or (compared and cut.cut != "number")):
+            where = Cut(cause=cut.cut, fqn=cut.fqn, operator=cut.name, names=tuple(names))
+            return CutOffLoss(cut=where, sure=sure)
+    return None
 
 
 def _loss(output: object) -> Tensor | None:

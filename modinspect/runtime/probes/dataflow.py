@@ -6,24 +6,25 @@ import weakref
 from collections.abc import Iterator
 from functools import cache
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from modinspect.report.observations import Cause
-from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.nested import all_tensors, is_inexact, named_tensors
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.private.operators import schema
 from modinspect.runtime.recording.operators import OperatorWatch, operator_name
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame, Recorder
 from modinspect.runtime.step import Step
 
 _SHAPE_ONLY = re.compile(r"aten\.(\w+_like|new_\w+|_assert_tensor_metadata)")
 _TO_PYTHON = frozenset({"aten._local_scalar_dense", "aten.equal", "aten.allclose"})
 # What routing is written with. `tolist()` reaches no mode, so the choice before it must do.
 _CHOOSING = re.compile(r"aten\._?(nonzero|unique\w*|topk|argmax|argmin|sort|bincount|multinomial)")
+_LOSS = re.compile(r"aten\.(\w+_loss\w*|binary_cross_entropy\w*)")
 _RATES = ("p", "dropout", "dropout_p", "train", "training")
 
 
@@ -50,9 +51,12 @@ class Source(NamedTuple):
 
 
 class Dataflow:
-    """Runs the forward pass of a step, and keeps its graph."""
+    """Watches the forward pass that runs inside its block, and changes nothing.
 
-    def __init__(self, step: Step, prepared: Any) -> None:
+    Afterwards, `end_at` says which tensors count as the result.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
         self.operations: list[Operation] = []
         self.sources: dict[int, Source] = {}
         self.draws: list[Operation] = []
@@ -62,9 +66,46 @@ class Dataflow:
         self.batch_statistics = False
         self._makers: dict[int, tuple[weakref.ref[Tensor], Operation]] = {}
         self._writers: weakref.WeakKeyDictionary[Any, Operation] = weakref.WeakKeyDictionary()
-        with OperatorWatch(step.recorder, after=[self._saw], desugar=False):
-            self.output = step.call(prepared)
-        self.useful = self.leading_to(all_tensors(self.output))
+        self.losses: list[Operation] = []  # torch's loss operators, where they have a fixed target
+        self.returned: dict[Frame, list[Operation]] = {}  # what made the outputs of each call
+        self.useful: set[Operation] = set()  # those that lead to the result
+        self._recorder = recorder
+        self._watch = OperatorWatch(recorder, after=[self._saw], desugar=False)
+
+    def __enter__(self) -> Self:
+        self._recorder.listeners.append(self)
+        self._watch.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._watch.__exit__(*exception)
+        self._recorder.listeners.remove(self)
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pass
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        self.returned[frame] = [op for _, t in named_tensors(output) for op in self._origins(t)]
+
+    def end_at(self, result: list[Tensor]) -> None:
+        self.useful = self.leading_to(result)
+
+    def wrote_to(self, tensor: Tensor) -> bool:
+        return any(storage in self._writers for storage in storages_of(tensor))
+
+    def reads_older_graph(self, inputs: list[Tensor]) -> bool:
+        """Whether the model holds a tensor with a history, which backward must not free."""
+        held = self.sources.keys() - set(map(id, inputs))
+        return any(self.sources[key].tensor.grad_fn is not None for key in held)
+
+    def passing_gradient_from(self, tensors: list[Tensor]) -> set[Operation]:
+        """The operations that a backward pass from these tensors would get through."""
+        ends = {last for t in tensors if t.grad_fn is not None for last in self._origins(t)}
+        passing: set[Operation] = set()
+        for operation in reversed(self.operations):
+            if not operation.cut and (operation in ends or not passing.isdisjoint(operation.users)):
+                passing.add(operation)
+        return passing
 
     def leading_to(self, tensors: list[Tensor]) -> set[Operation]:
         return self.behind({last for tensor in tensors for last in self._origins(tensor)})
@@ -94,6 +135,13 @@ class Dataflow:
         operation.users.append(pick)
         return pick
 
+    def _link_to_number(self, operation: Operation) -> None:
+        """In `torch.tensor(loss.item())`, the value passes through Python between two operators."""
+        last = self.operations[operation.index - 1]
+        if last.name == "aten._local_scalar_dense":
+            last.users.append(operation)
+            operation.learned = last.learned
+
     def _saw(
         self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
     ) -> None:
@@ -110,6 +158,8 @@ class Dataflow:
             if not origins or isinstance(tensor, nn.Parameter) or id(tensor) in self.sources:
                 self.sources.setdefault(id(tensor), Source(tensor, [])).readers.append(operation)
                 operation.learned |= isinstance(tensor, nn.Parameter)
+        if name == "aten.lift_fresh" and not result.dim():
+            self._link_to_number(operation)
         if any(tensor.requires_grad for tensor in inputs):
             operation.cut = _cut(name, outputs)
             operation.tracked = torch.is_grad_enabled()
@@ -124,6 +174,9 @@ class Dataflow:
             self.choices.append(operation)
             if isinstance(result, bool) or name == "aten.nonzero":
                 self.branches.append(operation)
+        is_loss = operation.learned and inputs[1:] and _LOSS.fullmatch(name)
+        if is_loss and not any(origin.learned for origin in self._origins(inputs[1])):
+            self.losses.append(operation)
         if random and _is_switched_on(operator, args, kwargs):
             self.draws.append(operation)
             self.drew_few_numbers |= any(tensor.dim() <= 1 for tensor in outputs[:1])

@@ -1,12 +1,16 @@
-"""Randomness that changes the output in eval mode."""
+"""Randomness that changes the output in eval mode, and whether it is dropout or sampling."""
 
+import re
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
+from modinspect.formats import traits_of
 from modinspect.report.observations import CannotCheck, Draw
+from modinspect.runtime.model.equality import differ
 from modinspect.runtime.model.session import on_any_rank
-from modinspect.runtime.probes.experiment import Experiment, changed
+from modinspect.runtime.probes.dataflow import Dataflow, Operation
+from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.first_step import FirstStep, python_random_state
 from modinspect.runtime.recording.recorder import Frame
 
@@ -14,22 +18,39 @@ _SEEDS = 16
 _SEEDS_IF_LARGE = 4
 # These follow the mode by themselves.
 _OBEDIENT = ("Dropout", "DropPath", "StochasticDepth", "MultiheadAttention", "RReLU", "LSTM", "GRU")
+_DROPPING_OPERATOR = re.compile("dropout|attention|rrelu|rnn|lstm|gru")
+_DROPPING_LAYER = re.compile("Dropout|DropPath|DropBlock|DropConnect|StochasticDepth")
+_MAKES_MASK = re.compile(r"aten\.(bernoulli|floor|[gl][te])_?")
+_RESCALES = re.compile(r"aten\.div_?")
+_NEARBY = 8  # operators, which is enough to make a mask, rescale and apply it
 
 
 def draws(experiment: Experiment, first: FirstStep) -> tuple[Draw, ...]:
-    flow = first.flow
-    counting = flow.useful | flow.behind(set(flow.choices))
-    found = {op.fqn: op.name for op in reversed(flow.draws) if op in counting}
-    suspects: dict[str, str | None] = dict(reversed(found.items()))
-    if experiment.has_values:
-        if not on_any_rank(bool(suspects) or first.python_drew) or not _varies(experiment):
-            return ()
-        if on_any_rank(not suspects):
-            suspects |= _PythonDraws(experiment).fqns
     sure = not _mode_unknown(experiment) or any(
-        "Dropout" in f.type for f in first.step.recorder.frames
+        "Dropout" in frame.type for frame in first.step.recorder.frames
     )
-    return tuple(Draw(fqn=fqn, operator=name, sure=sure) for fqn, name in suspects.items())
+    found: dict[tuple[str, bool], Draw] = {}
+    for operation in _that_count(first.flow):
+        drops = _is_dropout(first.flow, operation)
+        draw = Draw(fqn=operation.fqn, operator=operation.name, sure=sure, drops=drops)
+        found.setdefault((draw.fqn, drops), draw)
+    if not experiment.has_values:
+        return tuple(found.values())
+    by_torch = on_any_rank(bool(found))
+    if not (by_torch or first.python_drew) or not _varies(experiment):
+        return ()
+    if by_torch:
+        return tuple(found.values())
+    return tuple(
+        Draw(fqn=fqn, operator=None, sure=sure, drops=bool(_DROPPING_LAYER.search(layer)))
+        for fqn, layer in _PythonDraws(experiment).types.items()
+    )
+
+
+def samples(first: FirstStep) -> bool:
+    """Whether it draws more than masks, so that one sample may shift what the next one gets."""
+    found = _that_count(first.flow)
+    return any("rrelu" in each.name or not _is_dropout(first.flow, each) for each in found)
 
 
 def require_eval(experiment: Experiment, first: FirstStep) -> None:
@@ -41,10 +62,30 @@ def require_eval(experiment: Experiment, first: FirstStep) -> None:
         raise CannotCheck("this graph was saved in train mode")
 
 
+def _that_count(flow: Dataflow) -> list[Operation]:
+    counting = flow.useful | flow.behind(set(flow.choices))
+    return [operation for operation in flow.draws if operation in counting]
+
+
+def _is_dropout(flow: Dataflow, draw: Operation) -> bool:
+    """Written by hand, dropout is a mask of fixed odds that is multiplied in, and a rescaling."""
+    layer = draw.frame.type if draw.frame else ""
+    if _DROPPING_OPERATOR.search(draw.name) or _DROPPING_LAYER.search(layer):
+        return True
+    nearby = flow.operations[max(draw.index - 1, 0) : draw.index + _NEARBY]
+    reached = {draw}
+    for operation in nearby:
+        if operation in reached:
+            reached.update(operation.users)
+    masks = any(_MAKES_MASK.fullmatch(op.name) and not op.learned for op in reached)
+    applied = any(op.name in ("aten.mul", "aten.mul_", "aten.masked_fill") for op in reached)
+    return masks and applied and any(_RESCALES.fullmatch(op.name) for op in nearby)
+
+
 def _mode_unknown(experiment: Experiment) -> bool:
     """TorchScript's tracing keeps the flag. Exporting and torch.fx do not."""
     loaded = experiment.loaded
-    if loaded.format == "pt2" or isinstance(loaded.module, fx.GraphModule):
+    if traits_of(loaded.format).program == "export" or isinstance(loaded.module, fx.GraphModule):
         return True
     return loaded.fixed_mode and getattr(loaded.module, "training", False)
 
@@ -53,20 +94,16 @@ def _varies(experiment: Experiment) -> bool:
     before = experiment.outputs(experiment.inputs) or []
     for number in range(1, _SEEDS_IF_LARGE if experiment.is_large else _SEEDS):
         after = experiment.outputs(experiment.inputs, number) or []
-        if on_any_rank(any(map(_differ, before, after))):
+        if on_any_rank(any(map(differ, before, after))):
             return True
     return False
-
-
-def _differ(before: Tensor, after: Tensor) -> bool:
-    return before.shape != after.shape or bool(changed(before, after).any())
 
 
 class _PythonDraws:
     """Runs a step to find the calls that draw from Python's or numpy's generator."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.fqns: dict[str, None] = {}
+        self.types: dict[str, str] = {}  # by fqn
         with experiment.step("eval") as step:
             self._state = python_random_state()
             step.recorder.listeners.append(self)
@@ -77,4 +114,4 @@ class _PythonDraws:
 
     def exited(self, frame: Frame, output: Any) -> None:
         if (state := python_random_state()) != self._state:
-            self._state, self.fqns[frame.fqn] = state, None
+            self._state, self.types[frame.fqn] = state, frame.type

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 from torch import jit
 
-from modinspect.errors import InspectError
+from modinspect.errors import InspectError, OwnFault
 from modinspect.report.behaviour import Behaviour
 from modinspect.report.observations import CannotCheck, Observations, Question
 from modinspect.report.trace import Trace
@@ -27,7 +27,7 @@ from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
 
 PROBES: dict[str, Probe] = {
-    "gradients": Probe(lambda runs: gradients(runs.experiment, runs.ran("train")), ("train",)),
+    "gradients": Probe(lambda runs: gradients(runs.ran("train")), ("train",)),
     "draws": Probe(lambda runs: draws(runs.experiment, runs.in_eval()), ("eval",)),
     "mixing": Probe(lambda runs: mixing(runs.experiment, runs.in_eval(), runs.notes), ("eval",)),
     "read": Probe(strays, ("train", "eval")),
@@ -60,10 +60,14 @@ def examine(
     try:
         # Eval mode asks the least of its inputs: no targets, and any batch size.
         inputs = resolve_inputs(loaded, replace(options, mode="eval"), given)
-        runs = Runs(Experiment(loaded, options, inputs), asked)
+        for_training = inputs
+        if given is None and inputs.guess is not None and inputs.left_out:
+            for_training = _with_targets(loaded, options, inputs)
+        runs = Runs(Experiment(loaded, options, inputs), asked, for_training)
         seen = _answered(seen, runs, asked)
     except InspectError as error:
-        unanswered = dict.fromkeys(asked, FAILED)
+        reason = "modinspect itself failed" if isinstance(error, OwnFault) else FAILED
+        unanswered = dict.fromkeys(asked, reason)
         return replace(seen, unanswered=unanswered), Trace(error=str(error))
     report = runs.trace()
     if traced is not None:
@@ -74,6 +78,10 @@ def examine(
     return seen, report
 
 
+def _with_targets(loaded: Loaded, options: Options, inputs: Inputs) -> Inputs:
+    return inputs
+
+
 def _answered(seen: Observations, runs: Runs, asked: Mapping[str, Probe]) -> Observations:
     answers: dict[str, Any] = {}
     unanswered = {}
@@ -82,6 +90,10 @@ def _answered(seen: Observations, runs: Runs, asked: Mapping[str, Probe]) -> Obs
             answers[question] = probe.answer(runs)
         except CannotCheck as reason:
             unanswered[question] = str(reason)
+        except InspectError:
+            raise
+        except Exception as error:  # a step keeps the model's own errors to itself
+            raise OwnFault(error) from error
     of_behaviour = {q: answers.pop(q) for q in behaviour.PROBES if q in answers}
     inputs = runs.experiment.inputs
     return replace(

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor, fx, jit
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model.equality import differ, plain
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.source import class_source, is_installed
 from modinspect.runtime.model.tree import Tree, type_name
-from modinspect.runtime.private.distributed import local_part
 from modinspect.runtime.recording.backward import named_losses
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode, Options
@@ -22,8 +23,19 @@ _LARGE_ELEMENTS = 20_000_000
 
 
 class Experiment:
-    def __init__(self, loaded: Loaded, options: Options, inputs: Inputs) -> None:
-        self.loaded, self.options, self.inputs = loaded, options, inputs
+    """Under torchrun, a run of `outputs` that fails on one rank has failed on all.
+
+    With `warms_up`, each step in eval mode begins with a forward pass that nobody looks at, for a
+    model that sets itself up from its first batch.
+    """
+
+    def __init__(
+        self, loaded: Loaded, options: Options, inputs: Inputs, *, warms_up: bool = False
+    ) -> None:
+        self.tensors = all_tensors((inputs.args, inputs.kwargs))
+        if any(tensor.is_meta for tensor in self.tensors):
+            options, inputs = replace(options, fake=True), replace(inputs, movable=True)
+        self.loaded, self.options, self.inputs, self.warms_up = loaded, options, inputs, warms_up
         tree = Tree(loaded.module)
         self.has_values = not (options.fake or loaded.weightless(tree))
         sizes = (tensor.numel() for _, _, tensor in tree.tensors() if not is_lazy(tensor))
@@ -31,10 +43,13 @@ class Experiment:
         self.has_graphs = any(
             isinstance(m, jit.ScriptModule | fx.GraphModule) for m in tree.modules
         )
-        self.tensors = all_tensors((inputs.args, inputs.kwargs))
         self.leading = next((t for t in self.tensors if not t.is_nested and t.dim()), None)
         single = self.leading is not None and len(self.leading) == 1 and not loaded.fixed_mode
         self.norms_in_eval = [m for m in tree.modules if single and is_batch_norm(m)]
+        self._usual: list[tuple[Tensor, bool]] | None = None
+
+    def with_inputs(self, inputs: Inputs) -> "Experiment":
+        return Experiment(self.loaded, self.options, inputs, warms_up=self.warms_up)
 
     @contextmanager
     def step(self, mode: Mode, number: int = 0) -> Iterator[Step]:
@@ -46,45 +61,48 @@ class Experiment:
             backward=True,
         )
         with Step(self.loaded, options, in_eval=self.norms_in_eval) as step:
+            if self.warms_up and mode == "eval":
+                step.forward(self.inputs)
+                step.recorder.clear()
             yield step
 
     def outputs(
         self, inputs: Inputs, number: int = 0, *, losses: bool = True
     ) -> list[Tensor] | None:
-        """In eval mode. None if the model fails."""
+        """In eval mode. None if the model fails. The caller must not change the tensors."""
+        found = self._usual if inputs is self.inputs and not number else None
+        if found is None and (found := self._run(inputs, number)) is None:
+            return None
+        return [tensor for tensor, is_loss in found if losses or not is_loss]
+
+    def is_repeatable(self) -> bool:
+        """Whether one seed gives the same outputs twice."""
+        before, again = self.outputs(self.inputs) or [], self._run(self.inputs, 0) or []
+        return not on_any_rank(
+            len(before) != len(again) or any(map(differ, before, (t for t, _ in again)))
+        )
+
+    def remember(self, output: Any) -> None:
+        """Keep what the first step in eval mode gave, to compare other runs with."""
+        self._usual = _copied(output) if self.has_values else None
+
+    def _run(self, inputs: Inputs, number: int) -> list[tuple[Tensor, bool]] | None:
         with self.step("eval", number) as step:
-            output = step.forward(inputs)
-            passed_over = set() if losses else set(map(id, named_losses(output)))
-            outputs = [plain(t).clone() for t in all_tensors(output) if id(t) not in passed_over]
-        return None if step.error else outputs
+            found = _copied(step.forward(inputs))
+        return None if on_any_rank(step.error is not None) else found
+
+
+def _copied(output: Any) -> list[tuple[Tensor, bool]]:
+    """An output that the pass did not compute may be a buffer, which the step's end puts back."""
+    losses = set(map(id, named_losses(output)))
+    return [
+        (plain(t) if t.grad_fn is not None else plain(t).clone(), id(t) in losses)
+        for t in all_tensors(output)
+    ]
 
 
 def is_batch_norm(module: object) -> bool:
     return any("BatchNorm" in name for name in (type_name(module), *map(str, type(module).__mro__)))
-
-
-def plain(tensor: Tensor) -> Tensor:
-    """The values, as a dense tensor that every comparison takes."""
-    tensor = local_part(tensor.detach())
-    if tensor.is_nested:
-        return torch.cat([part.flatten() for part in tensor.unbind()])
-    if tensor.is_quantized:
-        return tensor.dequantize()
-    if tensor.layout != torch.strided:
-        sparse = "sparse" in str(tensor.layout)
-        return tensor.to_sparse_coo().coalesce().values() if sparse else tensor.to_dense()
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
-
-
-def changed(before: Tensor, after: Tensor) -> Tensor:
-    """Where two tensors of one shape differ by more than another order of summing explains."""
-    if not is_inexact(before) or not before.numel():
-        return before != after
-    limits = torch.finfo(before.dtype)
-    sizes = before.abs().nan_to_num(0, 0, 0)
-    scale = sizes.masked_fill(sizes >= min(1e4, limits.max / 2), 0).max()  # a mask sets no scale
-    noise = max(2e-5, 4 * limits.eps)
-    return ~torch.isclose(before, after, rtol=noise, atol=noise * float(scale), equal_nan=True)
 
 
 def is_own_code(module: object) -> bool:

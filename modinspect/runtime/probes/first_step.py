@@ -12,30 +12,45 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from modinspect.runtime.model.attributes import attributes_of
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.attributes import Attributes, parameters_behind
-from modinspect.runtime.probes.cuts import CutFinder
+from modinspect.runtime.probes.cuts import CutFinder, cut_off_loss
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.probes.experiment import Experiment
+from modinspect.runtime.probes.idle import handed_out
 from modinspect.runtime.probes.non_finite import is_finite
 from modinspect.runtime.probes.strays import strays_read
 from modinspect.runtime.recording.backward import backward_roots
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
-# Given a step and the very tensors that the model gets, it watches the step's passes.
+# Given a step and the very tensors that the model gets, it watches the step's passes. If what it
+# enters as has a method `before_backward(output, roots)`, that is called after forward.
 Observer = Callable[[Step, Inputs], AbstractContextManager[Any]]
 
 
 class FirstStep:
-    """Forward, and in train mode backward too. It keeps no tensor alive."""
+    """Forward, and in train mode backward too. It keeps no activation alive.
+
+    `finite` and `python_drew` are the same on every rank.
+    """
 
     def __init__(
-        self, experiment: Experiment, mode: Mode, observers: Mapping[str, Observer]
+        self,
+        experiment: Experiment,
+        mode: Mode,
+        observers: Mapping[str, Observer],
+        *,
+        keep_graph: bool = False,
     ) -> None:
-        self.mode: Mode = mode
+        self.experiment, self.mode = experiment, mode
+        self.later_failure: Step | None = None  # of another step with the same inputs
         with experiment.step(mode) as step, ExitStack() as observing:
             self.step = step
             attributes, prepared = Attributes(step.tree), step.prepare(experiment.inputs)
@@ -44,31 +59,50 @@ class FirstStep:
                 for observer in dict.fromkeys(observers.values())
             }
             self.observed = {question: entered[each] for question, each in observers.items()}
-            state = python_random_state()
-            self.flow = flow = Dataflow(step, prepared)
-            self.python_drew = python_random_state() != state
-            self.forward_ran = step.error is None
-            given = prepared.args, prepared.kwargs
-            self.strays = tuple(strays_read(step, attributes, flow, given))
-            checked = outputs = all_tensors(flow.output)
-            self.has_outputs = bool(outputs)
-            roots = backward_roots(flow.output)[0] if mode == "train" else []
+            output = self._forward(prepared)
+            given = all_tensors((prepared.args, prepared.kwargs))
+            self.strays = tuple(strays_read(step, attributes, self.flow, given))
+            finite = not experiment.has_values or all(map(is_finite, all_tensors(output)))
+            start = backward_roots(output) if mode == "train" else ([], [])
             for each in entered.values():
                 if hasattr(each, "before_backward"):
-                    each.before_backward(flow.output, roots)
+                    each.before_backward(output, start[0])
             if mode == "train":
-                self.cut_finder, self.readers = (
-                    CutFinder(flow, step.tree.modules),
-                    _readers(step, flow),
-                )
-                self.route = route(step, flow.output)
-                self.arrivals = _backward_counting(step, flow.output)
+                self._note_gradient_paths(output, given)
+                self.keeps_graph = keep_graph or self.flow.reads_older_graph(given)
+                self.arrivals = _backward_counting(step, output, start, self.keeps_graph)
                 self.trained = with_gradients(step)
-                checked = outputs + [t.grad for t in trainable(step).values() if t.grad is not None]
-            observing.close()
-            self.finite = not experiment.has_values or all(map(is_finite, checked))
-            flow.output = None
-            flow.sources.clear()
+                gradients = (t.grad for t in trainable(step).values() if t.grad is not None)
+                finite = finite and (not experiment.has_values or all(map(is_finite, gradients)))
+            elif self.forward_ran:
+                experiment.remember(output)
+            self.flow.sources.clear()
+        self.finite, self.python_drew = not on_any_rank(not finite), on_any_rank(self.python_drew)
+
+    def _forward(self, prepared: Inputs) -> Any:
+        step, random_state = self.step, python_random_state()
+        memory = {name: storages_of(tensor) for name, _, tensor in step.tree.tensors()}
+        settings = _settings(step.tree)
+        with Dataflow(step.recorder) as self.flow:
+            output = step.call(prepared)
+        self.flow.end_at(all_tensors(output))
+        self.python_drew: bool = python_random_state() != random_state
+        self.forward_ran, self.has_outputs = step.error is None, bool(all_tensors(output))
+        self.written = {
+            name
+            for name, _, tensor in step.tree.tensors()
+            if self.flow.wrote_to(tensor) or storages_of(tensor) != memory.get(name)
+        }
+        self.changed_state = bool(self.written) or settings != _settings(step.tree)
+        return output
+
+    def _note_gradient_paths(self, output: Any, given: list[Tensor]) -> None:
+        step = self.step
+        self.readers = _readers(step, self.flow)
+        self.cut_finder = CutFinder(self.flow, output, step.tree.modules)
+        self.cut_off_loss = cut_off_loss(self.flow, output, given, self.readers)
+        self.handed_out = handed_out(output, step.tree)
+        self.route = route(step, output)
 
 
 def trainable(step: Step) -> dict[str, Tensor]:
@@ -91,6 +125,18 @@ def route(step: Step, output: Any) -> frozenset[str]:
     return frozenset([*names, *(frame.fqn for frame in step.recorder.frames)])
 
 
+def python_random_state() -> tuple[Any, ...]:
+    """Of Python's and numpy's global generators."""
+    numpys: Any = np.random.get_state()
+    return random.getstate(), numpys[1].tobytes(), numpys[2:]
+
+
+def _settings(tree: Tree) -> list[Any]:
+    """The flags, counters and empty places by which a module can tell its first call."""
+    values = (value for module in tree.modules for value in attributes_of(module).values())
+    return [value for value in values if value is None or isinstance(value, int)]
+
+
 def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:
     """For every trainable parameter."""
     gathered = stand_ins(step.tree)
@@ -100,7 +146,9 @@ def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:
     return {name: by_id.get(id(tensor), []) for name, tensor in trainable(step).items()}
 
 
-def _backward_counting(step: Step, output: Any) -> Counter[str]:
+def _backward_counting(
+    step: Step, output: Any, start: tuple[list[Tensor], list[Tensor]], keep_graph: bool
+) -> Counter[str]:
     """Run the backward pass, and count the gradients that arrive at each parameter."""
     arrivals: Counter[str] = Counter()
 
@@ -116,11 +164,5 @@ def _backward_counting(step: Step, output: Any) -> Counter[str]:
     with ExitStack() as hooks:
         for name, node in nodes.items():
             hooks.enter_context(node.register_prehook(partial(arrived, name)))
-        step.backward(output)
+        step.backward(output, start, keep_graph=keep_graph)
     return arrivals
-
-
-def python_random_state() -> tuple[Any, ...]:
-    """Of Python's and numpy's global generators."""
-    numpys: Any = np.random.get_state()
-    return random.getstate(), numpys[1].tobytes(), numpys[2:]

@@ -1,25 +1,31 @@
-"""Whether one sample of a batch changes the output for another, and in which call."""
+"""Whether a sample's output depends on the other samples or on its place, and from which call."""
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from modinspect.report.observations import CannotCheck, Mixing
 from modinspect.runtime.inputs.signature import signature_of
+from modinspect.runtime.model.equality import changed, differ
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import named_tensors
+from modinspect.runtime.model.nested import is_inexact
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.tree import type_name, unwrap
-from modinspect.runtime.probes.experiment import Experiment, changed, is_own_code, plain
+from modinspect.runtime.probes.draws import samples
+from modinspect.runtime.probes.experiment import Experiment, is_own_code
+from modinspect.runtime.probes.first_call import first_call_that_differs, first_call_where
 from modinspect.runtime.probes.first_step import FirstStep
-from modinspect.runtime.probes.variation import with_one_more_sample, with_sample_changed
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.probes.variation import (
+    with_one_more_sample,
+    with_one_sample_repeated,
+    with_sample_changed,
+    with_samples_rotated,
+)
 
 _SCALED_BY_BATCH = re.compile(r"_dynamic|fake_quant|moving_avg_obs|quantized_(lstm|gru)")
 _SHORTEST_SEQUENCE = 4
+_PLACE_TOLERANCE = 1e-3  # a kernel may round the last rows of a batch in another way
 _EDGES = re.compile(r"^(edge|adj|dst$)")
 _UNBATCHED = "the input has no batch axis"
 # torch's own layers, for which sequence first is the documented default.
@@ -29,49 +35,92 @@ _SEQUENCE_FIRST = {
 
 
 def mixing(experiment: Experiment, first: FirstStep, notes: list[str]) -> Mixing | None:
+    """A sound model costs two runs: one with a sample changed, and one in another order."""
     leading = _batch(experiment)
     before = _predictions(experiment, experiment.inputs) or []
-    for index in (0, len(leading) - 1):
+    index: int | None = 0
+    mixed = _outputs_mixed_by(experiment, before, 0)
+    if not on_any_rank(bool(mixed)):
+        if not on_any_rank(_minds_the_order(experiment, before)):
+            return None
+        index = len(leading) - 1
         mixed = _outputs_mixed_by(experiment, before, index)
-        if on_any_rank(bool(mixed)):
-            break
-    else:
+    if not on_any_rank(bool(mixed)):
+        index, mixed = None, _outputs_bound_to_places(experiment, first, before)
+    if not on_any_rank(bool(mixed)):
         return None
     if any(_SCALED_BY_BATCH.search(operation.name) for operation in first.flow.operations):
         raise CannotCheck("quantization takes its scale from the whole batch")
+    if not experiment.is_repeatable():
+        raise CannotCheck("the output differs from run to run, even with one seed")
 
     more = with_one_more_sample(experiment)
-    again, larger = _predictions(experiment, experiment.inputs), _predictions(experiment, more)
-    if on_any_rank(again is None or any(changed(old, again[n]).any() for n, old in mixed.items())):
-        raise CannotCheck("the output differs from run to run, even with one seed")
+    larger = _predictions(experiment, more)
     if larger is not None and len(larger) == len(before):
         # An axis that is as long as the batch by chance does not grow with it.
         mixed = {n: old for n, old in mixed.items() if len(larger[n]) == len(leading) + 1}
+    elif index is None:
+        return None  # a model with a fixed number of places, such as an ensemble
     if not on_any_rank(bool(mixed)):
         return None
 
     either = _independent_along_second(experiment, leading, mixed)
-    stock = _is_stock_sequence_layer(experiment)
+    stock, guessed = _is_stock_sequence_layer(experiment), experiment.inputs.guess is not None
     longer_first = either and leading.shape[0] + stock > leading.shape[1]
     # 32 x 10 may be 32 samples in a layer that wants the sequence first. 10 x 2 hardly is.
     # A guess follows the layer, so it tells nothing of the user's data.
-    telling = (
-        longer_first and experiment.inputs.guess is None and leading.shape[1] <= _SHORTEST_SEQUENCE
-    )
+    telling = longer_first and not guessed and leading.shape[1] <= _SHORTEST_SEQUENCE
     if on_any_rank(telling or (longer_first and stock)):
         notes.append("The batch was taken to be the second axis of the input.")
         return None
     if larger is not None and len(leading) in leading.shape[1:]:
         # With two axes of one length, a transpose would look like a sample's own row.
-        experiment = Experiment(experiment.loaded, experiment.options, more)
+        experiment = experiment.with_inputs(more)
     fqn = _first_call(experiment, index)
     layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
     one_sequence = layer in _SEQUENCE_FIRST and leading.dim() == 2 and leading.is_floating_point()
-    guessed = experiment.inputs.guess is not None
     if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer) or (one_sequence and guessed):
         raise CannotCheck(_UNBATCHED)
-    sure = not (longer_first or (either and (stock or experiment.inputs.guess is not None)))
-    return Mixing(fqn=fqn, sure=sure) if mixed else None
+    sure = not (longer_first or (either and (stock or guessed)))
+    found = Mixing(fqn=fqn, sure=sure, by_place=index is None, samples=samples(first))
+    return found if mixed else None
+
+
+def _minds_the_order(experiment: Experiment, before: list[Tensor]) -> bool:
+    size, after = (
+        len(_batch(experiment)),
+        _predictions(experiment, with_samples_rotated(experiment)),
+    )
+    if after is None or len(after) != len(before):
+        return True
+    batched = (
+        (old, new) for old, new in zip(before, after, strict=True) if old.shape[:1] == (size,)
+    )
+    return any(differ(old.roll(1, 0), new) for old, new in batched)
+
+
+def _outputs_bound_to_places(
+    experiment: Experiment, first: FirstStep, before: list[Tensor]
+) -> dict[int, Tensor]:
+    """Those of the outputs `before` that differ between the copies of one sample."""
+    size, inputs = len(_batch(experiment)), with_one_sample_repeated(experiment)
+    if inputs is None or on_any_rank(bool(first.flow.draws) or first.python_drew):
+        return {}
+    return {
+        number: old
+        for number, (old, new) in enumerate(
+            zip(before, _predictions(experiment, inputs) or (), strict=False)
+        )
+        if old.shape == new.shape and _rows_differ(new, size)
+    }
+
+
+def _rows_differ(tensor: Tensor, size: int) -> bool:
+    """Whole numbers may be indices into the batch."""
+    if tensor.shape[:1] != (size,) or not is_inexact(tensor):
+        return False
+    tolerance = max(_PLACE_TOLERANCE, 8 * torch.finfo(tensor.dtype).eps)
+    return bool(changed(tensor[:1].expand_as(tensor), tensor, tolerance).any())
 
 
 def _predictions(experiment: Experiment, inputs: Inputs) -> list[Tensor] | None:
@@ -84,12 +133,12 @@ def _outputs_mixed_by(
 ) -> dict[int, Tensor]:
     """Those of the outputs `before`, by number, in which this sample reaches another."""
     after = _predictions(experiment, with_sample_changed(experiment, 0, index))
-    if on_any_rank(after is None):
+    if after is None:
         raise CannotCheck("the model failed when one sample was changed")
     size = len(_batch(experiment))
     return {
         number: old
-        for number, (old, new) in enumerate(zip(before, after or (), strict=False))
+        for number, (old, new) in enumerate(zip(before, after, strict=False))
         if old.shape[:1] == (size,) and _spreads(old, new, size, index)
     }
 
@@ -147,33 +196,12 @@ def _independent_along_second(
     return not any(changed(old, after[number])[:, 1:].any() for number, old in mixed.items())
 
 
-class _Event(NamedTuple):
-    fqn: str  # the call whose own work came just before it
-    call: str  # the one that begins or ends
-    tensors: list[Tensor]
-
-
-class _Events(list[_Event]):
-    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._add(frame.parent or frame, frame, (args, kwargs))
-
-    def exited(self, frame: Frame, output: Any) -> None:
-        self._add(frame, frame, output)
-
-    def _add(self, worker: Frame, frame: Frame, values: Any) -> None:
-        tensors = [plain(tensor).clone() for _, tensor in named_tensors(values)]
-        self.append(_Event(worker.fqn, frame.fqn, tensors))
-
-
-def _first_call(experiment: Experiment, index: int) -> str:
-    size, inputs = len(_batch(experiment)), with_sample_changed(experiment, 0, index)
-
-    def events(inputs: Inputs) -> Iterator[_Event]:
-        seen = _Events()
-        with experiment.step("eval") as step:
-            step.recorder.listeners.append(seen)
-            step.forward(inputs)
-        return iter(seen)
+def _first_call(experiment: Experiment, index: int | None) -> str:
+    """Where the sample at `index` first reaches another or, with None, where places first tell."""
+    size = len(_batch(experiment))
+    if index is None:
+        repeated = with_one_sample_repeated(experiment) or experiment.inputs
+        return first_call_where(experiment, repeated, lambda tensor: _rows_differ(tensor, size))
 
     def mixed(before: Tensor, after: Tensor) -> bool:
         if before.shape != after.shape or not before.dim():
@@ -184,7 +212,4 @@ def _first_call(experiment: Experiment, index: int) -> str:
         folded = any(length % size == 0 for length in before.shape[:2])
         return folded and int(changed(before, after).sum()) * size > before.numel()
 
-    for old, new in zip(events(experiment.inputs), events(inputs), strict=False):
-        if old.call != new.call or any(map(mixed, old.tensors, new.tensors)):
-            return old.fqn
-    return ""
+    return first_call_that_differs(experiment, with_sample_changed(experiment, 0, index), mixed)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.report.observations import CannotCheck, NonFinite
+from modinspect.runtime.model.equality import plain
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.session import on_any_rank
@@ -15,7 +16,7 @@ from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.probes.dataflow import tensors_in
-from modinspect.runtime.probes.experiment import Experiment, plain
+from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.recording.operators import OperatorWatch, operator_name
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.settings.options import Mode
@@ -50,8 +51,8 @@ def non_finite(runs: "Runs") -> NonFinite | None:
     if not runs.experiment.has_values:
         raise CannotCheck("--fake has no values")
     for first in runs.whose_forward_ran():
-        if on_any_rank(not first.finite):
-            found = _followed_back(runs.experiment, first.mode)
+        if not first.finite:
+            found = _followed_back(first.experiment, first.mode)
             if on_any_rank(found is not None):
                 return found
     return None

@@ -5,9 +5,14 @@ from typing import Any, NamedTuple
 
 from modinspect.report.observations import CannotCheck
 from modinspect.report.trace import Run, Trace
+from modinspect.runtime.model import fake
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.probes.draws import require_eval
 from modinspect.runtime.probes.experiment import Experiment
+from modinspect.runtime.probes.failures import lacks_targets, refuses_to_train
 from modinspect.runtime.probes.first_step import FirstStep, Observer
+from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
 FAILED = "the model failed to run"
@@ -26,46 +31,21 @@ class Probe(NamedTuple):
 
 
 class Runs:
-    def __init__(self, experiment: Experiment, probes: Mapping[str, Probe]) -> None:
+    """`experiment` is for eval mode. Training may have inputs of its own, with targets."""
+
+    def __init__(
+        self, experiment: Experiment, probes: Mapping[str, Probe], for_training: Inputs
+    ) -> None:
         self.experiment = experiment
         self.notes = list(experiment.inputs.notes)
+        self._probes = probes
         self._steps: dict[Mode, FirstStep] = {}
-        for mode in ("train", "eval"):
-            if wanting := {q: probe for q, probe in probes.items() if mode in probe.modes}:
-                observers = {q: probe.observer for q, probe in wanting.items() if probe.observer}
-                self._steps[mode] = FirstStep(experiment, mode, observers)
-
-    def trace(self) -> Trace:
-        experiment, firsts = self.experiment, list(self._steps.values())
-        if not firsts:
-            return Trace()
-        errors = [f.step.error for f in firsts if f.step.error and not self._is_excused(f)]
-        shown = next((first for first in firsts if not first.step.error), firsts[0])
-        if experiment.norms_in_eval and "train" in self._steps:
-            self.notes.append("The batch has one sample, so BatchNorm was kept in eval mode.")
-        self.notes += [note for first in firsts for note in first.step.notes]
-        error = "\n".join(filter(None, (errors[0], experiment.inputs.advice))) if errors else None
-        return Trace(
-            error=error,
-            calls=shown.step.recorder.calls(),
-            backward=shown.step.backward_order,
-            uncalled=() if shown.step.error else shown.step.uncalled(),
-            notes=tuple(dict.fromkeys(self.notes)),
-            run=Run(
-                mode=None if experiment.loaded.fixed_mode else shown.mode,
-                backward=shown.step.ran_backward,
-                fake=not experiment.has_values,
-                guess=experiment.inputs.guess,
-            ),
-        )
-
-    def _is_excused(self, first: FirstStep) -> bool:
-        """Training may need targets that a guess cannot know, or values that --fake has not."""
-        experiment, other = self.experiment, self._steps.get("eval")
-        if first.mode != "train" or other is None or other.step.error:
-            return False
-        weak = experiment.inputs.guess is not None or not experiment.has_values
-        return experiment.options.mode == "eval" or (weak and not first.forward_ran)
+        modes = {mode for probe in probes.values() for mode in probe.modes}
+        if "train" in modes:
+            self._steps["train"] = self._first_in_train(for_training)
+        # Only a model that runs in eval mode can be excused for failing in train mode.
+        if "eval" in modes or on_any_rank(any(f.step.error for f in self._steps.values())):
+            self._steps["eval"] = self._first_in_eval()
 
     def ran(self, mode: Mode) -> FirstStep:
         first = self._steps[mode]
@@ -83,3 +63,74 @@ class Runs:
         if not any(first.forward_ran for first in self._steps.values()):
             raise CannotCheck(FAILED)
         return [first for first in self._steps.values() if first.forward_ran]
+
+    def trace(self) -> Trace:
+        firsts = list(self._steps.values())
+        if not firsts:
+            return Trace()
+        shown = next((first for first in firsts if not first.step.error), firsts[0])
+        experiment = shown.experiment
+        if experiment.norms_in_eval and "train" in self._steps:
+            self.notes.append("The batch has one sample, so BatchNorm was kept in eval mode.")
+        self.notes += [note for first in firsts for note in first.step.notes]
+        return Trace(
+            error=next(filter(None, map(self._error_of, firsts)), None),
+            calls=shown.step.recorder.calls(),
+            backward=shown.step.backward_order,
+            uncalled=() if shown.step.error else shown.step.uncalled(),
+            notes=tuple(dict.fromkeys(self.notes)),
+            run=Run(
+                mode=None if experiment.loaded.fixed_mode else shown.mode,
+                backward=shown.step.ran_backward,
+                fake=not experiment.has_values,
+                guess=experiment.inputs.guess,
+            ),
+        )
+
+    def _first(self, experiment: Experiment, mode: Mode, *, keep_graph: bool = False) -> FirstStep:
+        wanting = ((q, probe.observer) for q, probe in self._probes.items() if mode in probe.modes)
+        observers = {question: observer for question, observer in wanting if observer}
+        return FirstStep(experiment, mode, observers, keep_graph=keep_graph)
+
+    def _first_in_train(self, inputs: Inputs) -> FirstStep:
+        experiment = self.experiment.with_inputs(inputs)
+        first = self._first(experiment, "train")
+        if on_any_rank(first.forward_ran and first.step.error is not None):
+            # Only a graph that was kept can show in which call the backward pass failed.
+            return self._first(experiment, "train", keep_graph=True)
+        return first
+
+    def _first_in_eval(self) -> FirstStep:
+        """A model that sets itself up from its first batch is judged on its second."""
+        cold = self.experiment
+        first = self._first(cold, "eval")
+        if on_any_rank(first.changed_state and first.forward_ran):
+            warm = Experiment(cold.loaded, cold.options, cold.inputs, warms_up=True)
+            second = self._first(warm, "eval")
+            is_shorter = len(second.flow.operations) < len(first.flow.operations)
+            if on_any_rank(is_shorter) and not on_any_rank(not second.forward_ran):
+                second.strays = first.strays  # what the first call made is no stray in the second
+                self.experiment = warm
+                return second
+        return first
+
+    def _error_of(self, first: FirstStep) -> str | None:
+        failed = first.later_failure or first.step
+        if failed.error is None or self._is_excused(first, failed):
+            return None
+        return "\n".join(filter(None, (failed.error, first.experiment.inputs.advice)))
+
+    def _is_excused(self, first: FirstStep, failed: Step | None = None) -> bool:
+        error, other = (failed or first.step).exception, self._steps.get("eval")
+        if first.mode != "train" or error is None or (other is not None and other.step.error):
+            return False
+        experiment = first.experiment
+        if not experiment.has_values and fake.needs_values(error):
+            return True  # the limit is ours
+        given_in_eval = not getattr(experiment.loaded.module, "training", True)
+        in_eval = experiment.options.mode == "eval" or (
+            experiment.options.mode is None and given_in_eval
+        )
+        if in_eval and refuses_to_train(error):
+            return True
+        return (in_eval or experiment.inputs.guess is not None) and lacks_targets(error)

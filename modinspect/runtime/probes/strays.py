@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, jit, nn
 from torch.overrides import TorchFunctionMode
 
-from modinspect.names import join
+from modinspect.formats import traits_of
+from modinspect.names import ancestors, join
 from modinspect.report.observations import Stray
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.parallel import stand_ins
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from modinspect.runtime.probes.runs import Runs
 
 _MOVES = ("type_as", "cuda", "new_tensor", "_assert_tensor_metadata")
+_ANY_ATTRIBUTE = {"setattr", "vars", "__dict__"}
 _MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
 
 
@@ -36,25 +38,29 @@ def strays(runs: "Runs") -> tuple[Stray, ...]:
         fresh = [stray for stray in first.strays if stray.name not in known]
         known.update(stray.name for stray in fresh)
         plain = on_any_rank(any(stray.kind == "tensor" for stray in fresh))
-        moved = moved_by_forward(runs.experiment, first.mode) if plain else set()
+        moved = moved_by_forward(first.experiment, first.mode) if plain else set()
         found += [stray for stray in fresh if stray.kind != "tensor" or stray.name not in moved]
     return tuple(found)
 
 
-def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> Iterator[Stray]:
+def strays_read(
+    step: Step, before: Attributes, flow: Dataflow, given: list[Tensor]
+) -> Iterator[Stray]:
     """Call inside the step, after forward."""
     expected = before.accounted | stand_ins(step.tree).keys()
-    expected |= set(map(id, all_tensors(given)))
+    expected |= set(map(id, given))
     constants, strangers = _graph_constants(step), []
     for key, source in flow.sources.items():
         tensor = source.tensor
         if key in expected:
             continue
-        if held := before.tensors.get(key):
+        if holders := before.tensors.get(key):
+            calls = {operation.fqn for operation in source.readers}
+            held = next((each for each in holders if each.owner in calls), holders[0])
             name, owner = held.name, held.owner
             if tensor.requires_grad and tensor.is_leaf:
                 yield Stray(name=name, owner=owner, kind="parameter", how="plain")
-            elif tensor.dim():
+            elif tensor.dim() and not _moved_with_the_model(step.tree, held):
                 yield Stray(name=name, owner=owner, kind="tensor")
         elif key in constants and tensor.dim():
             yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
@@ -72,9 +78,24 @@ def strays_read(step: Step, before: Attributes, flow: Dataflow, given: Any) -> I
         yield from (_stranger(source, registered, late.get(id(source.tensor))) for source in new)
 
 
+def _moved_with_the_model(tree: Tree, held: Held) -> bool:
+    """Whether a module around it overrides `_apply` or `to`, and sees to it there."""
+    modules = dict(tree.named)
+    attribute = re.split(r"[.\[]", held.name.removeprefix(held.owner).lstrip("."))[0]
+    for fqn in ("", *ancestors(held.name)):
+        for method in ("_apply", "to", "cuda") if fqn in modules else ():
+            for base in type(modules[fqn]).__mro__:
+                code = getattr(vars(base).get(method), "__code__", None)
+                if code is not None and not base.__module__.startswith("torch."):
+                    names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
+                    if attribute in names or (fqn == held.owner and names & _ANY_ATTRIBUTE):
+                        return True
+    return False
+
+
 def _graph_constants(step: Step) -> dict[Any, str]:
     """An exported graph keeps plain attributes under their names, and numbers its literals."""
-    named = step.loaded.constants if step.loaded.format == "pt2" else ()
+    named = step.loaded.constants if traits_of(step.loaded.format).program == "export" else ()
     return {entry.identity: entry.name for entry in named if "lifted_tensor" not in entry.name}
 
 
@@ -99,13 +120,15 @@ def _stranger(source: Source, registered: set[str], late_name: str | None) -> St
 def moved_by_forward(experiment: Experiment, mode: Mode) -> set[str]:
     """The plain tensors that forward brings to the right device itself."""
     with experiment.step(mode) as step:
-        held = Attributes(step.tree).tensors
-        names = {key: each.name for key, each in held.items()} | _graph_constants(step)
+        holders = Attributes(step.tree).tensors
+        held = [each for same in holders.values() for each in same]
+        names = {key: {each.name for each in same} for key, same in holders.items()}
+        names |= {key: {name} for key, name in _graph_constants(step).items()}
         prepared = step.prepare(experiment.inputs)
         placed = [tensor for _, _, tensor in step.tree.tensors()]
         with _Moves(names, placed + all_tensors((prepared.args, prepared.kwargs))) as moves:
             step.call(prepared)
-        return {*moves.moved, *(each.name for each in held.values() if _script_moves(step, each))}
+        return {*moves.moved, *(each.name for each in held if _script_moves(step, each))}
 
 
 def _script_moves(step: Step, held: Held) -> bool:
@@ -118,11 +141,11 @@ def _script_moves(step: Step, held: Held) -> bool:
 class _Moves(TorchFunctionMode):
     """On the device that it already is on, `.to()` runs no operator. Only this mode sees it."""
 
-    def __init__(self, names: dict[int, str], placed: list[Tensor]) -> None:
+    def __init__(self, names: dict[int, set[str]], placed: list[Tensor]) -> None:
         """`placed` are on the model's device wherever that is, as is all that is made from them."""
         super().__init__()
         self.moved: set[str] = set()
-        self._behind = {key: {name} for key, name in names.items()}
+        self._behind = dict(names)
         self._placed = set(map(id, placed))
         self._alive: list[Tensor] = []
 

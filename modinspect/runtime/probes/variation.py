@@ -1,5 +1,7 @@
 """Other inputs of the same shapes, which the model should take as well."""
 
+from collections.abc import Mapping
+
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -12,9 +14,9 @@ from modinspect.runtime.probes.experiment import Experiment
 def varied(experiment: Experiment, number: int) -> Inputs:
     """With other values in the first tensor, so that routing may take other ways."""
     leading = experiment.leading
-    if leading is None or not experiment.has_values or not _is_plain(leading):
+    if leading is None or not experiment.has_values or not is_plain(leading):
         return experiment.inputs
-    generator = _generator(experiment, number)
+    generator = seeded_generator(experiment, number)
     if leading.is_floating_point():
         size = float(leading.detach().float().square().mean().sqrt()) or 1.0
         other = torch.randn(leading.shape, generator=generator) * size
@@ -24,17 +26,17 @@ def varied(experiment: Experiment, number: int) -> Inputs:
         )
     else:
         return experiment.inputs  # real token ids follow rules that we do not know
-    return _swapped(experiment.inputs, {id(leading): other.to(leading)})
+    return swapped(experiment.inputs, {id(leading): other.to(leading)})
 
 
 def with_sample_changed(experiment: Experiment, axis: int, index: int) -> Inputs:
     """In the first tensor, and in the other arguments that have that axis too."""
-    leading, generator = experiment.leading, _generator(experiment, 0)
+    leading, generator = experiment.leading, seeded_generator(experiment, 0)
     assert leading is not None
     changes = {}
     arguments = (leading, *experiment.inputs.args, *experiment.inputs.kwargs.values())
     for tensor in (argument for argument in arguments if isinstance(argument, Tensor)):
-        if _is_plain(tensor) and _goes_with(tensor, leading, axis):
+        if is_plain(tensor) and _goes_with(tensor, leading, axis):
             other = changes[id(tensor)] = tensor.detach().clone()
             sample, neighbour = other.select(axis, index), other.select(axis, index - 1).clone()
             if tensor is not leading:
@@ -46,17 +48,37 @@ def with_sample_changed(experiment: Experiment, axis: int, index: int) -> Inputs
                 sample.copy_(torch.where(sample > 0, sample.long() - 1, 1))
             else:
                 sample.copy_(neighbour)
-    return _swapped(experiment.inputs, changes)
+    return swapped(experiment.inputs, changes)
+
+
+def with_samples_rotated(experiment: Experiment) -> Inputs:
+    """Each sample one place later, and the last one first."""
+    return swapped(experiment.inputs, {id(t): t.detach().roll(1, 0) for t in _batched(experiment)})
+
+
+def with_one_sample_repeated(experiment: Experiment) -> Inputs | None:
+    """None if some argument may tell the samples apart in a way that we cannot copy."""
+    batched, inputs = _batched(experiment), experiment.inputs
+    if not batched or len(batched) < sum(tensor.numel() > 1 for tensor in experiment.tensors):
+        return None
+    arguments = (*inputs.args, *inputs.kwargs.values())
+    values = [
+        v for each in arguments for v in (each.values() if isinstance(each, Mapping) else [each])
+    ]
+    if any(isinstance(v, list | tuple) and len(v) == len(batched[0]) for v in values):
+        return None
+    return swapped(inputs, {id(t): t.detach()[:1].expand_as(t).contiguous() for t in batched})
 
 
 def with_one_more_sample(experiment: Experiment) -> Inputs:
+    larger = {id(t): torch.cat([t, t[-1:]]).detach() for t in _batched(experiment)}
+    return swapped(experiment.inputs, larger)
+
+
+def _batched(experiment: Experiment) -> list[Tensor]:
     assert experiment.leading is not None
-    batched = (
-        t
-        for t in experiment.tensors
-        if _is_plain(t) and t.shape[:1] == experiment.leading.shape[:1]
-    )
-    return _swapped(experiment.inputs, {id(t): torch.cat([t, t[-1:]]).detach() for t in batched})
+    size = experiment.leading.shape[:1]
+    return [t for t in experiment.tensors if is_plain(t) and t.shape[:1] == size]
 
 
 def _goes_with(tensor: Tensor, leading: Tensor, axis: int) -> bool:
@@ -67,16 +89,16 @@ def _goes_with(tensor: Tensor, leading: Tensor, axis: int) -> bool:
     return oblong and tensor.shape[: axis + 1] == leading.shape[: axis + 1]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     dense = type(tensor) is Tensor and tensor.layout == torch.strided
     return dense and not (tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
 
 
-def _generator(experiment: Experiment, number: int) -> torch.Generator:
+def seeded_generator(experiment: Experiment, number: int) -> torch.Generator:
     return torch.Generator().manual_seed((experiment.options.seed + 1000 + number) % 2**64)
 
 
-def _swapped(inputs: Inputs, changes: dict[int, Tensor]) -> Inputs:
+def swapped(inputs: Inputs, changes: dict[int, Tensor]) -> Inputs:
     def swap(tensor: Tensor) -> Tensor:
         other = changes.get(id(tensor))
         return tensor if other is None else other.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,49 @@
+"""The notes for parameters that get no gradient, and may be meant to get none."""
+
+from collections.abc import Iterable, Iterator
+
+from modinspect.names import grouped, parent
+from modinspect.rules.facts import Facts
+from modinspect.rules.rule import Fault
+from modinspect.text import some
+
+_FREEZE = "Freeze it with requires_grad_(False), which DistributedDataParallel needs."
+_WORDS = {
+    "argument": (
+        "An argument that these inputs leave out, or set otherwise, may bring that into use.",
+        "To be sure, give the inputs that training uses.",
+    ),
+    "method": (
+        "The method {method} uses it, so it may be trained there.",
+        "To check that method, pass --method {method}.",
+    ),
+    "returned": (
+        "The object that forward returns holds it, and may compute with it later.",
+        "To be sure, lint a module that computes the loss, or use `modinspect run`.",
+    ),
+    "copy": ("It looks like a target network or an average, which is updated by copying.", _FREEZE),
+    "separate": (
+        "It looks like a network that is trained by a loss of its own.",
+        "To be sure, use `modinspect run` on the training script.",
+    ),
+    "written": ("Forward writes to it, so it seems to be updated by hand.", _FREEZE),
+}
+
+
+def idle_notes(facts: Facts, names: Iterable[str]) -> Iterator[Fault]:
+    """One for each reason, about those of the names that have one."""
+    idle = facts.seen.gradients.idle
+    excused = (name for name in names if name in idle)
+    for group in grouped(excused, lambda name: (idle[name].reason, idle[name].method)):
+        first = idle[group[0]]
+        why, fix = (text.format(method=first.method) for text in _WORDS[first.reason])
+        if first.reason == "argument" and facts.seen.left_out:
+            why = f"That may need an argument that was left out: {some(facts.seen.left_out)}."
+        parts = list(dict.fromkeys(idle[name].part for name in group))
+        yield Fault(
+            subjects=tuple(group),
+            message=f"This step gives no gradient to {some(parts)}. {why}",
+            fix=fix,
+            owner=parent(first.part),
+            severity="note",
+        )

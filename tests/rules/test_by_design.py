@@ -1,0 +1,151 @@
+"""What is meant gets at most a note, and the real fault that looks like it is still reported."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import modinspect
+from sample_models.faults import by_design as models
+from sample_models.faults.outputs import Between
+
+UNUSED, DETACHED = "unused-parameter", "detached-parameter"
+
+
+def found(model, *args, **options):
+    torch.manual_seed(0)
+    report = modinspect.lint(model, args or torch.randn(5, 4), **options)
+    assert report.error is None
+    return [(finding.rule, finding.severity) for finding in report.findings]
+
+
+class Applies(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("build", "rule", "level"),
+    [
+        (models.BehindAnArgument, UNUSED, "note"),
+        (models.AfterAnEarlyReturn, UNUSED, "note"),
+        (models.ReturnedOnRequest, DETACHED, "note"),
+        (models.UsedByTheLoss, UNUSED, "note"),
+        (models.InferenceForward, DETACHED, "note"),
+        (models.ReturnsADistribution, UNUSED, "note"),
+        (models.Acts, DETACHED, "note"),
+        (models.ReturnsASample, DETACHED, "note"),
+        (models.TakesOneOutput, DETACHED, "note"),
+        (models.WithACopy, UNUSED, "note"),
+        (models.Spare, UNUSED, "error"),
+        (models.SwitchedOffForGood, UNUSED, "error"),
+        (models.OnlyLookedAfter, UNUSED, "error"),
+        (models.ReturnsANormal, UNUSED, "error"),
+        (models.KeepsItsTemplate, UNUSED, "error"),
+        (models.ForgottenBesideAnArgument, DETACHED, "error"),
+        (models.CutOnTheTrainingPath, DETACHED, "error"),
+        (models.DecodesASample, DETACHED, "error"),
+    ],
+)
+def test_a_part_with_no_gradient(build, rule, level):
+    assert [each for each in found(build()) if each[0] != "random-in-eval"] == [(rule, level)]
+
+
+def test_a_layer_that_no_code_mentions_is_an_error_under_a_guess_too():
+    (finding,) = modinspect.lint(models.Spare()).findings
+    assert (finding.severity, finding.subjects) == ("error", ("spare.weight", "spare.bias"))
+
+
+def test_the_note_names_the_method_that_can_be_checked():
+    (finding,) = modinspect.lint(models.UsedByTheLoss(), torch.randn(5, 4)).findings
+    assert "--method loss" in finding.fix
+    assert found(models.UsedByTheLoss(), method="loss") == []
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "level"),
+    [
+        ("slow", AveragedModel, "note"),
+        ("target_net", lambda _: nn.Linear(4, 4), "note"),
+        ("target_head", lambda _: nn.Linear(4, 2), "error"),
+        ("second", lambda _: nn.Linear(4, 4), "error"),
+    ],
+)
+def test_what_counts_as_a_copy(name, make, level):
+    assert found(models.WithACopy(name, make)) == [(UNUSED, level)]
+
+
+def test_a_network_with_an_optimizer_of_its_own():
+    model = models.WithACopy("value", lambda _: nn.Linear(4, 1))
+    model.optimizer = torch.optim.SGD(model.parameters())
+    assert found(model) == [(UNUSED, "error")]
+    model.optimizer = torch.optim.SGD(model.value.parameters())
+    assert found(model) == [(UNUSED, "note")]
+
+
+@pytest.mark.parametrize(
+    ("function", "level"),
+    [
+        (lambda x: F.dropout1d(x[..., None])[..., 0], "warning"),
+        (lambda x: x * (torch.rand_like(x) > 0.3) / 0.7, "warning"),
+        (lambda x: x.div(0.5) * (0.5 + torch.rand(len(x), 1)).floor(), "warning"),
+        (lambda x: F.rrelu(x, training=True), "warning"),
+        (lambda x: x + torch.randn_like(x) / 2, "note"),
+        (lambda x: x * (torch.rand_like(x) > 0.3), "note"),
+        (lambda x: x + x.sigmoid().bernoulli(), "note"),
+    ],
+)
+def test_dropout_is_a_warning_and_sampling_a_note(function, level):
+    assert found(Between(Applies(function)), select="random-in-eval") == [("random-in-eval", level)]
+
+
+def test_mixup_is_only_noted():
+    mixup = Between(Applies(lambda x: x + x[torch.randperm(len(x))]))
+    assert found(mixup) == [("random-in-eval", "note"), ("batch-mixing", "note")]
+
+
+def test_a_model_that_sets_itself_up_from_its_first_batch():
+    model = models.CentresOnItsFirstBatch()
+    assert found(model) == []
+    assert not model.ready and not model.centre.any()
+    assert found(models.CentresOnItsFirstBatch(once=False)) == [("batch-mixing", "warning")]
+
+
+def test_a_tensor_that_an_override_of_apply_moves():
+    assert models.MovesItsOwnTable().double().table.dtype == torch.float64
+    assert found(models.MovesItsOwnTable()) == []
+
+
+def test_lightnings_copy_of_its_arguments():
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self, net):
+            super().__init__()
+            self.save_hyperparameters(logger=False)
+            self.net = net
+
+        def forward(self, x):
+            return self.net(x)
+
+    assert found(Task(nn.Linear(4, 2))) == []
+
+
+def test_an_output_that_depends_on_its_place_in_the_batch():
+    table = torch.randn(16, 1, 4).tolist()
+    model = Between(Applies(lambda x: x + torch.tensor(table)[: len(x)]))
+    (finding,) = modinspect.lint(model, torch.randn(3, 6, 4)).findings
+    assert (finding.rule, finding.severity) == ("batch-mixing", "warning")
+    assert finding.subjects == ("middle",) and "its place in the batch" in finding.message
+    assert found(model, torch.randn(12, 2, 4)) == []  # the first axis is the sequence
+
+
+def test_a_later_sample_that_reaches_only_earlier_ones():
+    backwards = Between(Applies(lambda x: x.flip(0).cumsum(0).flip(0)))
+    (finding,) = modinspect.lint(backwards, torch.randn(3, 4)).findings
+    assert "Samples first mix in Between.middle" in finding.message

@@ -1,0 +1,159 @@
+"""A model that cannot train does not pass, unless lint could not give it what training needs."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import modinspect
+from modinspect.runtime.probes import examination
+from modinspect.runtime.probes.runs import Probe
+from sample_models.faults.by_design import Classifier
+
+X, TARGETS = torch.linspace(-1, 1, 20).view(5, 4), torch.tensor([0, 1, 2, 0, 1])
+
+
+def skipped(report):
+    return {each.rule: each.reason for each in report.skipped}
+
+
+class Layer(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+
+
+class WrongShapeInTraining(Layer):
+    def forward(self, x, targets=None):
+        return super().forward(x[:, :3] if self.training else x)
+
+
+class ChecksAShapeInTraining(Layer):
+    def forward(self, x, targets=None):
+        if self.training:
+            assert x.shape[1] == 5, "training takes five features"
+        return super().forward(x)
+
+
+class NoneForALayer(Layer):
+    head = None
+
+    def forward(self, x, targets=None):
+        return self.head(x) if self.training else super().forward(x)
+
+
+class ChangesWhatBackwardNeeds(Layer):
+    def forward(self, x):
+        return super().forward(x).sigmoid().add_(1)
+
+
+class FailsOnSomeSeeds(Layer):
+    def forward(self, x):
+        return super().forward(x[:, :3] if self.training and torch.rand(()) > 0.9 else x)
+
+
+class Refuses(Layer):
+    def forward(self, x):
+        if self.training:
+            raise ValueError("this matcher only predicts")
+        return super().forward(x)
+
+
+class NeedsOddTargets(Layer):
+    def forward(self, x, targets=None):
+        return super().forward(x) * (targets.weights_by_name("a") if self.training else 1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        WrongShapeInTraining,
+        ChecksAShapeInTraining,
+        NoneForALayer,
+        ChangesWhatBackwardNeeds,
+        FailsOnSomeSeeds,
+    ],
+)
+def test_a_crash_in_training_is_never_excused(build):
+    assert "failed" in modinspect.lint(build().eval(), X).error
+    assert "failed" in modinspect.lint(build(), X, mode="eval").error
+    if build is not ChecksAShapeInTraining:
+        assert "failed" in modinspect.lint(build()).error
+
+
+def test_a_refusal_is_excused_only_for_a_model_in_eval_mode():
+    report = modinspect.lint(Refuses().eval(), X)
+    assert report.error is None and "only predicts" in skipped(report)["unused-parameter"]
+    assert "only predicts" in modinspect.lint(Refuses(), X).error
+    assert "only predicts" in modinspect.lint(Refuses()).error
+    assert "only predicts" in modinspect.lint(Refuses().eval(), X, mode="train").error
+
+
+def test_targets_that_no_guess_can_give():
+    report = modinspect.lint(NeedsOddTargets())
+    assert report.error is None and "in train mode" in skipped(report)["unused-parameter"]
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"),
+    [
+        (F.cross_entropy, []),
+        (lambda logits, y: F.cross_entropy(logits.detach(), y).requires_grad_(), ["error"]),
+        (lambda logits, y: F.cross_entropy(logits, y).detach(), ["error"]),
+        (torch.no_grad()(F.cross_entropy), ["error"]),
+        (lambda logits, y: torch.tensor(F.cross_entropy(logits, y).item()), ["error"]),
+        (lambda logits, y: (logits.detach()[:, 0] - y).square().mean(), ["warning"]),
+        (lambda logits, y: F.nll_loss(logits.log(), y) + (-logits.abs()).log().mean(), ["error"]),
+        (lambda logits, y: (logits.argmax(1) == y).float().mean(), []),
+        (lambda logits, y: logits.detach().std(), []),
+        (lambda logits, y: (loss := F.cross_entropy(logits, y), loss.detach()), []),
+        (
+            lambda logits, y: (
+                each := F.cross_entropy(logits, y, reduction="none"),
+                each.detach().mean(),
+            ),
+            [],
+        ),
+    ],
+)
+def test_a_loss_beside_the_logits(score, expected):
+    report = modinspect.lint(
+        Classifier(score), (X, TARGETS), select="detached-parameter,non-finite-output"
+    )
+    assert (report.error, [finding.severity for finding in report.findings]) == (None, expected)
+
+
+def test_a_detached_loss_in_a_dict():
+    model = Classifier(lambda logits, y: F.cross_entropy(logits, y).detach())
+    model.register_forward_hook(lambda _, args, out: {"logits": out[0], "loss": out[1]})
+    (finding,) = modinspect.lint(model, (X, TARGETS)).findings
+    assert (finding.rule, finding.subjects) == ("detached-parameter", ("weight", "bias"))
+
+
+def test_a_model_with_nothing_trainable_has_not_passed_the_gradient_rules():
+    report = modinspect.lint(Layer().requires_grad_(False), X)
+    assert skipped(report)["detached-parameter"] == "the model has no trainable parameter"
+
+
+class LosesItsParameterOnTheWay(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.randn(4, 4)).to("meta")
+
+    def forward(self, x):
+        return x @ self.w
+
+
+def test_inputs_on_the_meta_device():
+    report = modinspect.lint(LosesItsParameterOnTheWay(), X.to("meta"))
+    assert report.error is None
+    assert [finding.rule for finding in report.findings] == ["unregistered-parameter"]
+    for model in nn.ReLU(), Layer(), Layer().to("meta"):
+        report = modinspect.lint(model, X.to("meta"))
+        assert (report.error, report.findings) == (None, ())
+
+
+def test_a_fault_in_a_probe_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setitem(examination.PROBES, "mixing", Probe(lambda runs: 1 / 0, ("eval",)))
+    report = modinspect.lint(Layer(), X)
+    assert "modinspect failed" in report.error and "ZeroDivisionError" in report.error
+    assert skipped(report)["batch-mixing"] == "modinspect itself failed"
