@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
-.PHONY: demo test test-vision check bench
+.PHONY: demo test test-newest check bench
 
 demo: .venv/.base
 	$(BIN)/modinspect trace sample_models/model.pt
@@ -11,9 +11,9 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)
 
-# The tests that need torchvision and timm, which do not import beside the CPU build of torch 2.13.
-test-vision: .venv-vision/.dev
-	.venv-vision/bin/python $(PYTEST) -m vision
+# On the newest torch: tracing, loading, files and baselines, and all that needs torchvision or timm.
+test-newest: .venv-newest/.dev
+	.venv-newest/bin/python $(PYTEST) -m "newest or vision"
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -23,7 +23,7 @@ check: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q modinspect
-	for name in tracing startup reading linting fake scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in tracing watching startup reading linting fake scaling; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -39,7 +39,7 @@ bench: .venv/.bench
 	$(PIP) --editable '.[bench,hf]'
 	touch $@
 
-.venv-vision/.dev: pyproject.toml
-	$(PYTHON) -m venv .venv-vision
-	.venv-vision/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev,hf,timm]'
+.venv-newest/.dev: pyproject.toml requirements-newest.txt
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --requirement requirements-newest.txt --editable '.[dev,hf,timm]'
 	touch $@

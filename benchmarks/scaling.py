@@ -7,10 +7,11 @@ python -m benchmarks.scaling
 
 import gc
 import os
+import statistics
 import tempfile
 import time
 import tracemalloc
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from itertools import pairwise
 
 import torch
@@ -37,6 +38,7 @@ def commands(count, folder):
     found = {
         f"{command} --format {format}": [command, *targets.get(command, code), "--format", format]
         for command, formats in RENDERERS.items()
+        if command != "run"
         for format in formats
     }
     return found | {
@@ -68,7 +70,19 @@ def peak_bytes(arguments):
     return peak
 
 
+def configured_files(count):
+    """The seconds of `lint --static` on a project whose config lists this many files."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        for number in range(count):
+            torch.save(nn.Linear(4, 4).state_dict(), f"{number}.pt")
+        with open("pyproject.toml", "w") as config:
+            print(f"[tool.modinspect]\nmodels = {[f'{n}.pt' for n in range(count)]}", file=config)
+        return statistics.median(seconds(["lint", "--static"]) for _ in range(5))
+
+
 def main():
+    growth = configured_files(1000) / configured_files(100)
+    print(f"lint --static, from 100 configured files to 1,000: {growth:.1f}x the time")
     with tempfile.TemporaryDirectory() as folder:
         small, large = (commands(count, folder) for count in SIZES)
         print(f"From {SIZES[0]:,} layers to {SIZES[1]:,}:{'time':>12}{'memory':>9}")

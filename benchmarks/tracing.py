@@ -1,5 +1,7 @@
 """A trace against a plain forward and backward pass, beside the peers, interleaved in one run.
 
+Times are CPU time on one thread.
+
 python -m benchmarks.tracing
 """
 
@@ -65,15 +67,16 @@ CONTENDERS = {
     "modinspect.ModuleTracker": under(modinspect.ModuleTracker),
     "torch's ModuleTracker": under(ModuleTracker),
     "modinspect.trace(cost=True)": lambda model, x: modinspect.trace(model, x, cost=True),
+    "modinspect.trace(stats=True)": lambda model, x: modinspect.trace(model, x, stats=True),
     "torch's FlopCounterMode": under(lambda: FlopCounterMode(display=False)),
     "torchinfo (forward only)": forward_summary,
 }
 
 
 def timed(run, *arguments):
-    start = time.perf_counter()
+    start = time.process_time()
     run(*arguments)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def against_plain(workload, rounds=31):
@@ -107,6 +110,7 @@ def main():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     if sys.argv[1:]:
         print(torchlens_against_plain(sys.argv[1]))
     else:

@@ -32,6 +32,13 @@ for home, names in {
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("tracing", "loading", "files", "baselines", "operators"):
+            item.add_marker(pytest.mark.newest)
+
+
 @dataclass
 class Result:
     code: int
