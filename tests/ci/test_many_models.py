@@ -67,6 +67,7 @@ def test_a_fault_of_code_that_is_checked_with_its_weights_too_is_given_once(cli)
     assert len(cli("lint", "--format", "sarif").json["runs"][0]["results"]) == 1
     text = cli("lint").out
     assert text.count("error[unused-parameter]") == 1
+    assert "  at net.py:7\n  7 │ self.aux = nn.Linear(4, 2)\n" in text
     assert "also in: w.pt" in text
     assert "1 error in 2 models." in text
 

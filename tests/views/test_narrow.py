@@ -98,5 +98,5 @@ def test_a_narrow_table_marks_what_is_unusual():
 def test_weights_that_cannot_run_get_a_short_answer():
     model = stored([entry(f"layer{i}.weight") for i in range(100)], error="only weights")
     lines = trace_text(model).splitlines()
-    assert len(lines) == 3
-    assert "1,600 parameters (100 tensors, 6.40 kB)" in lines[-1]
+    assert len(lines) == 4
+    assert "1,600 parameters (100 tensors, 6.40 kB)" in lines[-2]

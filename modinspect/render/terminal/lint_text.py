@@ -1,9 +1,12 @@
 """`lint` in a terminal."""
 
+import linecache
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from modinspect.names import grouped
+from modinspect.paths import start_folder
 from modinspect.render import Display
 from modinspect.render.lint_facts import (
     Fault,
@@ -15,8 +18,8 @@ from modinspect.render.lint_facts import (
     verdict,
 )
 from modinspect.render.terminal.page import Block, joined, notes, recognised, sentence, title
-from modinspect.render.terminal.style import Style, painter, wrap
-from modinspect.report.findings import Severity
+from modinspect.render.terminal.style import Style, cut, painter, wrap
+from modinspect.report.findings import Finding, Severity
 from modinspect.report.model import ModelReport, Report
 from modinspect.text import plural, printable, printable_lines, some
 
@@ -73,8 +76,8 @@ def _shared_skips(report: Report, display: Display) -> Block:
         targets = [model.target for _, models in group for model in models]
         which = ", ".join(rules) if len(rules) <= _NAMED else plural(len(rules), "rule")
         where = some(targets, _NAMED) if len(targets) < len(report.models) else "every model"
-        hint = " (--all lists them)" * (len(rules) > _NAMED)
-        lines += sentence(f"skipped {which} in {where}: {reason}{hint}", display, "dim")
+        hint = " (see --all)" * (len(rules) > _NAMED)
+        lines += sentence(f"skipped {which}{hint} in {where}: {reason}", display, "dim")
     return lines
 
 
@@ -96,6 +99,9 @@ def _finding(fault: Fault, display: Display) -> Block:
     lines[0] = paint(paint(label, _COLORS[finding.severity]), "bold") + lines[0].removeprefix(label)
     if finding.file:
         lines.append(paint(f"  at {printable(source_line(finding))}", "dim"))
+    if code := _code(finding):
+        gutter = paint(f"  {finding.line} │ ", "dim")
+        lines.append(cut(gutter + printable(code), display.width))
     others = some([model.target for model in fault.models[1:]])
     also = others and f"also in: {others}"
     for text in filter(None, (finding.message, finding.fix and f"fix: {finding.fix}", also)):
@@ -106,3 +112,12 @@ def _finding(fault: Fault, display: Display) -> Block:
         at = next(i for i, line in enumerate(lines) if line.startswith("  fix:"))
         lines[at] = "  " + paint("fix:", "green") + lines[at].removeprefix("  fix:")
     return lines
+
+
+def _code(finding: Finding) -> str:
+    """The line of source. A library's file is named from its package on, and so is not found."""
+    if not (finding.file and finding.line):
+        return ""
+    file = os.path.join(start_folder(), finding.file)
+    linecache.checkcache(file)
+    return linecache.getline(file, finding.line).strip().expandtabs(1)

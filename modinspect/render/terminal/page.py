@@ -30,8 +30,8 @@ def joined(blocks: Iterable[Block]) -> str:
 
 def sentence(text: str, display: Display, style: Style | None = None) -> Block:
     paint = painter(display)
-    first, *rest = wrap(printable(text), display.width - 2)
-    lines = [first, *("  " + line for line in rest)]
+    first, *rest = wrap(printable(text), display.width)
+    lines = [first, *("  " + line for line in wrap(" ".join(rest), display.width - 2) if rest)]
     return [paint(line, style) for line in lines] if style else lines
 
 

@@ -121,7 +121,7 @@ def stats_table(model: ModelReport, display: Display) -> Block:
             *finite, nan, inf = numbers.stats(item.tensor.stats)
             alarms = (cell if cell == "0" else paint(cell, "red") for cell in (nan, inf))
             rows.append((printable(item.name), *finite, *alarms))
-    numeric = (Column(title, right=True) for title in numbers.STATS)
+    numeric = (Column(t, right=True, optional=t in ("zeros", "NaN", "inf")) for t in numbers.STATS)
     return table([Column("Values"), *numeric], rows, display)
 
 

@@ -60,11 +60,11 @@ def dtype_table(model: ModelReport, display: Display) -> Block:
     return table([Column("By dtype"), *(Column(t, right=True) for t in titles)], rows, display)
 
 
-def section_table(model: ModelReport, display: Display) -> Block:
+def section_table(model: ModelReport, display: Display, taken: str = "shown below") -> Block:
     rows = []
     for section in model.sections:
         sizes = (f"{section.tensors:,}", f"{section.numel:,}", size_text(section.bytes))
-        remark = "← shown below" if section.key == model.section else section.value or ""
+        remark = f"← {taken}" if section.key == model.section else section.value or ""
         rows.append(
             (printable(section.key), *(sizes if section.tensors else [""] * 3), printable(remark))
         )

@@ -57,12 +57,12 @@ def blocks(model: ModelReport, display: Display) -> Iterator[Block]:
 
 def _did_not_run(model: ModelReport, display: Display) -> Iterator[Block]:
     """Short, so that the error stays in sight."""
-    yield section_table(model, display)
+    yield section_table(model, display, "the model")
     yield notes(model, display)
     if model.totals:
         held = f"{plural(len(model.tensors), 'tensor')}, {size_text(model.totals.bytes)}"
-        text = f"Nothing ran. It holds {plural(model.totals.unique, 'parameter')} ({held}),"
-        yield sentence(f"{text} which `modinspect params` lists.", display)
+        text = f"Nothing ran. It holds {plural(model.totals.unique, 'parameter')} ({held})."
+        yield sentence(text, display) + sentence("`modinspect params` lists them.", display, "dim")
 
 
 def _never_ran(model: ModelReport, display: Display) -> Block:
