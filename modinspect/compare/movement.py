@@ -65,17 +65,23 @@ def value_changes(before: Values, after: Values, new_name: dict[str, str]) -> Va
     return found
 
 
-def _compare(old: Entry, new: Entry, names: list[str], found: ValueChanges) -> None:
+def measure(old: Entry, new: Entry) -> tuple[Movement, bool] | None:
+    """Also whether it took a transpose to line them up. None for shapes that cannot be."""
     movement = _movement(old, new) if _lines_up(old, new) else None
     if _may_be_transposed(old, new) and (movement is None or (movement.relative or 0) > _UNRELATED):
         turned = _movement(old, _transposed(new))
-        related = (turned.relative or 0) < _UNRELATED / 2
-        if movement and related and old.name == new.name:
-            movement = replace(movement, transposed=True)  # the same code would read it wrongly
-        elif related or movement is None:
-            movement = turned
-            found.transposed.extend(names)
-    assert movement is not None
+        if movement is None or (turned.relative or 0) < _UNRELATED / 2:
+            return turned, True
+    return None if movement is None else (movement, False)
+
+
+def _compare(old: Entry, new: Entry, names: list[str], found: ValueChanges) -> None:
+    movement, turned = measure(old, new) or (_movement(old, new), False)
+    if turned and (old.name, old.shape) == (new.name, new.shape):
+        # The same code would read it the wrong way round.
+        movement = replace(_movement(old, new), transposed=True)
+    elif turned:
+        found.transposed.extend(names)
     if movement.changed:
         message = _describe(movement)
         found.moved.append(

@@ -38,15 +38,20 @@ class _Side:
     def __init__(self, subject: Subject, *, values: bool) -> None:
         self.subject, self.target, path = subject, subject.name, subject.path
         self.saved = read_snapshot(path) if path and is_snapshot(path) else None
-        self.on_hub = isinstance(subject.parsed, Hub) and not subject.options.model
-        self.is_built = bool(subject.options.model) or (not path and (values or not self.on_hub))
-        self.has_order = bool(self.saved.calls) if self.saved else self.is_built or self.on_hub
+        self.on_hub, options = isinstance(subject.parsed, Hub), subject.options
+        # Of a model on the hub, the headers are enough unless more is asked for.
+        listed = path or (self.on_hub and not (values or options.init or options.fake))
+        self.is_built = bool(options.model) or not listed
         self.roles: tuple[Role, ...] = ()  # of the other sections that count as models too
+
+    @property
+    def has_order(self) -> bool:
+        return bool(self.saved.calls) if self.saved else self.is_built
 
     def snapshot(self, other: _Side) -> Snapshot:
         if self.saved:
             return self.saved
-        if not (self.has_order and other.has_order) or (self.on_hub and other.on_hub):
+        if not (other.has_order and (self.has_order or (self.on_hub and other.saved))):
             return snapshot_of(self._summary)
         self.is_built = True
         return run_for_snapshot(self.subject, other.saved, self.loaded)
@@ -55,7 +60,7 @@ class _Side:
         return self.saved is None and self.values.differ(first, second)
 
     def other_models(self, roles: tuple[Role, ...]) -> list[str]:
-        stored = None if self.saved or self.is_built or self.on_hub else self.subject.stored
+        stored = None if self.saved or self.is_built else self.subject.listed
         return [other.key for other in stored.companions if other.role in roles] if stored else []
 
     @property
@@ -79,7 +84,7 @@ class _Side:
 
     @cached_property
     def _inventory(self) -> Inventory:
-        inventory = None if self.is_built else self.subject.stored
+        inventory = None if self.is_built else self.subject.listed
         if inventory is None:
             return self.loaded.inventory()
         if not inventory.entries and not inventory.modules:
@@ -106,7 +111,8 @@ def diff_targets(
     if not outputs:
         return _diff_structure(old, new, values=values)
 
-    from modinspect.runtime.comparing.outputs import Model, compare_outputs
+    from modinspect.runtime.comparing.outputs import compare_outputs
+    from modinspect.runtime.comparing.sides import Model
 
     old.is_built = new.is_built = True
     same = (before.target, before.options) == (after.target, replace(after.options, dtype=None))

@@ -110,7 +110,7 @@ def _rows(pairs: Sequence[Pair], display: Display) -> Iterator[str]:
 def _growth(outputs: Outputs, display: Display) -> Block:
     """The worst call of each stretch of the run. Four cells of a bar are a factor of ten."""
     *inner, last = outputs.calls
-    inner = [pair for pair in inner if pair.relative and pair.verdict != "harmless"]
+    inner = [pair for pair in inner if pair.relative and pair.relative < 1]
     count = min(len(inner), _GROWTH_ROWS - 1)
     stretches = [
         inner[len(inner) * n // count : len(inner) * (n + 1) // count] for n in range(count)

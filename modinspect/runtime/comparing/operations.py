@@ -33,6 +33,8 @@ _SPELLINGS = {
     "bmm": "matmul",
     "concat": "cat",
     "concatenate": "cat",
+    "chunk": "split",
+    "split_with_sizes": "split",
     "clip": "clamp",
     "t": "transpose",
     "T": "transpose",

@@ -1,0 +1,135 @@
+"""How far apart two tensors are, and whether rounding explains it."""
+
+from collections.abc import Iterable, Iterator
+from itertools import permutations
+from math import hypot, isfinite
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from modinspect.runtime.model.equality import scale_of
+
+# From the finest to the coarsest. docs/diff.md has the errors of real models beside them.
+DEFAULTS = {
+    "float64": 1e-9,
+    "float32": 2e-5,
+    "float16": 5e-3,
+    "bfloat16": 4e-2,
+    "int8": 8e-2,
+    "float8": 2e-1,
+}
+_MOST_AXES = 5  # every order of them is tried
+_CHUNK = 1 << 20
+
+
+class Tolerance(NamedTuple):
+    """As in `torch.allclose`. The default `atol` follows the size of the values."""
+
+    precision: str
+    atol: float | None = None
+    given_rtol: float | None = None
+
+    @property
+    def rtol(self) -> float:
+        return DEFAULTS[self.precision] if self.given_rtol is None else self.given_rtol
+
+    def atol_for(self, reference: Tensor) -> float:
+        if self.atol is not None or not reference.is_floating_point():
+            return self.atol or 0
+        return DEFAULTS[self.precision] * (scale_of(reference) or _largest(reference))
+
+
+class Gap(NamedTuple):
+    agrees: bool
+    max_abs: float | None = None
+    relative: float | None = None
+
+    @property
+    def size(self) -> float:
+        return float("inf") if self.relative is None else self.relative
+
+
+def coarsest(dtypes: Iterable[str]) -> str:
+    kinds = {_precision(dtype) for dtype in dtypes}
+    return next((kind for kind in reversed(DEFAULTS) if kind in kinds), "float32")
+
+
+def _precision(dtype: str) -> str:
+    if dtype.startswith(("qint", "quint")):
+        return "int8"
+    complex_parts = {"complex64": "float32", "complex128": "float64"}
+    return "float8" if dtype.startswith("float8") else complex_parts.get(dtype, dtype)
+
+
+def worst(gaps: Iterable[Gap]) -> Gap:
+    return max(gaps, key=lambda gap: (not gap.agrees, gap.size), default=Gap(agrees=False))
+
+
+def closest(reference: Tensor, other: Tensor, tolerance: Tolerance) -> tuple[Gap, Tensor | None]:
+    """Also the reference, laid out as the other is. Tensors of other shapes may be rearranged."""
+    best: tuple[Gap, Tensor | None] = Gap(agrees=False), None
+    if reference.numel() == other.numel():
+        for arranged in _arrangements(reference.to(other.device), other.shape):
+            gap = _gap(arranged, other, tolerance)
+            if best[1] is None or gap.size < best[0].size:
+                best = gap, arranged
+            if gap.agrees:
+                break
+    return best
+
+
+def _arrangements(tensor: Tensor, shape: torch.Size) -> Iterator[Tensor]:
+    """As it is, and then with its axes in another order, as channels-last is to channels-first."""
+    yield tensor.reshape(shape)
+    own, wanted = tensor.squeeze(), [size for size in shape if size != 1]
+    if tensor.shape == shape or list(own.shape) == wanted:
+        return
+    finer = list(own.shape) if own.dim() >= len(wanted) else wanted
+    for order in list(permutations(range(len(finer))))[1:] if len(finer) <= _MOST_AXES else ():
+        moved = [finer[axis] for axis in order]
+        if finer is not wanted and _merges_to(moved, wanted):
+            yield own.permute(order).reshape(shape)
+        elif finer is wanted and _merges_to(moved, list(own.shape)):
+            yield own.reshape(moved).permute([*map(order.index, range(len(order)))]).reshape(shape)
+
+
+def _merges_to(sizes: list[int], wanted: list[int]) -> bool:
+    """Whether joining neighbouring axes gives the wanted shape."""
+    left, product = list(wanted), 1
+    for size in sizes:
+        product *= size
+        if left and product == left[0]:
+            left, product = left[1:], 1
+    return not left
+
+
+def _gap(reference: Tensor, other: Tensor, tolerance: Tolerance) -> Gap:
+    atol, rtol = tolerance.atol_for(reference), tolerance.rtol
+    if not (reference.is_floating_point() or other.is_floating_point()):
+        rtol = tolerance.given_rtol or 0
+    agrees, largest, distance, norm = True, 0.0, 0.0, 0.0
+    for parts in zip(reference.flatten().split(_CHUNK), other.flatten().split(_CHUNK), strict=True):
+        was, now = (part.cpu().double() for part in parts)
+        steps = (now - was).abs()
+        if not isfinite(float(steps.sum())):
+            same = (was == now) | (was.isnan() & now.isnan())
+            # A mask is the lowest number of its dtype on one side, and minus infinity on the other.
+            same |= (was <= _lowest(reference)) & (now <= _lowest(other))
+            was, steps = was.masked_fill(same, 0), steps.masked_fill(same, 0)
+            if not steps.isfinite().all():
+                return Gap(agrees=False)
+        if steps.numel():
+            agrees = agrees and bool((steps <= atol + rtol * was.abs()).all())
+            largest = max(largest, float(steps.max()))
+            distance, norm = hypot(distance, float(steps.norm())), hypot(norm, float(was.norm()))
+    relative = float(f"{distance / norm:.3g}") if norm else None if distance else 0.0
+    return Gap(agrees, largest, relative)
+
+
+def _lowest(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).min if tensor.is_floating_point() else -float("inf")
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0

@@ -1,0 +1,182 @@
+"""Which call of one model stands for which call of the other."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modinspect.report.inventory import Entry
+from modinspect.runtime.comparing.runs import Called, Seen
+
+_MOST_CELLS = 9_000_000  # of the table of scores. Longer runs are paired by name alone.
+
+Weights = dict[str, list[Entry]]
+Table = NDArray[Any]
+
+
+class Match(NamedTuple):
+    """Two calls. Where one side fused several, `firsts` has the call that begins each side's."""
+
+    before: Called
+    after: Called
+    firsts: tuple[Called, Called]
+
+    @property
+    def is_fused(self) -> bool:
+        return self.firsts != (self.before, self.after)
+
+
+def pair_calls(
+    olds: list[Called], news: list[Called], weights: tuple[Weights, Weights]
+) -> list[Match]:
+    """In the order of `olds`. Both lists end with their root."""
+    (*olds, old_root), (*news, new_root) = olds, news
+    same = [(c.fqn, c.type) for c in olds] == [(c.fqn, c.type) for c in news]
+    if same or not 0 < len(olds) * len(news) <= _MOST_CELLS:
+        by_key = {call.key: call for call in news}
+        mates = {call: by_key[call.key] for call in olds if call.key in by_key}
+    else:
+        scores, sure = _scores(olds, news, weights)
+        found = dict(_aligned(scores))
+        # The same work in another order, such as a shortcut before its branch or after it.
+        taken = set(found.values())
+        for i, j in sorted(np.argwhere(sure).tolist(), key=lambda cell: -scores[tuple(cell)]):
+            if i not in found and j not in taken:
+                found[i] = j
+                taken.add(j)
+        mates = {olds[i]: news[j] for i, j in sorted(found.items())}
+    return [*_with_fusions(mates, olds, news), Match(old_root, new_root, (old_root, new_root))]
+
+
+def pair_tensors(olds: Sequence[Seen], news: Sequence[Seen], *, strict: bool) -> dict[int, int]:
+    """By name, values and size. What a model returns is `strict`: there, order is meaning."""
+    tests: list[Callable[[Seen, Seen], object]] = [
+        lambda old, new: old.name is not None and old.name == new.name,
+        lambda old, new: old.twins & new.twins,
+        lambda old, new: old.shape == new.shape,
+        lambda old, new: old.shape.numel() == new.shape.numel(),
+    ]
+    if strict:
+        by_place = len(olds) == len(news) and not all(seen.name for seen in (*olds, *news))
+        tests = [*tests[: 1 if by_place else None], lambda old, new: True]
+    pairs: dict[int, int] = {}
+    for test in tests:
+        for i, old in enumerate(olds):
+            free = (j for j, new in enumerate(news) if j not in pairs.values() and test(old, new))
+            if i not in pairs and (j := next(free, None)) is not None:
+                pairs[i] = j
+    return dict(sorted(pairs.items()))
+
+
+def _scores(
+    olds: list[Called], news: list[Called], weights: tuple[Weights, Weights]
+) -> tuple[Table, Table]:
+    """How alike each two calls are, and which are a pair in whatever order they come."""
+
+    def sharing(keys: Callable[[Called, int], Sequence[Hashable]]) -> Table:
+        places, table = defaultdict(list), np.zeros((len(olds), len(news)), bool)
+        for j, call in enumerate(news):
+            for key in keys(call, 1):
+                places[key].append(j)
+        for i, call in enumerate(olds):
+            for key in keys(call, 0):
+                table[i, places.get(key, [])] = True
+        return table
+
+    def each(test: Callable[[Called], bool]) -> tuple[Table, Table]:
+        return np.array([*map(test, olds)])[:, None], np.array([*map(test, news)])[None, :]
+
+    marks = [{fqn: _mark(held[0]) for fqn, held in side.items() if held} for side in weights]
+    totals = _totals(olds, weights[0]) | _totals(news, weights[1])
+    named = sharing(lambda call, _: [call.key])
+    typed = sharing(lambda call, _: [call.type])
+    sized = sharing(lambda call, _: [seen.shape.numel() for seen in call.outputs])
+    fed = sharing(lambda call, _: [n for seen in call.inputs[:1] for n in seen.twins])
+    weighted = sharing(lambda call, side: [m] if (m := marks[side].get(call.fqn)) else [])
+    as_heavy = sharing(lambda call, _: [totals[call]] if totals[call] else [])
+    leaves, passing = each(lambda call: call.is_leaf), each(lambda call: call.passes_through)
+    as_active, as_deep = passing[0] == passing[1], leaves[0] == leaves[1]
+    equal = as_active & sharing(lambda call, _: [n for s in call.outputs[:1] for n in s.twins])
+
+    def spoken_for(table: Table) -> Table:
+        table = table & ~passing[0]
+        rows, columns = table.any(1)[:, None] & leaves[0], table.any(0)[None, :] & leaves[1]
+        return (rows | columns) & ~table  # type: ignore[no-any-return]
+
+    # Two layers whose weights were swapped still stand for their namesakes.
+    swapped = named & typed & fed & (equal & fed).any(0)[None, :]
+    plausible = named | (sized & (weighted | (as_active & as_deep & (typed | fed | as_heavy))))
+    idle = named & (passing[0] | passing[1])
+    refused = (spoken_for(equal) & ~idle) | (spoken_for(weighted) & ~(named & typed))
+    allowed = equal | swapped | (plausible & ~refused)
+    evidence = ((swapped, 30), (equal, 12), (weighted, 8), (named, 6), (fed, 3), (typed, 2))
+    scores = 1 + sum(table * np.int32(n) for table, n in (*evidence, (as_heavy, 2), (as_deep, 1)))
+    return scores * allowed, allowed & (named | weighted | (equal & ~passing[0]))
+
+
+def _mark(entry: Entry) -> Hashable:
+    """What a weight keeps when it is transposed. None for one that tells nothing."""
+    assert entry.read is not None
+    ends = [(float(chunk.real.min()), float(chunk.real.max())) for chunk in entry.read()]
+    least, most = min(low for low, _ in ends), max(high for _, high in ends)
+    return (prod(entry.shape or ()), least, most) if least < most else None
+
+
+def _totals(calls: list[Called], weights: Weights) -> dict[Called, int]:
+    """The size of the largest weight of each call, summed with those of the calls inside."""
+    totals = dict.fromkeys(calls, 0)
+    for call in calls:
+        learned = (e for e in weights.get(call.fqn, ()) if e.kind not in ("buffer", "constant"))
+        totals[call] += next((prod(entry.shape or ()) for entry in learned), 0)
+        if call.parent in totals:
+            totals[call.parent] += totals[call]
+    return totals
+
+
+def _aligned(scores: Table) -> Iterator[tuple[int, int]]:
+    """The pairs of the highest total score that keep the order of both sides."""
+    rows, columns = scores.shape
+    best = np.zeros((rows + 1, columns + 1), np.int32)
+    for i in range(rows):
+        best[i + 1, 1:] = np.maximum.accumulate(np.maximum(best[i, 1:], best[i, :-1] + scores[i]))
+    i, j = rows, columns
+    while i and j:
+        if best[i, j] == best[i - 1, j]:
+            i -= 1
+        elif best[i, j] == best[i, j - 1]:
+            j -= 1
+        else:
+            i, j = i - 1, j - 1
+            yield i, j
+
+
+def _with_fusions(
+    mates: dict[Called, Called], olds: list[Called], news: list[Called]
+) -> list[Match]:
+    """Moves a pair on to the BatchNorm or the activation that the other side has folded in."""
+    partners = mates | {new: old for old, new in mates.items()}
+    following: dict[Called, Called] = {}
+    for calls in (olds, news):
+        following.update(pairwise(call for call in calls if call.is_leaf))
+    absorbed: set[Called] = set()
+
+    def end_of_chain(call: Called, fused: Called) -> Called:
+        while (later := following.get(call)) and call.feeds(later) and not later.passes_through:
+            alone = later not in partners or partners[later].passes_through
+            folds = "BatchNorm" in later.type or later.type in fused.type.removeprefix(later.type)
+            if not (alone and folds):
+                break
+            absorbed.add(call := later)
+        return call
+
+    matches = []
+    for old, new in mates.items():
+        agree = old.outputs and new.outputs and old.outputs[0].twins & new.outputs[0].twins
+        if old not in absorbed and new not in absorbed:
+            ends = (old, new) if agree else (end_of_chain(old, new), end_of_chain(new, old))
+            matches.append(Match(*ends, (old, new)))
+    return matches

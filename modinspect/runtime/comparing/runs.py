@@ -1,0 +1,203 @@
+"""One forward pass, as a list of calls with the values that entered and left each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modinspect.runtime import private
+from modinspect.runtime.comparing.closeness import Tolerance, closest
+from modinspect.runtime.comparing.operations import LAYOUT, Operation, Operations, tensors_in
+from modinspect.runtime.model.equality import identical, plain
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import dtype_name, named_tensors
+from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.step import Step
+
+_CANDIDATES = 4
+
+Summary = tuple[float, ...]  # the same in any order of the elements
+Key = tuple[str, int]  # a call's fqn, and how many calls of that module came before
+
+
+class Seen(NamedTuple):
+    """A tensor at the edge of a call. `twins` number the stored values that it agrees with."""
+
+    name: str | None
+    shape: torch.Size
+    is_float: bool
+    summary: Summary
+    twins: frozenset[int]
+
+
+class Called:
+    def __init__(self, frame: Frame, key: Key, parent: "Called | None") -> None:
+        self.fqn, self.type, self.key, self.parent = frame.fqn, frame.type, key, parent
+        self.inputs: list[Seen] = []
+        self.outputs: list[Seen] = []
+        self.is_leaf = True
+
+    @property
+    def main_input(self) -> int | None:
+        """The place of the first float among the inputs. The rest may be masks and positions."""
+        return next((n for n, seen in enumerate(self.inputs) if seen.is_float), None)
+
+    @property
+    def passes_through(self) -> bool:
+        """As Identity, Flatten and an idle Dropout do."""
+        both = self.is_leaf and self.inputs and self.outputs
+        return bool(both) and self.inputs[0].summary == self.outputs[0].summary
+
+    def callers(self) -> Iterator["Called"]:
+        call = self
+        while call.parent is not None:
+            yield (call := call.parent)
+
+    def feeds(self, other: "Called") -> bool:
+        both = self.outputs and other.inputs
+        return bool(both) and self.outputs[0].summary == other.inputs[0].summary
+
+
+class Store:
+    """The first model's activations, each distinct value once."""
+
+    def __init__(self) -> None:
+        self._values: list[Tensor] = []
+        self._by_size: dict[int, list[tuple[Summary, int]]] = defaultdict(list)
+
+    def keep(self, tensor: Tensor, summary: Summary) -> frozenset[int]:
+        known = self._by_size[tensor.numel()]
+        for other, number in reversed(known):
+            if other == summary and identical(self._values[number].flatten(), tensor.flatten()):
+                return frozenset([number])
+        known.append((summary, len(self._values)))
+        self._values.append(tensor.clone(memory_format=torch.contiguous_format))
+        return frozenset([len(self._values) - 1])
+
+    def value(self, seen: Seen) -> Tensor:
+        """Of a tensor that was kept."""
+        return self._values[min(seen.twins)].view(seen.shape)
+
+    def twins(self, tensor: Tensor, summary: Summary, tolerance: Tolerance) -> frozenset[int]:
+        known = self._by_size.get(tensor.numel(), [])
+        nearest = sorted(known, key=lambda other: distance(other[0], summary))[:_CANDIDATES]
+        gaps = {
+            number: closest(self._values[number], tensor, tolerance)[0]
+            for other, number in nearest
+            if distance(other, summary) <= 4 * max(tolerance.rtol, 1e-4)
+        }
+        least = min((gap.size for gap in gaps.values()), default=0)
+        return frozenset(n for n, gap in gaps.items() if gap.agrees and gap.size <= 1.5 * least)
+
+
+def distance(one: Summary, other: Summary) -> float:
+    return max(abs(a - b) for a, b in zip(one, other, strict=True)) / (max(map(abs, one)) or 1)
+
+
+def summary_of(tensor: Tensor) -> Summary:
+    if not tensor.numel():
+        return (0.0,) * 4
+    values = tensor.float().nan_to_num(0, 0, 0).flatten()
+    return tuple(torch.stack([*values.aminmax(), values.mean(), values.abs().mean()]).tolist())
+
+
+def comparable(tensor: Tensor) -> Tensor:
+    values = plain(tensor)
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+class Ran(NamedTuple):
+    """An operation, without its tensors."""
+
+    name: str
+    settings: str
+
+
+class Edge(NamedTuple):
+    """The entry to a call, or its exit."""
+
+    call: Called
+    is_exit: bool
+    operations: int  # how many had run
+
+
+class Run:
+    """`identify` gives the twins of each tensor. `visit` may write to a call's tensors."""
+
+    def __init__(
+        self,
+        step: Step,
+        inputs: Inputs,
+        identify: Callable[[Tensor, Summary], frozenset[int]] | None = None,
+        visit: Callable[[Called, bool, list[Tensor]], None] | None = None,
+    ) -> None:
+        self.calls: list[Called] = []  # in the order in which they end
+        self.edges: list[Edge] = []
+        self.operations: list[Ran] = []
+        self.dtypes: set[str] = set()
+        self._identify, self._visit = identify, visit
+        self._open: dict[int, Called] = {}
+        self._counts: Counter[str] = Counter()
+        self._watch = Operations(step, self._ran)
+        prepared = step.prepare(inputs)
+        step.recorder.listeners.append(self)
+        with self._watch.watching():
+            step.call(prepared)
+        step.recorder.listeners.remove(self)
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        parent = self._open.get(frame.parent.id) if frame.parent else None
+        if parent:
+            parent.is_leaf = False
+        call = self._open[frame.id] = Called(frame, (frame.fqn, self._counts[frame.fqn]), parent)
+        self._counts[frame.fqn] += 1
+        call.inputs = self._at_edge(call, False, named_tensors((args, kwargs)))
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        call = self._open.pop(frame.id)
+        with self._watch.paused():
+            tensors = named_tensors(output if call.parent else _numbers_as_tensors(output))
+        call.outputs = self._at_edge(call, True, tensors)
+        self.calls.append(call)
+
+    def _at_edge(
+        self, call: Called, is_exit: bool, named: list[tuple[str | None, Tensor]]
+    ) -> list[Seen]:
+        self.edges.append(Edge(call, is_exit, len(self.operations)))
+        seen = []
+        with self._watch.paused(), private.unwatched(), torch.no_grad():
+            named = [(name, tensor) for name, tensor in named if not tensor.is_meta]
+            for name, tensor in named if self._identify else ():
+                values = comparable(tensor)
+                summary = summary_of(values)
+                twins = self._identify(values, summary) if self._identify else frozenset()
+                seen.append(Seen(name, values.shape, values.is_floating_point(), summary, twins))
+            if self._visit:
+                self._visit(call, is_exit, [tensor for _, tensor in named])
+        return seen
+
+    def _ran(self, operation: Operation) -> None:
+        results = tensors_in(operation.result)
+        inexact = (t for t in results if t.is_floating_point() or t.is_quantized)
+        self.dtypes.update(dtype_name(tensor.dtype) for tensor in inexact if tensor.dim())
+        if operation.name.endswith("_dynamic"):  # it quantizes its input, and returns floats
+            self.dtypes.add("qint8")
+        operands = operation.operands()
+        idle = "dropout" in operation.name and operation.result is operands[0]
+        if results and operands and operation.name not in LAYOUT and not idle:
+            self.operations.append(Ran(operation.name, operation.settings()))
+
+
+def _numbers_as_tensors(output: Any) -> Any:
+    """A model may return a plain number or an array, which is an output all the same."""
+    is_array = isinstance(output, np.ndarray) and output.dtype.kind in "biufc"
+    if is_array or isinstance(output, int | float | np.number):
+        return torch.tensor(np.array(output))
+    if type(output) in (tuple, list):
+        return [_numbers_as_tensors(item) for item in output]
+    if isinstance(output, Mapping):
+        return {key: _numbers_as_tensors(item) for key, item in output.items()}
+    return output
