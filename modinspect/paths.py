@@ -2,15 +2,22 @@
 
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _start_folder: str | None = None
 
 
-def pin_start_folder() -> None:
-    """From now on, paths lead from this folder even if a model changes directory."""
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Inside the block, paths lead from this folder even if a model changes directory."""
     global _start_folder
-    _start_folder = os.getcwd()
+    before, _start_folder = _start_folder, start_folder()
+    try:
+        yield
+    finally:
+        _start_folder = before
 
 
 def start_folder() -> str:

@@ -34,7 +34,8 @@ class Task(NamedTuple):
 def attempt(work: Callable[[], Result]) -> Result | InspectError:
     """The result, or an error that tells the user why there is none."""
     try:
-        return work()
+        with paths.pinned():
+            return work()
     except KeyboardInterrupt:
         raise
     except BaseException as error:
@@ -129,7 +130,6 @@ def _why_it_ended(code: int) -> str:
 
 def _work_and_exit(work: Callable[[], Any], results: Any, alone: bool, level: int) -> NoReturn:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    paths.pin_start_folder()
     progress.muted = not alone
     # A stream of its own, since a model may close it or wrap it anew.
     sys.stdout = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115

@@ -38,7 +38,7 @@ class Issued(Struct, frozen=True):
     fqn: str | None
 
 
-class Trail(Struct, frozen=True, kw_only=True):
+class Activity(Struct, frozen=True, kw_only=True):
     """What one rank did in one step, or between two, as far as it got."""
 
     root: str = ""  # its class
@@ -59,7 +59,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     error: str | None = None
     stopped: bool = False
     stuck: str | None = None  # where
-    trails: dict[int, Trail] = {}
+    activities: dict[int, Activity] = {}
     findings: tuple[Finding, ...] = ()
     tensor_bytes: dict[str, int] = {}
     bytes: int | None = None

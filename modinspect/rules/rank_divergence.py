@@ -1,11 +1,11 @@
-"""Ranks that differ may never finish a report, so this rule is judged from their trails instead."""
+"""Ranks that differ may never finish a report, so this rule is judged from what each one did."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import TypeVar
 
 from modinspect.report.findings import Finding
-from modinspect.report.ranks import Issued, Trail
+from modinspect.report.ranks import Activity, Issued
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, NotAsked, rule
 from modinspect.text import some
@@ -13,7 +13,7 @@ from modinspect.text import some
 Item = TypeVar("Item")
 # Of two ranks, by number: how early they differ, and in what.
 Difference = tuple[int, Fault]
-Pair = tuple[int, Trail]
+Pair = tuple[int, Activity]
 
 _SAME_CALLS = (
     "Make every rank take the same path: agree on the condition with an all-reduce, "
@@ -71,9 +71,9 @@ def rank_divergence(facts: Facts) -> Iterator[Fault]:
     return iter(())
 
 
-def first_difference(trails: Mapping[int, Trail]) -> Finding | None:
-    """`trails` are of one stage, by rank. A cause comes before its effects."""
-    first, *others = trails.items()
+def first_difference(activities: Mapping[int, Activity]) -> Finding | None:
+    """`activities` are of one stage, by rank. A cause comes before its effects."""
+    first, *others = activities.items()
     comparisons: Sequence[Callable[[Pair, Pair], Difference | None]]
     comparisons = _parameters, _calls, _trained, _collectives
     for compare in comparisons:
@@ -117,15 +117,16 @@ def _calls(one: Pair, other: Pair) -> Difference | None:
         return None
     index, *fqns = split
     sides = list(zip((one, other), fqns, strict=True))
-    if any(fqn is None and trail.trained is None for (_, trail), fqn in sides):
+    if any(fqn is None and activity.trained is None for (_, activity), fqn in sides):
         return None  # it was cut short, and might have gone on alike
     # The call that the other rank never makes is the likelier cause.
     sides.sort(
         key=lambda side: side[1] is None or all(side[1] in t.calls[index:] for _, t in (one, other))
     )
     doings = [
-        f"rank {rank} " + ("calls nothing more" if fqn is None else f"calls {trail.call_name(fqn)}")
-        for (rank, trail), fqn in sides
+        f"rank {rank} "
+        + ("calls nothing more" if fqn is None else f"calls {activity.call_name(fqn)}")
+        for (rank, activity), fqn in sides
     ]
     after = f" after {one[1].call_name(one[1].calls[index - 1])}" if index > 1 else ""
     return index, Fault(
@@ -153,18 +154,20 @@ def _trained(one: Pair, other: Pair) -> Difference | None:
 
 def _collectives(one: Pair, other: Pair) -> Difference | None:
     """Only to explain a deadlock: ranks in different groups may well differ."""
-    trails = one[1], other[1]
-    if any(trail.error for trail in trails) or not any(trail.blocked for trail in trails):
+    activities = one[1], other[1]
+    if any(activity.error for activity in activities) or not any(
+        activity.blocked for activity in activities
+    ):
         return None
-    joint = [[c for c in t.collectives if c.name not in ("send", "receive")] for t in trails]
+    joint = [[c for c in t.collectives if c.name not in ("send", "receive")] for t in activities]
     split = _first_split(*joint)
     if split is None:
         return None
     index, *issued = split
     sides = list(zip((one, other), issued, strict=True))
-    if any(each is None and trail.blocked for (_, trail), each in sides):
+    if any(each is None and activity.blocked for (_, activity), each in sides):
         return None  # it waits for a third rank
-    doings = [f"rank {rank} {_starts(each, trail)}" for (rank, trail), each in sides]
+    doings = [f"rank {rank} {_starts(each, activity)}" for (rank, activity), each in sides]
     return index, Fault(
         subjects=tuple(each.fqn or "" for each in issued if each),
         message=f"The ranks would wait for each other: {doings[0]}, but {doings[1]}.",
@@ -172,11 +175,11 @@ def _collectives(one: Pair, other: Pair) -> Difference | None:
     )
 
 
-def _starts(issued: Issued | None, trail: Trail) -> str:
+def _starts(issued: Issued | None, activity: Activity) -> str:
     if issued is None:
         return "starts no more collectives"
     size = f" of {issued.bytes:,} bytes" if issued.bytes else ""
-    place = "" if issued.fqn is None else f" in {trail.call_name(issued.fqn)}"
+    place = "" if issued.fqn is None else f" in {activity.call_name(issued.fqn)}"
     return f"starts {'an' if issued.name[0] == 'a' else 'a'} {issued.name}{size}{place}"
 
 

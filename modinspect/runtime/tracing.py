@@ -54,10 +54,10 @@ def _trace(
         report = summarize(name, step.inventory(), subtrees=subtrees)
         if values is not None and step.fake_mode is None:
             report = with_gradient_norms(report, step.tree)
-    fit = mismatches.explain(loaded.mismatch) if loaded.mismatch else ()
+    fit = mismatches.explain(loaded.mismatch) if loaded.mismatch else []
     trace = step.trace(inputs)
     if values is not None and step.fake_mode is None:
         trace = replace(trace, calls=values.added_to(trace.calls))
     elif values is not None:
-        fit = (*fit, "--stats needs values, and this model has only shapes.")
+        fit = [*fit, "--stats needs values, and this model has only shapes."]
     return replace(report, notes=(*report.notes, *fit)).with_trace(trace)

@@ -1,20 +1,20 @@
-"""Comparing trails, in cases that would take many ranks to stage."""
+"""Comparing activities, in cases that would take many ranks to stage."""
 
 from modinspect.jobs.ranks.merging import Merged, settled
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport
-from modinspect.report.ranks import Issued, Trail
+from modinspect.report.ranks import Activity, Issued
 from modinspect.rules.rank_divergence import first_difference
 from modinspect.rules.suppressions import Suppressions
 from modinspect.runtime.ranks.job import backend_for
 
 
 def ran(*calls, **more):
-    return Trail(root="Net", calls=("", *calls), **{"trained": ()} | more)
+    return Activity(root="Net", calls=("", *calls), **{"trained": ()} | more)
 
 
-def difference(*trails):
-    return first_difference(dict(enumerate(trails)))
+def difference(*activities):
+    return first_difference(dict(enumerate(activities)))
 
 
 def test_the_earliest_difference_of_any_rank_wins():
@@ -29,9 +29,12 @@ def test_a_rank_that_ends_early_differs_and_one_that_was_cut_short_does_not():
 
 
 def test_the_order_of_parameters_matters():
-    first, second = Trail(parameters={"a": "4", "b": "4"}), Trail(parameters={"b": "4", "a": "4"})
+    first, second = (
+        Activity(parameters={"a": "4", "b": "4"}),
+        Activity(parameters={"b": "4", "a": "4"}),
+    )
     assert difference(first, second).subjects == ("a", "b")
-    assert "absent on rank 1" in difference(first, Trail(parameters={"a": "4"})).message
+    assert "absent on rank 1" in difference(first, Activity(parameters={"a": "4"})).message
 
 
 def test_collectives_matter_only_in_a_deadlock():

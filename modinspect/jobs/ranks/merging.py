@@ -65,11 +65,13 @@ def merge(report: ModelReport, outcomes: Sequence[Outcome], waited: float | None
 
 
 def _divergence(outcomes: Sequence[Outcome]) -> tuple[Finding | None, bool]:
-    """The first, and whether the model was running."""
-    for stage in sorted({stage for outcome in outcomes for stage in outcome.trails}):
-        trails = {rank: o.trails[stage] for rank, o in enumerate(outcomes) if stage in o.trails}
-        if finding := first_difference(trails):
-            return finding, any(trail.root for trail in trails.values())
+    """The first difference between the ranks, and whether the model was running then."""
+    for stage in sorted({stage for outcome in outcomes for stage in outcome.activities}):
+        activities = {
+            rank: o.activities[stage] for rank, o in enumerate(outcomes) if stage in o.activities
+        }
+        if finding := first_difference(activities):
+            return finding, any(activity.root for activity in activities.values())
     return None, False
 
 
@@ -99,15 +101,15 @@ def _waits(outcomes: Sequence[Outcome], waited: float | None) -> list[str]:
 
 
 def _waiting_in(outcome: Outcome) -> str | None:
-    trail = outcome.trails[max(outcome.trails)] if outcome.trails else None
-    if trail is None or not trail.blocked or outcome.stuck:
+    activity = outcome.activities[max(outcome.activities)] if outcome.activities else None
+    if activity is None or not activity.blocked or outcome.stuck:
         return None
-    last = trail.collectives[-1]
-    return f"to {last.name}" + ("" if last.fqn is None else f" in {trail.call_name(last.fqn)}")
+    last = activity.collectives[-1]
+    return f"to {last.name}" + ("" if last.fqn is None else f" in {activity.call_name(last.fqn)}")
 
 
 def _findings(outcomes: Sequence[Outcome], divergence: Finding | None) -> tuple[Finding, ...]:
-    """Of all ranks. One that only some have, of a layer that only some call, is an echo."""
+    """The findings of all ranks, without those that only repeat the divergence."""
     found: dict[Hashable, tuple[Finding, list[int]]] = {}
     for rank, outcome in enumerate(outcomes):
         alike: Counter[Hashable] = Counter()

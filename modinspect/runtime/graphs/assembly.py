@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from modinspect.report.cost import Phase
 from modinspect.runtime.graphs.attributes import Attributes
 from modinspect.runtime.graphs.tags import tags
-from modinspect.runtime.graphs.taping import Recording
+from modinspect.runtime.graphs.taping import Tape
 from modinspect.runtime.graphs.tidying import detach_as_no_grad_did, drop_bookkeeping
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.tree import Tree, type_name
@@ -25,7 +25,7 @@ _DRAWS_COTANGENT = torch.ops.aten.randn_like.default
 class Assembly:
     """`module` takes the `arguments`, then one tensor for each of `cotangents`."""
 
-    def __init__(self, recording: Recording, tree: Tree, arguments: dict[str, Any]) -> None:
+    def __init__(self, recording: Tape, tree: Tree, arguments: dict[str, Any]) -> None:
         self._recording = recording
         self._graph = fx.Graph()
         self.module = fx.GraphModule(nn.Module(), self._graph, type_name(tree.modules[0]))

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from modinspect.errors import InspectError
 from modinspect.runtime.graphs.assembly import Assembly
 from modinspect.runtime.graphs.remarks import remarks
-from modinspect.runtime.graphs.taping import Recording
+from modinspect.runtime.graphs.taping import Tape
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.loading import Loaded, misfit
@@ -57,7 +57,7 @@ def capture(loaded: Loaded, inputs: Inputs, options: Options) -> Captured:
         root = step.tree.modules[0]
         signature = signature_of(root, options.method)
         prepared = _prepared_apart(step, inputs)
-        recording = Recording(step, prepared, backward=options.backward)
+        recording = Tape(step, prepared, backward=options.backward)
         assembly = Assembly(recording, step.tree, signature.name_all(prepared))
         notes = tuple(remarks(step, recording, assembly))
         training = None if loaded.fixed_mode else getattr(root, "training", None)

@@ -8,7 +8,7 @@ from torch import Tensor, fx, nn
 
 from modinspect.names import join
 from modinspect.runtime.graphs.assembly import Assembly
-from modinspect.runtime.graphs.taping import Recording
+from modinspect.runtime.graphs.taping import Tape
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.step import Step
 from modinspect.text import some
@@ -16,7 +16,7 @@ from modinspect.text import some
 _COPIES_LITERAL = torch.ops.aten.lift_fresh_copy.default
 
 
-def remarks(step: Step, recording: Recording, assembly: Assembly) -> Iterator[str]:
+def remarks(step: Step, recording: Tape, assembly: Assembly) -> Iterator[str]:
     attributes = assembly.attributes
     places = _places(step.tree) if attributes.lifted else {}
     lifted = defaultdict(list)

@@ -30,7 +30,7 @@ class Origin(NamedTuple):
         return self.claim.frame if self.claim else None
 
 
-class Recording:
+class Tape:
     """A raw graph from `sources` to `results`, which are the output's tensors, then gradients.
 
     The model's own tensors go in as inputs, so each is one node however it is reached.

@@ -17,7 +17,7 @@ _TORCHS_OWN = {*vars(nn.Module()), "_flat_weights"}
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
-    """Of a scripted module, script objects are left out: Python cannot hold them all."""
+    """A module's attributes by name, without the script objects that Python cannot hold."""
     if not isinstance(module, jit.ScriptModule):
         return vars(module) if isinstance(module, nn.Module) else {}
     core, values = private.script_core(module), {}

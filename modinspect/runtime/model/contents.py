@@ -31,7 +31,7 @@ class Contents:
         self._generators: list[Callable[[], object]] = []
 
     def note_attributes(self, attributes: dict[str, Any], tables: tuple[Any, ...]) -> None:
-        """Of a module. Its `tables` of children and tensors are kept, and not entered."""
+        """Note a module's attributes. Its `tables` of children and tensors are not entered."""
         self.keep(attributes)
         for value in attributes.values():
             kind = type(value)

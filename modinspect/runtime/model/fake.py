@@ -43,8 +43,8 @@ def _meta_parameters() -> Callable[[nn.Module, str, nn.Parameter], None]:
     def empty(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is not None and not parameter.is_meta and not is_lazy(parameter):
             # Swapped in place, so that a tie to this object holds.
-            hollow = nn.Parameter(parameter.to("meta").detach(), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, hollow)
+            stand_in = nn.Parameter(parameter.to("meta").detach(), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, stand_in)
 
     return empty
 
@@ -84,12 +84,12 @@ def as_fake(mode: Any, tensor: Tensor, device: torch.device) -> Tensor:
         return tensor
     with private.outside_dispatch_modes():
         if tensor.is_meta:
-            hollow: Tensor = private.FakeTensor(mode, tensor.detach(), device)
+            stand_in: Tensor = private.FakeTensor(mode, tensor.detach(), device)
         else:
-            hollow = mode.from_tensor(tensor.detach())
+            stand_in = mode.from_tensor(tensor.detach())
     if isinstance(tensor, nn.Parameter):
-        hollow = nn.Parameter(hollow, tensor.requires_grad)
-    return hollow.requires_grad_(tensor.requires_grad)
+        stand_in = nn.Parameter(stand_in, tensor.requires_grad)
+    return stand_in.requires_grad_(tensor.requires_grad)
 
 
 @contextmanager

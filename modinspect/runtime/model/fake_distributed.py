@@ -30,7 +30,7 @@ def build_fake_shards(build: Callable[[], Built]) -> Built:
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     replaced: dict[int, tuple[Tensor, nn.Parameter]] = {}
 
-    def hollow(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
+    def as_fake(module: nn.Module, name: str, given: nn.Parameter | None) -> Any:
         if type(given) is not nn.Parameter or is_lazy(given):
             return None
         if id(given) not in replaced:
@@ -39,7 +39,7 @@ def build_fake_shards(build: Callable[[], Built]) -> Built:
             replaced[id(given)] = given, nn.Parameter(fake, given.requires_grad)
         return replaced[id(given)][1]
 
-    with _FakeWeights(mode), _FewChunks(), register_module_parameter_registration_hook(hollow):
+    with _FakeWeights(mode), _FewChunks(), register_module_parameter_registration_hook(as_fake):
         return build()
 
 

@@ -16,7 +16,7 @@ _reduced: WeakSet[Any] = WeakSet()
 
 
 def stand_ins(tree: Tree) -> dict[int, Tensor]:
-    """By id, each gathered parameter that FSDP runs with, and its sharded one."""
+    """Maps the id of each gathered parameter that FSDP runs with to its sharded one."""
     if not has_group():
         return {}
     refuse_first_fsdp(tree)

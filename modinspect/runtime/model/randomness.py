@@ -44,7 +44,7 @@ def rewinder(value: Any) -> Callable[[], object] | None:
     if isinstance(value, torch.Generator | np.random.RandomState):
         return partial(value.set_state, value.get_state())  # type: ignore[arg-type]
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
-        bits = getattr(value, "bit_generator", value)
+        bits: Any = getattr(value, "bit_generator", value)
         return partial(setattr, bits, "state", bits.state)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return partial(value.setstate, value.getstate())

@@ -24,13 +24,13 @@ def sharded_entry(entry: Entry, tensor: Any, chunks: Callable[[Tensor], Iterator
     local = private.local_part(tensor)
     # Two DTensors over the same local elements, placed alike, are over the same global ones.
     storage = storage_id(local), local.storage_offset(), tensor.placements, entry.shape
-    hollow = local.is_meta or isinstance(local, FakeTensor)
+    without_values = local.is_meta or isinstance(local, FakeTensor)
     return replace(
         entry,
         view=View(storage, 0, tensor.stride(), tensor.element_size()),
         placement=_placement(tensor),
         layout="meta" if local.is_meta else None,
-        read=None if hollow else lambda: chunks(_gathered(tensor)),
+        read=None if without_values else lambda: chunks(_gathered(tensor)),
     )
 
 

@@ -70,7 +70,7 @@ def summary_of(tensor: Tensor) -> Summary:
 
 
 def norm_of(tensor: Tensor) -> float | None:
-    """None if it is not finite."""
+    """The Euclidean norm, or None if it is not finite."""
     with private.unwatched():
         chunks = _chunks(_flat(tensor))
         norm = hypot(*(sqrt(float(chunk.dot(chunk))) for chunk in map(_widened, chunks)))

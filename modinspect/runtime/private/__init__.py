@@ -174,7 +174,7 @@ def script_methods(module: Any) -> dict[str, Any]:
 
 
 def script_method(module: Any, name: str) -> Any:
-    """Or its first overload, as a recurrent layer has. None if there is neither."""
+    """The method or, as in a recurrent layer, its first overload. None if there is neither."""
     methods = script_methods(module)
     return methods.get(name) or methods.get(f"{name}__0")
 

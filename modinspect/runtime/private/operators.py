@@ -17,7 +17,7 @@ _has_kernel: Callable[[str, Any], bool] = need("torch._C:_dispatch_has_kernel_fo
 
 
 def schema(operator: Any) -> Any:
-    """None for a higher-order operator."""
+    """The operator's schema. A higher-order operator has none."""
     return getattr(operator, "_schema", None)
 
 
@@ -33,7 +33,7 @@ def is_composite(operator: Any) -> bool:
 
 
 def decompose(operator: Any, *args: Any, **kwargs: Any) -> Any:
-    """By its C++ kernel, as in eager. The public `decompose` prefers the compiler's Python one."""
+    """Run the C++ kernel, as eager does. torch's `decompose` prefers the compiler's own."""
     return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 

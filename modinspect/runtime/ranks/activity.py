@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.report.inventory import Entry
-from modinspect.report.ranks import Issued, Trail
+from modinspect.report.ranks import Activity, Issued
 from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.model.nested import all_tensors, dtype_name
 from modinspect.runtime.model.parallel import stand_ins
@@ -29,8 +29,8 @@ class Deadlock(RuntimeError):
     """Raised inside the model, in place of a collective that would never end."""
 
 
-class TrailRecorder:
-    """For one step, or for the work between two. Another thread may ask for the trail so far."""
+class ActivityLog:
+    """Notes one step, or the work between two. Another thread may read it meanwhile."""
 
     def __init__(self, step: Step | None = None) -> None:
         self.step = step
@@ -51,7 +51,7 @@ class TrailRecorder:
             self._note_parameters(Tree(ddp))
 
     def listed(self, entries: Iterable[Entry]) -> None:
-        """For a model that is only counted, and so has no step to compare."""
+        """Note the parameters of a model that is only counted, and so has no step."""
         if self.step is None:
             weights = (entry for entry in entries if entry.kind == "parameter")
             self._parameters = {e.name: _describe(e.shape, e.dtype, e.trainable) for e in weights}
@@ -73,13 +73,13 @@ class TrailRecorder:
             self._note_parameters(self.step.tree, own)
         self._trained = tuple(name for key, name in self._names.items() if key in reached)
 
-    def trail(self, error: str | None = None) -> Trail:
+    def activity(self, error: str | None = None) -> Activity:
         frames = list(self.step.recorder.frames) if self.step else []
         blocked = self.blocked
         if self.step is not None and self.step.exception is not None:
             blocked = _is_deadlock(self.step.exception)
             error = self.step.error
-        return Trail(
+        return Activity(
             root=type_name(self.step.tree.modules[0]) if self.step else "",
             parameters=self._parameters,
             calls=tuple(frame.fqn for frame in frames if not frame.recompute),

@@ -225,7 +225,7 @@ def _outcome_of(report: ModelReport, lockstep: Lockstep, rank: int) -> Outcome:
     return Outcome(
         error=lockstep.failure if lockstep.stopped else report.error,
         stopped=lockstep.stopped,
-        trails=lockstep.trails,
+        activities=lockstep.activities,
         findings=report.findings,
         tensor_bytes={r.name: r.placement.rank_bytes[rank] for r in report.tensors if r.placement},
         bytes=report.ranks.rank_bytes[rank] if report.ranks else None,
@@ -249,5 +249,5 @@ def _stuck(lockstep: Lockstep) -> Outcome:
     if line := user_line(traceback.extract_stack(sys._current_frames()[main])):
         places.append(f"at {line}")
     place = " ".join(places) or "outside the model"
-    trails = lockstep.trails | {lockstep.stage: recorder.trail(error=place)}
-    return Outcome(stuck=place, stopped=True, trails=trails)
+    activities = lockstep.activities | {lockstep.stage: recorder.activity(error=place)}
+    return Outcome(stuck=place, stopped=True, activities=activities)

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import torch.distributed as dist
 
-from modinspect.report.ranks import Trail
-from modinspect.runtime.ranks.activity import Deadlock, TrailRecorder
+from modinspect.report.ranks import Activity
+from modinspect.runtime.ranks.activity import ActivityLog, Deadlock
 from modinspect.runtime.recording.collectives import Request
 
 if TYPE_CHECKING:
@@ -45,8 +45,8 @@ def wait_until(condition: Callable[[], Any], seconds: float) -> bool:
 class Lockstep:
     def __init__(self, store: Any, timeout: float) -> None:
         self.stage = 0
-        self.recorder = TrailRecorder()
-        self.trails: dict[int, Trail] = {}  # of the stages in which the ranks differed
+        self.recorder = ActivityLog()
+        self.activities: dict[int, Activity] = {}  # of the stages in which the ranks differed
         self.last_step: Step | None = None
         self.stopped = False
         self.failure: str | None = None  # this rank's own error, in the stage that stopped them
@@ -60,7 +60,7 @@ class Lockstep:
         self._meet("step")
         if self.stopped:
             raise Stopped
-        self.recorder, self.last_step = TrailRecorder(step), step
+        self.recorder, self.last_step = ActivityLog(step), step
         yield
         self._meet("stepped")
 
@@ -112,19 +112,21 @@ class Lockstep:
         """End this stage, and return what each rank said."""
         if self.stopped:
             return [said]
-        trail = self.recorder.trail(error)
-        state = "blocked" if trail.blocked else f"{purpose}:{'failed' if trail.error else 'well'}"
-        compared = msgspec.json.encode((trail.parameters, trail.calls, trail.trained))
+        activity = self.recorder.activity(error)
+        state = (
+            "blocked" if activity.blocked else f"{purpose}:{'failed' if activity.error else 'well'}"
+        )
+        compared = msgspec.json.encode((activity.parameters, activity.calls, activity.trained))
         digest = hashlib.sha256(compared).hexdigest()[:16]
         self._store.append(f"{self.stage}/left", f"{self._rank} {state} {digest} {said}\n")
         complete = self._wait(lambda: len(self._departures()) == self._world_size)
         _, states, digests, words = zip(*self._departures(), strict=True)
-        self.stopped = not complete or trail.blocked or len(set(states)) > 1
+        self.stopped = not complete or activity.blocked or len(set(states)) > 1
         if self.stopped:
-            self.failure = trail.error
+            self.failure = activity.error
         if self.stopped or len(set(digests)) > 1:
-            self.trails[self.stage] = trail
-        self.stage, self.recorder = self.stage + 1, TrailRecorder()
+            self.activities[self.stage] = activity
+        self.stage, self.recorder = self.stage + 1, ActivityLog()
         self._issued.clear()
         return list(words)
 

@@ -67,7 +67,7 @@ class CallValues:
             self._outputs[frame.id].append(known)
 
     def added_to(self, calls: Iterable[Call]) -> tuple[Call, ...]:
-        """By `id`, so before the recorder is cleared and numbers its calls anew."""
+        """The calls with their `stats`. They must be those that the recorder made meanwhile."""
         return tuple(replace(call, stats=self._stats(call.id)) for call in calls)
 
     def _stats(self, call: int) -> CallStats:

@@ -39,7 +39,7 @@ def in_mode(tree: Tree, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def cast_to(tree: Tree, dtype: str) -> Iterator[None]:
-    """As `model.half()` and its like do. The state guard puts the buffers back."""
+    """Cast as `model.half()` and its like do. The state guard puts the buffers back."""
     if tree.cycles:
         raise InspectError("--dtype cannot cast a model whose modules form a cycle.")
     stored = [(tensor, tensor.data) for _, kind, tensor in tree.tensors() if kind == "parameter"]
