@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import modinspect
+from tests.conftest import ROOT
+from tests.product.test_docs import blocks
 from tests.views.reports import cells, names
 
 
@@ -85,3 +87,12 @@ def test_every_view_of_the_sample_model_opens(cli, samples, visit, command):
         assert page.locator(".box").count() > 1
     page.get_by_label("Shared tensors").get_by_text("head.weight").click()
     assert page.locator(".row.lit .name").all_text_contents() == ["embed", "head"]
+
+
+@pytest.mark.parametrize("example", blocks((ROOT / "docs/output.md").read_text(), "console"))
+def test_the_manuals_output_is_real(cli, monkeypatch, example):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("COLUMNS", "80")
+    command, _, shown = example.partition("\n")
+    printed = cli(*command.split()[2:]).out
+    assert all(part in printed for part in shown.split("…\n"))

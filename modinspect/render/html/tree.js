@@ -57,7 +57,7 @@ class TreeView {
       node.run && !node.isRepeat && !forest.query && this.foldMark(node),
       node.depth > 0 && el("span.type", item.type),
       el("span.tags", explorer.tags(item)),
-      el("span.flow", item.inputs && flow(...[item.inputs, item.outputs].map(shapesOf))),
+      el("span.flow", item.inputs && el("span", { dir: "ltr" }, flow(...[item.inputs, item.outputs].map(shapesOf)))),
       metric && el("span.each", amount && like.length > 1 && `${metric.spell(amount / like.length)} each`),
       el("span.amount", amount ? metric.spell(amount) : ""),
       metric && el("span.meter", amount && el("span")),
