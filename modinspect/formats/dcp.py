@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from modinspect.formats import torch_zip
+from modinspect.formats.inert import Global, Object
 from modinspect.formats.limits import MAX_NESTING, damaged, truncated
 from modinspect.formats.rebuild import Rebuilder, is_tensor, size_of
 from modinspect.formats.references import find_nothing
@@ -43,19 +44,23 @@ class _Piece(Struct, frozen=True):
             return torch_zip.saved_inside(self.shard.inner(self.span))
 
 
-class _Assembled(Struct, frozen=True):
+class Assembled(Struct, frozen=True):
     """An entry's `read`."""
 
     name: str
     shape: Shape
     dtype: str
     pieces: list[_Piece]
+    transposed: bool = False
 
     def __call__(self) -> Iterator[NDArray[Any]]:
         from modinspect.formats.elements import read_assembled
 
+        return read_assembled(self.shape, self.dtype, self.parts())
+
+    def parts(self) -> list[tuple[Shape, Dense]]:
         parts = [(piece.origin or (), self.part(piece)) for piece in self.pieces]
-        return read_assembled(self.shape, self.dtype, parts)
+        return [(at[::-1], dense.transposed()) for at, dense in parts] if self.transposed else parts
 
     def part(self, piece: _Piece) -> Dense:
         # Its own unpickler: one budget would not last through every part of a large model.
@@ -135,7 +140,7 @@ def _entry(name: str, described: dict[str, Any], pieces: list[_Piece]) -> Entry:
     if sum(map(prod, chunks)) < numel or (numel and not pieces):
         raise damaged(f"its shards hold only a part of {name}")
     readable = not any(piece.transformed for piece in pieces)
-    read = _Assembled(name, shape, dtype, pieces)
+    read = Assembled(name, shape, dtype, pieces)
     size = itemsize(dtype) or (read.part(pieces[0]).view.itemsize if readable and pieces else 1)
     nbytes = numel * size
     if readable and nbytes > sum(piece.span.size for piece in pieces):
@@ -151,9 +156,10 @@ def _entry(name: str, described: dict[str, Any], pieces: list[_Piece]) -> Entry:
 
 
 def _value(pieces: list[_Piece]) -> Any:
-    """Of anything that is not a tensor, only a scalar is kept."""
+    """Only what is plain is kept: a tensor in it would lie in a file of its own."""
     values = [piece.open()[0] for piece in pieces if not piece.transformed]
-    return values[0] if values and type(values[0]) in (int, float, str, bool, type(None)) else {}
+    is_plain = values and type(values[0]) in (int, float, str, bool, type(None), Global)
+    return values[0] if is_plain else Object("object", ())
 
 
 def _insert(tree: dict[Any, Any], path: tuple[Any, ...], value: Any) -> None:

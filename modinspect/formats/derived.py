@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from modinspect.formats.limits import damaged
 from modinspect.formats.storages import Dense
+from modinspect.report.inventory import Entry
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -26,6 +27,17 @@ class Signed(Struct, frozen=True):
         for chunk in self.dense():
             values = chunk.conj() if self.conjugate else chunk
             yield -values if self.negate else values
+
+
+class Sparse(Struct, frozen=True):
+    """Its indices, and then its values, which are all that it yields."""
+
+    parts: list[Entry]
+    coalesced: bool | None
+
+    def __call__(self) -> Iterator[NDArray[Any]]:
+        assert self.parts[-1].read is not None
+        return self.parts[-1].read()
 
 
 class Dequantized(Struct, frozen=True):

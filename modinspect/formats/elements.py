@@ -40,6 +40,15 @@ _STORED_AS = {
 
 
 def read_dense(dense: Dense) -> Iterator[Array]:
+    return _chunks(dense_blocks(dense), dense.dtype)
+
+
+def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) -> Iterator[Array]:
+    return _chunks(assembled_blocks(shape, dtype, shards), dtype)
+
+
+def dense_blocks(dense: Dense) -> Iterator[Array]:
+    """The stored bits, as integers where numpy lacks the dtype."""
     numel = prod(dense.shape)
     if numel > max(_MAX_REPEATED, dense.storage.size):
         raise InspectError(f"A tensor is expanded to {numel:,} elements, too many to read.")
@@ -48,10 +57,12 @@ def read_dense(dense: Dense) -> Iterator[Array]:
             for box in _boxes(dense.shape, dense.view.itemsize):
                 block = _empty(box, dense.dtype, dense.view.itemsize)
                 _fill(block, dense, span, [axis.start for axis in box])
-                yield from _chunks(block, dense.dtype)
+                yield block
 
 
-def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) -> Iterator[Array]:
+def assembled_blocks(
+    shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]
+) -> Iterator[Array]:
     """A tensor that is stored in parts, each with the index of its first element."""
     size = shards[0][1].view.itemsize if shards else 1
     for box in _boxes(shape, size) if prod(shape) else ():
@@ -69,16 +80,17 @@ def read_assembled(shape: Shape, dtype: str, shards: list[tuple[Shape, Dense]]) 
                 first = [part.start - start for part, start in zip(common, origin, strict=True)]
                 with dense.storage.locate(dense.storage.key).seekable() as span:
                     _fill(block[(*where, ...)], dense, span, first)
-        yield from _chunks(block, dtype)
+        yield block
 
 
-def _chunks(block: Array, dtype: str) -> Iterator[Array]:
-    flat = block.reshape(-1)
-    for start in range(0, flat.size, CHUNK_ELEMENTS):
-        yield _widen(flat[start : start + CHUNK_ELEMENTS], dtype)
+def _chunks(blocks: Iterator[Array], dtype: str) -> Iterator[Array]:
+    for block in blocks:
+        flat = block.reshape(-1)
+        for start in range(0, flat.size, CHUNK_ELEMENTS):
+            yield widen(flat[start : start + CHUNK_ELEMENTS], dtype)
 
 
-def _widen(raw: Array, dtype: str) -> Array:
+def widen(raw: Array, dtype: str) -> Array:
     """The numbers that stored bits stand for, where numpy has no such dtype."""
     if dtype == "bool":
         return np.not_equal(raw, 0)
@@ -89,7 +101,7 @@ def _widen(raw: Array, dtype: str) -> Array:
     if dtype == "complex32":
         return raw.view(np.float16).astype(np.float32).view(np.complex64)
     if dtype == "bcomplex32":
-        return _widen(raw.view(np.uint16), "bfloat16").view(np.complex64)
+        return widen(raw.view(np.uint16), "bfloat16").view(np.complex64)
     if dtype in _SMALL_FLOATS or dtype == "float8_e8m0fnu":
         return _table(dtype).take(raw)
     return raw

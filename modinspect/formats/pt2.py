@@ -107,7 +107,8 @@ def read(source: Source, key: str | None) -> Inventory:
         for entry in _entries(source, folder, model):
             stored: Kind = "parameter" if entry.kind == "parameter" else "buffer"
             kind = kinds.get(entry.name, stored if folder == "weights" else "constant")
-            entries.append(replace(entry, kind=kind, trainable=bool(entry.trainable)))
+            trainable, is_state = bool(entry.trainable), folder == "weights"
+            entries.append(replace(entry, kind=kind, trainable=trainable, is_state=is_state))
 
     others = [name for name in models if name != model]
     choice = f"Took the program {model}. --key takes another: {some(others)}." if others else None

@@ -106,7 +106,9 @@ class Rebuilder:
         entry = _made_of(name, shape, parts[-1].dtype, parts)
         omitted = max(0, prod(shape) - prod(parts[-1].shape or ()))
         layout = layout.removeprefix("torch.")
-        return replace(entry, layout=layout, read=parts[-1].read, omitted_zeros=omitted)
+        coalesced = data[3] is True if len(parts) == 2 and len(data) > 3 else None
+        read = derived.Sparse(parts, coalesced) if all(part.read for part in parts) else None
+        return replace(entry, layout=layout, read=read, omitted_zeros=omitted)
 
     def _meta(self, name: str, node: Object) -> Entry:
         dtype, shape = _dtype(node.args[0]), checked_shape(name, size_of(node.args[1]))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from math import prod
 
 from msgspec import Raw, Struct
@@ -14,10 +15,10 @@ from modinspect.formats.source import Source
 from modinspect.formats.spans import Span
 from modinspect.formats.storages import Dense, Storage, checked_name, checked_shape, row_major
 from modinspect.formats.walk import is_buffer_name
-from modinspect.report.inventory import Entry, Inventory, View
+from modinspect.report.inventory import Entry, Extras, Inventory, View
 from modinspect.tensors.dtypes import ITEMSIZE
 
-_DTYPES = {
+DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64",
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "BOOL": "bool",
     "U64": "uint64", "U32": "uint32", "U16": "uint16", "U8": "uint8",
@@ -62,11 +63,14 @@ def read(source: Source, key: str | None) -> Inventory:
         if kept in entries and name not in ("format", kept) and ("." in name or "." not in kept)
     ]
     dropped = [alias(entries[kept], name) for kept, name in ties if name not in entries]
+    tied = {"format", *(name for _, name in ties)}
+    notes = {name: text for name, text in metadata.items() if name not in tied}
     return Inventory(
         format="safetensors",
         entries=(*entries.values(), *dropped),
         storage_bytes={name: sizes[name] for name, entry in entries.items() if entry.view},
         declared_ties=tuple(ties),
+        extras=partial(Extras, metadata=notes),
     )
 
 
@@ -107,8 +111,8 @@ def _check_layout(stored: dict[str, _Stored], size: int) -> None:
 
 def _entry(name: str, stored: _Stored, storage: Storage) -> Entry:
     shape, code = checked_shape(name, stored.shape), stored.dtype
-    if code in _DTYPES:
-        dtype, bits = _DTYPES[code], 8 * ITEMSIZE[_DTYPES[code]]
+    if code in DTYPES:
+        dtype, bits = DTYPES[code], 8 * ITEMSIZE[DTYPES[code]]
     else:  # a code that is newer than these tables takes its size from its bytes
         measured = max(1, 8 * storage.size // max(1, prod(shape)))
         dtype, bits = _NARROW.get(code) or (checked_name(code), measured)

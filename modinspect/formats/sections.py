@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Hashable
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from msgspec import Struct
 
 from modinspect.formats import arguments
+from modinspect.formats.extras import extras_of, noted_modules
 from modinspect.formats.inert import Key, Object
 from modinspect.formats.limits import BadFile
 from modinspect.formats.scalars import scalar_text
@@ -98,13 +100,19 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         section=trail[-1].name if trail else None,
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
         sections=tuple(_section(part, stored.get(part.name)) for part in listed),
-        saved_modules=_saved_modules(checkpoint.nodes[-1]),
+        saved_modules=tuple(noted_modules(checkpoint.nodes[-1])),
+        extras=partial(extras_of, checkpoint.nodes[-1], walker),
         companions=tuple(checkpoint.companions),
         choice=checkpoint.choice,
         arguments=stored,
         storage_bytes=own_storages(walker.rebuilder.sizes, contents.entries, others),
         notes=tuple(checkpoint.notes),
     )
+
+
+def is_surely_the_model(section: str) -> bool:
+    """Whether it has one of the usual names, and was not taken just for coming first."""
+    return section.rpartition(".")[2].lower() in _MODEL_NAMES
 
 
 def no_sections(key: str) -> BadFile:
@@ -222,11 +230,6 @@ class _Checkpoint:
 def _from_state_dict(node: Any) -> bool:
     state = getattr(node, "state", None)
     return isinstance(node, dict) and type(state) is dict and "_metadata" in state
-
-
-def _saved_modules(node: Any) -> tuple[str, ...]:
-    noted = node.state["_metadata"] if _from_state_dict(node) else None
-    return tuple(key for key in noted if type(key) is str) if isinstance(noted, dict) else ()
 
 
 def _is_schedule(node: Any) -> bool:

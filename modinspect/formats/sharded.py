@@ -13,7 +13,7 @@ from modinspect.formats.safetensors import in_natural_order
 from modinspect.formats.sections import no_sections
 from modinspect.formats.source import Source
 from modinspect.formats.storages import relocated
-from modinspect.report.inventory import Entry, Inventory
+from modinspect.report.inventory import Entry, Extras, Inventory
 from modinspect.text import some
 
 
@@ -28,7 +28,7 @@ def read(source: Source, key: str | None) -> Inventory:
     entries: dict[str, Entry] = {}
     sizes: dict[Hashable, int] = {}
     ties: list[tuple[str, ...]] = []
-    formats = set()
+    formats, extras = set(), []
     for file, shard in _shards(source, homes).items():
         with shard.blamed():
             inventory = _reader(shard).read(shard, None)
@@ -38,6 +38,7 @@ def read(source: Source, key: str | None) -> Inventory:
         sizes |= {(file, storage): size for storage, size in inventory.storage_bytes.items()}
         ties += inventory.declared_ties
         formats.add(inventory.format)
+        extras.append(inventory.extras or Extras)
     if absent := [name for name in homes if name not in entries]:
         raise damaged(f"it says that {some(absent, 3)} is in {homes[absent[0]]}, where it is not")
     order = in_natural_order(entries) if formats == {"safetensors"} else entries
@@ -46,6 +47,15 @@ def read(source: Source, key: str | None) -> Inventory:
         entries=tuple(entries[name] for name in order),
         storage_bytes=sizes,
         declared_ties=tuple(ties),
+        extras=lambda: _merged([each() for each in extras]),
+    )
+
+
+def _merged(shards: list[Extras]) -> Extras:
+    return Extras(
+        values={name: value for shard in shards for name, value in shard.values.items()},
+        versions={fqn: version for shard in shards for fqn, version in shard.versions.items()},
+        metadata={name: text for shard in shards for name, text in shard.metadata.items()},
     )
 
 

@@ -45,6 +45,10 @@ class Dense(Struct, frozen=True):
 
         return read_dense(self)
 
+    def transposed(self) -> "Dense":
+        view = replace(self.view, strides=self.view.strides[::-1])
+        return replace(self, shape=self.shape[::-1], view=view)
+
 
 def place(name: str, storage: Storage, dtype: str, shape: Any, strides: Any, offset: Any) -> Dense:
     """Check that a view lies inside its storage. `offset` and `strides` are in elements."""

@@ -1,7 +1,7 @@
 """Names every tensor and module under a value of an unpickled file."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -27,6 +27,7 @@ class Members(Struct, frozen=True):
 
     type: str
     children: list[tuple[Any, Any, Kind | None]]
+    unsaved: Collection[Any] = ()  # the buffers that state_dict() leaves out
 
 
 def pickled_module(node: Object) -> Members | None:
@@ -47,7 +48,11 @@ def pickled_module(node: Object) -> Members | None:
         for key, value in children(fields.get(field))
     ]
     members += [(key, value, None) for key, value in fields.items() if packed.is_packed(value)]
-    return Members("GraphModule" if traced else node.class_name, members)
+    unsaved = fields.get("_non_persistent_buffers_set")
+    if type(unsaved) is Object and unsaved.args:  # before protocol 4, a set is made from a list
+        unsaved = unsaved.args[0]
+    names = {name for name in unsaved if type(name) is str} if type(unsaved) is list else ()
+    return Members("GraphModule" if traced else node.class_name, members, names)
 
 
 def is_single(node: Any) -> bool:
@@ -156,6 +161,8 @@ class Walker:
                     self._spend_on_name(name)
                 if is_single(value):
                     self._tensor(name, value, kind)
+                    if members and part in members.unsaved:
+                        self._entries[-1] = replace(self._entries[-1], is_state=False)
                 else:
                     self._visit(name + ".", value)
 

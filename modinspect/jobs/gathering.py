@@ -23,7 +23,6 @@ from modinspect.report.model import ModelReport
 from modinspect.report.observations import Observations, Question
 from modinspect.rules.facts import Facts
 from modinspect.settings.config import Config
-from modinspect.settings.options import Mode
 from modinspect.settings.targets import Code, parse_target
 from modinspect.subject import Subject
 from modinspect.tensors.summary import summarize
@@ -61,6 +60,7 @@ def gather(
             config=config,
             baseline=baseline,
             against=options.model,
+            causal=options.causal,
             convert=_convert_command(subject) if stored and stored.entries else None,
             **more,
         )
@@ -77,6 +77,7 @@ def gather(
     if static:
         return None
 
+    from modinspect.jobs.snapshot import run_for_baseline
     from modinspect.runtime.loading import WeightsOnly, load
     from modinspect.runtime.probes import examine
 
@@ -98,11 +99,8 @@ def gather(
             return unbuilt(stored, f"loading the file would run its own Python; add {how}")
         return unbuilt(stored, "the model could not be loaded", describe(error))
 
-    traced = None
-    if baseline is not None and baseline.calls is not None:
-        mode = next((mode for mode in get_args(Mode) if mode == baseline.mode), options.mode)
-        traced = replace(options, mode=mode)
-    seen, ran = examine(loaded, options, inputs, questions, traced)
+    seen, ran = examine(loaded, options, inputs, questions)
+    snapshot, ran = run_for_baseline(baseline, subject, loaded, inputs, ran)
     # After the runs, which give a lazy module its shapes.
     inventory = loaded.inventory()
     report = summarize(name, inventory).with_trace(ran)
@@ -112,6 +110,7 @@ def gather(
         None,
         stored=stored or loaded.stored,
         mismatch=loaded.mismatch and _as_stored(loaded.mismatch),
+        snapshot=snapshot,
         seen=seen,
         among_ranks=launch.is_joined(),
     )
@@ -192,4 +191,11 @@ def _why_not_build(subject: Subject, stored: Inventory, static: bool) -> str | N
         return "the file is not safe to run"
     if subject.code_source == "config":
         return f"{_WEIGHTS_ONLY}, or lint the whole folder"
-    return None if subject.code_source else _WEIGHTS_ONLY
+    if subject.code_source:
+        return None
+    from modinspect.recognition import matches
+    from modinspect.recognition.wording import model_options
+
+    if found := matches(stored):
+        return f"{_WEIGHTS_ONLY}; {model_options(found[0].spec, found[0].init)} fits them"
+    return _WEIGHTS_ONLY

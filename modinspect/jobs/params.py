@@ -3,11 +3,14 @@
 from msgspec.structs import replace
 
 from modinspect.compare import mismatch as mismatches
+from modinspect.errors import InspectError
 from modinspect.gc_control import collector_paused
 from modinspect.jobs.ranks import launch
 from modinspect.progress import progress
+from modinspect.recognition import recognise
 from modinspect.report.inventory import Inventory
 from modinspect.report.model import ModelReport
+from modinspect.settings.targets import Hub
 from modinspect.subject import Subject
 from modinspect.tensors.sharing import Census
 from modinspect.tensors.summary import summarize
@@ -26,25 +29,39 @@ def list_model(
     # For --fake alone only a folder's config is built: loading a file might run a part of it.
     builds = load or options.model or options.world_size
     reads = path and not (builds or (options.fake and path.is_dir()))
-    if reads and (inventory := subject.stored):
+    # Of a model on the hub, only the headers are fetched.
+    by_range = isinstance(subject.parsed, Hub) and not (
+        builds or stats or options.fake or options.init
+    )
+    if (reads or by_range) and (inventory := subject.listed):
         with collector_paused():
             report = summarize(subject.name, inventory, subtrees=subtrees)
+            if _is_bare(subject):
+                report = replace(report, recognised=recognise(subject.name, inventory, options.key))
     else:
         report, inventory = _built(subject, subtrees)
     return _with_stats(report, inventory) if stats else report
 
 
+def _is_bare(subject: Subject) -> bool:
+    try:
+        return subject.code_source is None
+    except InspectError:  # a config beside it does not parse, which a note already says
+        return True
+
+
 def _built(subject: Subject, subtrees: bool) -> tuple[ModelReport, Inventory]:
     from modinspect.runtime import loading
+    from modinspect.runtime.recognising import load_or_recognise
 
     name = subject.name
     try:
-        loaded = loading.load(subject)
+        loaded, recognised = load_or_recognise(subject)
     except loading.WeightsOnly as error:
         report = summarize(name, error.inventory, subtrees=subtrees)
         return replace(report, error=str(error)), error.inventory
     inventory = loaded.inventory()
-    report = summarize(name, inventory, subtrees=subtrees)
+    report = replace(summarize(name, inventory, subtrees=subtrees), recognised=recognised)
     if loaded.mismatch is None or loaded.stored is None:
         return report, inventory
     unused = loaded.mismatch.unexpected + loaded.mismatch.ignored

@@ -45,6 +45,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     layout: str | None = None  # "sparse_coo", "quantized", "meta", "lazy", a subclass's name
     shared_memory: bool = False
     placement: Placement | None = None
+    is_state: bool = True  # False for a buffer that state_dict() leaves out
     stands_for: int | None = None  # the weights in it, where quantization has packed them
     omitted_zeros: int = 0  # of a sparse tensor, whose `read` gives only the values that it stores
     # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
@@ -73,6 +74,21 @@ class Companion(Struct, frozen=True):
         ]
 
 
+class Opaque(Struct, frozen=True):
+    """A value that only running code could make."""
+
+    kind: str
+    is_name: bool = False  # it is the class, function or dtype that `kind` names
+
+
+class Extras(Struct, frozen=True, kw_only=True):
+    """What the model's section holds besides its tensors."""
+
+    values: dict[str, Any] = {}  # plain data, in which there may be an Entry or an Opaque
+    versions: dict[str, int] = {}  # of each module, as state_dict() notes them
+    metadata: dict[str, str] = {}  # of a safetensors header
+
+
 class Inventory(Struct, frozen=True, kw_only=True):
     format: str
     entries: tuple[Entry, ...]  # the model's section only
@@ -85,6 +101,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     # By section, such as hyper_parameters. The most telling comes first.
     arguments: dict[str, dict[str, Any]] = {}
     saved_modules: tuple[str, ...] = ()  # the fqns that state_dict() notes beside the tensors
+    extras: Callable[[], Extras] | None = None
     files: tuple[Path, ...] = ()  # all that were read
     file_bytes: int | None = None
     storage_bytes: dict[Hashable, int] = {}  # the size of each storage in a file

@@ -30,11 +30,13 @@ class Facts(Struct, frozen=True, kw_only=True):
     neighbours: tuple[Neighbour, ...] = ()  # the other files of weights in its folder
     config: Config
     baseline: Snapshot | None = None
+    snapshot: Snapshot | None = None  # of the model now, if it was run for its baseline
     against: str | None = None  # the --model that the weights are meant for
     mismatch: Mismatch | None = None
     not_built: str | None = None  # the reason
     loop: Loop | None = None  # None unless a loop was watched, or an optimizer given
     convert: str | None = None  # the command that would write a mended copy of the file
+    causal: bool = False  # the user said that outputs must not depend on later positions
     among_ranks: bool = False
     seen: Observations = Observations()
 

@@ -24,6 +24,8 @@ def mend(facts: Facts, advice: str, section: str = "") -> str:
     """The advice, and the `convert` command for a fault that it repairs."""
     if facts.convert is None:
         return advice
+    if not section and facts.stored and any(c.role == "model" for c in facts.stored.companions):
+        section = facts.stored.section or ""
     key = f" --key {shlex.quote(section)}" if section else ""
     return f"{advice} To write a mended copy: {facts.convert}{key}"
 

@@ -1,0 +1,53 @@
+"""`modinspect convert`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from msgspec.structs import replace
+from typer import Argument, Option
+
+from modinspect.cli.command import CLEAN, command
+from modinspect.cli.output import Output
+from modinspect.errors import InspectError
+from modinspect.settings.options import Typed
+from modinspect.text import printable
+
+
+@command("model", "init", "key", "fake", "dtype", joins_ranks=False)
+def convert(
+    typed: Typed,
+    output: Output,
+    source: Annotated[str, Argument(help="Any file or folder that params reads.")],
+    rename: Annotated[
+        list[str] | None,
+        Option("--rename", help="Replace a part of each key, such as fc1=up.", metavar="OLD=NEW"),
+    ] = None,
+    drop: Annotated[
+        list[str] | None, Option("--drop", help="Leave out these keys.", metavar="GLOB")
+    ] = None,
+    transpose: Annotated[
+        list[str] | None, Option("--transpose", help="Transpose these matrices.", metavar="GLOB")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan, and write nothing.")
+    ] = False,
+) -> int:
+    """Write a repaired copy of a checkpoint, as .safetensors or .pt. Nothing in it runs."""
+    from modinspect.jobs import convert as job
+    from modinspect.jobs.isolation import result_apart
+    from modinspect.subject import Subject
+
+    if output.path is None and not dry_run:
+        raise InspectError("Name the file to write: -o model.safetensors, or -o model.pt.")
+    request = job.Request(
+        path=(output.path or Path("converted.pt")).expanduser(),
+        rename=rename or (),
+        drop=drop or (),
+        transpose=transpose or (),
+        dry_run=dry_run,
+    )
+    work = partial(job.convert, Subject(source, typed), request)
+    lines = result_apart(work) if typed.get("model") else work()
+    replace(output, path=None).write("".join(f"{printable(line)}\n" for line in lines))
+    return CLEAN

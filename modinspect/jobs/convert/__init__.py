@@ -1,0 +1,248 @@
+"""From a checkpoint to a repaired copy. Imports torch only for `--model` or a `.pt`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from msgspec import Struct
+
+from modinspect import formats
+from modinspect.compare.mismatch import without_wrappers
+from modinspect.errors import InspectError
+from modinspect.formats import copying, safetensors_writer
+from modinspect.formats.limits import BadFile
+from modinspect.formats.sections import is_surely_the_model
+from modinspect.jobs.convert import fitting
+from modinspect.jobs.convert.keys import globs_for, options
+from modinspect.jobs.convert.plan import Plan
+from modinspect.progress import progress
+from modinspect.report.inventory import Entry, Inventory
+from modinspect.subject import Subject
+from modinspect.tensors.wrappers import unwrapped, wrappers_of
+from modinspect.text import plural, size_text, some
+
+if TYPE_CHECKING:
+    from modinspect.runtime.saving import Destination
+
+SAFETENSORS = ".safetensors"
+ENDINGS = (SAFETENSORS, ".pt", ".pth", ".bin", ".ckpt")
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    path: Path
+    rename: Sequence[str] = ()
+    drop: Sequence[str] = ()
+    transpose: Sequence[str] = ()
+    dry_run: bool = False
+
+    @property
+    def as_safetensors(self) -> bool:
+        return self.path.suffix.lower() == SAFETENSORS
+
+
+def convert(subject: Subject, request: Request) -> list[str]:
+    """The lines that tell what was done."""
+    stored = _read(subject, request.path)
+    model = _build(subject) if subject.options.model else None
+    stored = _section(subject, stored, model)
+    try:
+        plan = _plan(stored, request, model, subject.options.dtype)
+        facts = _sharing(plan, request.as_safetensors) + _losses(plan, request.as_safetensors)
+        if model:
+            facts.append(f"loads into {model.name} with nothing missing")
+        nbytes = _write(plan, request)
+    except BadFile as error:
+        raise InspectError(f"{subject.name} {error}") from error
+
+    steps = plan.steps + ([f"dropped {some(plan.dropped, 12)}"] if plan.dropped else [])
+    verb = "would write" if request.dry_run else "wrote"
+    done = f"{verb} {request.path} ({plural(len(plan.entries), 'tensor')}, {size_text(nbytes)})"
+    moved = [(names[0], name) for name, names in plan.history.items() if name in plan.values]
+    listing = [f"  {old} → {new}" for old, new in moved if old != new and request.dry_run]
+    return [line for line in (" · ".join(steps), *listing, " · ".join(facts), done) if line]
+
+
+def _read(subject: Subject, path: Path) -> Inventory:
+    if path.suffix.lower() not in ENDINGS:
+        raise InspectError(f"-o must end in one of {', '.join(ENDINGS)}, but got {path}.")
+    if path.exists() and not path.is_file():
+        raise InspectError(f"-o {path} is not a file.")
+    if subject.path is None or (stored := subject.stored) is None:
+        raise InspectError(f"convert reads a file or folder, and {subject.name} is neither.")
+    if path.exists() and any(map(path.samefile, stored.files)):
+        raise InspectError(f"-o {path} would overwrite {subject.name}. Choose another file.")
+    if not stored.entries:
+        raise InspectError(f"{subject.name} holds no model's weights.")
+    return stored
+
+
+def _build(subject: Subject) -> Destination:
+    from modinspect.runtime.loading import load
+    from modinspect.runtime.saving import Destination
+
+    typed = {name: value for name, value in subject.typed.items() if name in ("init", "fake")}
+    return Destination(load(Subject(subject.options.model, typed)).module)
+
+
+def _section(subject: Subject, stored: Inventory, model: Destination | None) -> Inventory:
+    """Of several models, one is taken only if its name or `--model` singles it out."""
+    models = {other.key: other.entries for other in stored.companions if other.role == "model"}
+    if not models or not stored.section or not subject.path:
+        return stored
+    models = {stored.section: stored.entries} | models
+    if model:
+        fits = {key: _fitting(entries, model) for key, entries in models.items()}
+        models = {key: models[key] for key in models if fits[key] == max(fits.values())}
+    if stored.section in models and (len(models) == 1 or is_surely_the_model(stored.section)):
+        return stored
+    if len(models) > 1:
+        choices = " or ".join(f"--key {key}" for key in list(models)[:8])
+        raise InspectError(f"{subject.name} holds several models. Choose one with {choices}.")
+    return formats.read_inventory(subject.path, *models)
+
+
+def _fitting(entries: Sequence[Entry], model: Destination) -> int:
+    names, _ = without_wrappers([entry.name for entry in entries], model.shapes)
+    return sum(model.shapes.get(names[entry.name], 0) == entry.shape for entry in entries)
+
+
+def _plan(
+    stored: Inventory, request: Request, model: Destination | None, dtype: str | None
+) -> Plan:
+    plan = Plan(stored)
+    _strip_wrappers(plan, model)
+    # What --drop names by its stored name goes first, so that a rename may take its place.
+    late = [glob for glob in request.drop if not plan.matching(glob, plan.values)]
+    plan.drop_as_typed([glob for glob in request.drop if glob not in late])
+    plan.rename_as_typed(request.rename)
+    plan.drop_as_typed(late)
+    late = [glob for glob in request.transpose if not plan.matching(glob, plan.values)]
+    plan.transpose([glob for glob in request.transpose if glob not in late])
+    doubtful = fitting.rename_to_fit(plan, model) if model else {}
+    plan.transpose(late)
+    if not plan.entries:
+        raise InspectError("--drop leaves no tensor to write.")
+    _refuse_what_is_not_held(plan, request)
+    if model:
+        fitting.tie_to_fit(plan, model)
+    if dtype:
+        plan.cast(dtype)
+    if model:
+        fitting.prove(plan, model, doubtful, versioned=not request.as_safetensors)
+    return plan
+
+
+def _strip_wrappers(plan: Plan, model: Destination | None) -> None:
+    keys = list(plan.values)
+    prefixes = wrappers_of(keys)
+    names = {key: unwrapped(key, prefixes) for key in keys}
+    if model:
+        fitted, stripped = without_wrappers(keys, set(model.keys))
+        if any(key.startswith("module.") for key in model.keys):
+            names, prefixes = fitted, []
+        names |= {key: name for key, name in fitted.items() if name in model.shapes}
+        prefixes = list(dict.fromkeys([*prefixes, *stripped]))
+    if prefixes:
+        plan.steps.append(f"stripped {' and '.join(prefixes)}")
+    plan.rename(names)
+
+
+def _refuse_what_is_not_held(plan: Plan, request: Request) -> None:
+    if unread := {n: e.layout or e.dtype for n, e in plan.entries.items() if not e.read}:
+        raise _refusal(plan, "There are no whole values to read in", unread, "")
+    if request.as_safetensors:
+        kinds = {name: _in_safetensors(value) for name, value in plan.values.items()}
+        what, other = "safetensors cannot hold", "Write a .pt, or leave them out"
+    else:
+        from modinspect.runtime.saving import cannot_hold
+
+        kinds = {name: cannot_hold(value) for name, value in plan.values.items()}
+        what, other = "A state dict that weights_only=True loads cannot hold", ""
+    if refused := {name: kind for name, kind in kinds.items() if kind}:
+        raise _refusal(plan, what, refused, other)
+
+
+def _in_safetensors(value: Any) -> str | None:
+    return safetensors_writer.cannot_hold(value) if isinstance(value, Entry) else "not a tensor"
+
+
+def _refusal(plan: Plan, what: str, kinds: dict[str, Any], advice: str) -> InspectError:
+    listed = some([f"{name} ({kind})" for name, kind in kinds.items()], 8)
+    drops = options("--drop", globs_for(kinds, plan.values))
+    return InspectError(f"{what} {listed}.\n{advice or 'To go on without them'}: {drops}")
+
+
+def _sharing(plan: Plan, as_safetensors: bool) -> list[str]:
+    split, views = plan.overlaps(), [] if as_safetensors else _views(plan)
+    if as_safetensors:
+        split += [[name] for name in sorted(plan.apart)]
+    else:
+        split = [names for names in split if names not in views]
+    ties = len(plan.ties()) + len(views)
+    facts = [f"kept {plural(ties, 'tie')}"] if ties else []
+    if names := [name for group in split for name in group]:
+        facts.append(f"stored apart what shared memory: {some(names)}")
+    return facts
+
+
+def _views(plan: Plan) -> list[list[str]]:
+    """The overlapping tensors that can stay on one storage, with nothing else in it."""
+    return [g for g in plan.overlaps() if copying.common_base([plan.values[name] for name in g])]
+
+
+def _losses(plan: Plan, as_safetensors: bool) -> list[str]:
+    if plan.metadata and not as_safetensors:
+        plan.dropped.append(f"the header's metadata ({some(list(plan.metadata), 3)})")
+    classes = {e.layout for e in plan.entries.values() if e.layout and copying.is_dense(e)}
+    return [f"made plain tensors of {some(sorted(classes))}"] if classes else []
+
+
+def _write(plan: Plan, request: Request) -> int:
+    """Returns the bytes of the tensors or, once it is written, of the file."""
+    entries = plan.entries
+    aliases = {name: tie[0] for tie in plan.ties() for name in tie[1:] if name != "format"}
+    distinct = {name: entry for name, entry in entries.items() if name not in aliases}
+    nbytes = sum(prod(e.shape or ()) * copying.itemsize_of(e) for e in distinct.values())
+    with progress(f"Writing {request.path}", nbytes) as advance:
+        if request.dry_run:
+            _try_casts(distinct, advance)
+            return nbytes
+        with _whole_or_not_at_all(request.path) as file:
+            if request.as_safetensors:
+                metadata = plan.metadata | aliases | {"format": "pt"}
+                safetensors_writer.write(file, distinct, metadata, advance)
+            else:
+                from modinspect.runtime.saving import save
+
+                with TemporaryFile(dir=Path(file.name).parent) as spool:
+                    save(file, spool, plan.values, _views(plan), plan.versions, advance)
+            return file.tell()
+
+
+def _try_casts(entries: dict[str, Entry], advance: Callable[[int], None]) -> None:
+    """Only the values tell whether a cast overflows."""
+    for entry in entries.values():
+        for block in entry.read.bits() if isinstance(entry.read, copying.Cast) else ():
+            advance(block.nbytes)
+
+
+@contextmanager
+def _whole_or_not_at_all(path: Path) -> Iterator[BinaryIO]:
+    final = path.resolve()
+    draft = final.with_name(f".{final.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(final)
+    except OSError as error:
+        raise InspectError(f"Cannot write {path}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
