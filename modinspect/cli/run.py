@@ -1,0 +1,59 @@
+"""`modinspect run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from modinspect.cli.command import CLEAN, command
+from modinspect.cli.flags import SHOWING
+from modinspect.cli.output import Output
+from modinspect.settings.options import Typed, checked_options
+
+
+@command("causal", "stats", "timeout", *SHOWING, "names", joins_ranks=False)
+def run(
+    typed: Typed,
+    output: Output,
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A file, or with -m a module.")],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[ARGS]...", help="The script's own.")
+    ] = None,
+    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    steps: Annotated[
+        int, Option(metavar="N", min=1, help="Stop after N steps of every optimizer.")
+    ] = 4,
+    strict: Annotated[
+        bool | None, Option("--strict", help="Exit 2 if a rule that could apply was skipped.")
+    ] = None,
+    select: Annotated[
+        list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option("--ignore", metavar="RULE,...", help="Do not run these rules.")
+    ] = None,
+    fail_on: Annotated[
+        str | None,
+        Option(metavar="error|warning|note", help="The least level for exit 1. Default: error."),
+    ] = None,
+) -> int:
+    """Watch a training script for a few steps: its models, its optimizers and its faults.
+
+    What the script does before it is stopped, such as saving a checkpoint, it really does.
+    """
+    from modinspect.jobs.lint import Linter
+    from modinspect.jobs.run import run_script
+    from modinspect.jobs.supervising import supervised
+
+    linter = Linter(strict=strict, select=select or (), ignore=ignore or (), fail_on=fail_on)
+    output.refuse_to_overwrite((), [linter.config.file, Path(script)])
+    options = checked_options(typed)
+
+    def work() -> int:
+        report = run_script(script, arguments or [], steps, linter, options, is_module=module)
+        if report is None:
+            return CLEAN
+        output.show(report)
+        return linter.exit_code(report)
+
+    return supervised(work)

@@ -1,0 +1,157 @@
+"""From a training script, or a loop in a `with` block, to the report of `run`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
+
+from modinspect.errors import InspectError, OwnFault
+from modinspect.report.loop import RunReport
+from modinspect.report.model import ModelReport
+from modinspect.rules.facts import Facts
+from modinspect.settings.options import Options
+from modinspect.subject import Subject
+from modinspect.tensors.summary import summarize
+
+if TYPE_CHECKING:
+    from modinspect.jobs.lint import Linter
+    from modinspect.runtime.watching.results import Results, SeenModel
+    from modinspect.runtime.watching.watcher import Watcher
+
+_NO_MODEL = (
+    "No model was called, so nothing was checked. A model is an nn.Module with parameters, and "
+    "one that runs in another process, as under torch.multiprocessing.spawn, is not seen."
+)
+_SECONDS_FOR_RANKS = 10.0  # the others may not be watching at all
+
+
+def run_script(
+    name: str,
+    arguments: list[str],
+    steps: int,
+    linter: Linter,
+    options: Options,
+    *,
+    is_module: bool,
+) -> RunReport | None:
+    """None on a rank that has handed its part over to rank 0."""
+    if not is_module and not os.path.isfile(name):
+        hint = " To run a module, add -m." if not name.endswith(".py") else ""
+        raise InspectError(f"There is no script {name}.{hint}")
+    from modinspect.runtime.watching import experiments
+    from modinspect.runtime.watching.script import Script
+
+    options = replace(options, causal=options.causal or linter.config.causal)
+    script = Script(name, arguments, is_module=is_module)
+    with script.as_main():
+        results = script.watched(steps, options)
+        if os.environ.get("RANK", "0") != "0":
+            if results.error:
+                raise InspectError(f"On rank {os.environ['RANK']}: {results.error}")
+            return None
+        experiments.leave_group()
+        models = [
+            experiments.without_experiments(watched, "the script did not get through its steps")
+            if results.error
+            else experiments.experimented(watched, options, linter.questions)
+            for watched in results.models
+        ]
+        return _judged(name, replace(results, models=tuple(models)), linter, options)
+
+
+class Watch:
+    """Watches the first steps of the loop in its block, and never stops it."""
+
+    def __init__(self, steps: int, linter: Linter, options: Options) -> None:
+        if type(steps) is not int or steps < 1:
+            raise InspectError(f"steps takes a whole number from 1 up, but got {steps!r}.")
+        self._steps, self._linter, self._options = steps, linter, options
+        self._watcher: Watcher | None = None
+        self._outcome: RunReport | InspectError | None = None
+        self._last_hooks: Callable[[], None] = lambda: None
+
+    @property
+    def report(self) -> RunReport:
+        """Ready once the steps have been seen, or the block has ended."""
+        if isinstance(self._outcome, RunReport):
+            return self._outcome
+        raise self._outcome or InspectError("The report is ready after the steps, or the block.")
+
+    def __enter__(self) -> Self:
+        from modinspect.runtime.watching.watcher import Watcher
+
+        if self._watcher is not None:
+            raise InspectError("This watch is running already.")
+        self._outcome = None
+        self._watcher = Watcher(self._steps, self._finish, stats=self._options.stats)
+        self._watcher.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._finish(error)
+        self._last_hooks()
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        """Make the report at once, so that nothing of the loop's has to be held for it."""
+        watcher, self._watcher = self._watcher, None
+        if watcher is None:
+            return
+        from modinspect.runtime.watching.results import results_of
+
+        self._last_hooks = watcher.end()
+        try:
+            results = results_of(watcher, failure=error, rank_seconds=_SECONDS_FOR_RANKS)
+            self._outcome = _judged(sys.argv[0], results, self._linter, self._options, again=False)
+        except Exception as fault:
+            self._outcome = fault if isinstance(fault, InspectError) else OwnFault(fault)
+            self._outcome.__cause__ = fault
+        finally:
+            watcher.release()
+
+
+def with_optimizer(facts: Facts, model: Any, optimizer: Any) -> Facts:
+    if model is None:
+        raise InspectError("optimizer= needs the live model that the optimizer was built for.")
+    from modinspect.runtime.watching.given import loop_of
+
+    gradients = facts.seen.gradients
+    dead = {*gradients.unread, *(name for cut in gradients.cuts for name in cut.names)}
+    return replace(facts, loop=loop_of(model, optimizer, dead))
+
+
+def _judged(
+    name: str, results: Results, linter: Linter, options: Options, *, again: bool = True
+) -> RunReport:
+    """Without `again`, the model may not be run again, which leaves out the rules that would."""
+    from modinspect.runtime.watching.results import WATCHED
+
+    rules = [rule for rule in linter.rules if again or rule.needs in (None, *WATCHED)]
+    if not rules:
+        raise InspectError(
+            "The selected rules have to run the model again, which watch never does."
+        )
+    models = [linter.judge(_facts(watched, linter), rules) for watched in results.models]
+    if not models:
+        models = [ModelReport(target=name, error=results.error or _NO_MODEL)]
+    return RunReport(
+        models=linter.concluded(models), steps=results.steps, optimizers=results.optimizers
+    )
+
+
+def _facts(watched: SeenModel, linter: Linter) -> Facts:
+    report = summarize(watched.title, watched.inventory).with_trace(watched.trace)
+    if norms := watched.gradient_norms:
+        rows = (replace(row, grad_norm=norms.get(row.name)) for row in report.tensors)
+        report = replace(report, tensors=tuple(rows))
+    return Facts(
+        inventory=watched.inventory,
+        report=report,
+        stored=None,
+        config=linter.config_for(Subject(watched.model.root, {})),
+        seen=watched.seen,
+        loop=watched.loop,
+    )

@@ -1,0 +1,59 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.loop import Words, faults
+from modinspect.rules.rule import Fault, Unchecked, rule
+
+_WORDS: Words = {
+    "kept": (
+        "`{about}` keeps the autograd graph of every earlier step alive, so memory grows with "
+        "each step.",
+        "Keep loss.item() or tensor.detach(), and not the tensor itself.",
+        None,
+    ),
+    "unknown": (
+        "Something keeps the autograd graph of every earlier step alive, so memory grows with "
+        "each step.",
+        "Keep loss.item() or tensor.detach(), and not the tensor itself.",
+        None,
+    ),
+}
+
+
+@rule("warning")
+def graph_retained(facts: Facts) -> Iterator[Fault | Unchecked]:
+    """The autograd graphs of earlier steps stay alive.
+
+    `total += loss` makes `total` a part of every step's graph, and a list of losses or outputs
+    holds each one. Memory then grows until the epoch ends, or runs out.
+
+    Keep `loss.item()` or `output.detach()`.
+
+    The last loss may stay in its variable, and so may one more, such as the best. The rule fires
+    when the graphs of three earlier steps in a row are alive, so it needs four steps.
+
+    Wrong:
+
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        total = 0
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 4)).square().mean()
+            loss.backward()
+            optimizer.step()
+            total += loss
+
+    Right:
+
+        model = nn.Linear(4, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        total = 0
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 4)).square().mean()
+            loss.backward()
+            optimizer.step()
+            total += loss.item()
+    """
+    return faults(facts, "retained", _WORDS)

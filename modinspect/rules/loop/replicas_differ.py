@@ -1,0 +1,71 @@
+from collections.abc import Iterator
+
+from modinspect.rules.facts import Facts
+from modinspect.rules.loop import Words, faults
+from modinspect.rules.rule import Fault, Unchecked, rule
+
+_WORDS: Words = {
+    "bypassed": (
+        "The ranks hold different values for these weights: this line calls the inner module and "
+        "not its DistributedDataParallel, so gradients are not averaged.",
+        "Call the DistributedDataParallel wrapper itself.",
+        None,
+    ),
+    "alone": (
+        "The ranks hold different values for these weights: only some of them run this line, "
+        "which changes the gradients.",
+        "Clip or scale the gradients on every rank.",
+        None,
+    ),
+    "unwrapped": (
+        "The ranks start from the same weights and drift apart: nothing averages their gradients.",
+        "Wrap the model in DistributedDataParallel.",
+        None,
+    ),
+    "other": (
+        "The ranks hold different values for these weights after the same steps.",
+        "Make every rank do the same between backward() and step(), with the same learning rate, "
+        "and run the last backward pass of a step outside no_sync().",
+        None,
+    ),
+}
+
+
+@rule("error")
+def replicas_differ(facts: Facts) -> Iterator[Fault | Unchecked]:
+    """A replicated weight that differs between ranks after a step.
+
+    Each rank then trains a model of its own on a part of the data, and the checkpoint is only rank
+    0's. The usual causes are a call of `ddp.module` in place of `ddp`, and clipping gradients on
+    one rank alone.
+
+    Call the wrapper, and do the same on every rank between `backward()` and `step()`.
+
+    Shards are not compared, nor are buffers such as BatchNorm's statistics. It is checked under
+    `torchrun ... -m modinspect run`.
+
+    Wrong:
+
+        # torchrun --nproc-per-node 2 -m modinspect run example.py
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(torch.distributed.get_rank())
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            model.module(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+
+    Right:
+
+        # torchrun --nproc-per-node 2 -m modinspect run example.py
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(torch.distributed.get_rank())
+        model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    """
+    return faults(facts, "replicas", _WORDS)

@@ -1,0 +1,183 @@
+"""Which of the modules that a script calls are its models, and what to call each."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from modinspect.names import grouped
+from modinspect.report.inventory import Inventory
+from modinspect.report.loop import Place
+from modinspect.report.trace import Trace
+from modinspect.runtime import private
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.parallel import stand_ins
+from modinspect.runtime.model.tree import Tree, is_container, type_name, unwrap
+from modinspect.runtime.private.distributed import is_ddp, is_dtensor
+from modinspect.runtime.private.watching import Loss, is_compiled
+from modinspect.runtime.recording.naming import Names
+from modinspect.runtime.watching import stack
+
+# `nn.CrossEntropyLoss()(a, b)` is a new module in each step.
+_MOST_OTHERS = 1000
+
+
+class Model:
+    """A model of the script's, with what has been kept of its calls."""
+
+    def __init__(self, root: nn.Module, variable: str | None, wrappers: list[Any]) -> None:
+        self.root, self.variable = root, variable
+        self.type = type_name(root)
+        self.tree = Tree(root)
+        self.ddp: Any = next(filter(is_ddp, wrappers), None)
+        self.is_compiled = any(
+            map(is_compiled, (*wrappers, *self.tree.wrappers, *self.tree.modules))
+        )
+        self.is_sharded = any(map(is_dtensor, self.parameters().values()))
+        self.called: set[int] = set()  # the ids of modules that ran
+        self.trace: Trace | None = None
+        self.batch: Inputs | None = None  # of a call of the root, in training if there was one
+        self.autocast: Any = None  # the dtype that this call ran under
+        self.inventory: Inventory | None = None  # taken early if it needs the process group
+        self.used_with_grad = False
+        self.called_at: Place | None = None  # in training, if it was
+
+    @property
+    def has_backward(self) -> bool:
+        return self.trace is not None and bool(self.trace.run and self.trace.run.backward)
+
+    def keep_inventory(self) -> None:
+        """Of shards it takes the process group, and to read their values takes every rank."""
+        if self.is_sharded and self.inventory is None:
+            inventory = Loaded.of(self.root, "module").inventory()
+            entries = tuple(replace(entry, read=None) for entry in inventory.entries)
+            self.inventory = replace(inventory, entries=entries)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Read anew, each under its first name. Under FSDP, the shards."""
+        sharded = stand_ins(self.tree)
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, kind, held in self.tree.tensors():
+            if kind == "parameter" and not nn.parameter.is_lazy(held):
+                tensor = sharded.get(id(held), held)
+                found.setdefault(id(tensor), (name, tensor))
+        return dict(found.values())
+
+
+class Models:
+    def __init__(self, names: Names) -> None:
+        self.all: list[Model] = []
+        self._names = names
+        self._of: dict[int, Model] = {}  # by the id of any module in it
+        self._others: dict[int, nn.Module] = {}  # losses, metrics and transforms
+
+    def of(self, module: nn.Module) -> Model | None:
+        """The model of a module that was called outside every model."""
+        key = id(module)
+        if key not in self._of and key not in self._others:
+            root = _owner(module)
+            if root is None:
+                if len(self._others) > _MOST_OTHERS:
+                    self._forget_others()
+                self._others[key] = module
+            elif known := next((model for model in self.all if model.root is root), None):
+                self.refresh(known)
+            else:
+                self._add(root)
+        return self._of.get(key)
+
+    def refresh(self, model: Model) -> None:
+        """A script may add or replace layers at any time."""
+        before, model.tree = model.tree, Tree(model.root)
+        for key in before.names.keys() - model.tree.names.keys():
+            self._of.pop(key, None)  # the id may go to another object
+        self._names.add(model.tree, model.type)
+        self._of |= {key: model for key in model.tree.names if key not in self._of}
+
+    def distinct(self) -> list[Model]:
+        """Without one that was called alone, and trained as a part of another."""
+
+        def is_part(model: Model) -> bool:
+            around = (m for m in self.all if m is not model and id(model.root) in m.tree.names)
+            return any(other.has_backward or not model.has_backward for other in around)
+
+        return [model for model in self.all if not is_part(model)]
+
+    def _add(self, root: nn.Module) -> None:
+        holding = [(name, held) for name, held in _module_variables() if unwrap(held) is root]
+        running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
+        outer = [held for _, held in holding] + [m for m in running if unwrap(m) is root]
+        wrappers = [wrapper for held in outer for wrapper in Tree(held).wrappers]
+        self.all.append(Model(root, holding[0][0] if holding else None, wrappers))
+        self.refresh(self.all[-1])
+
+    def _forget_others(self) -> None:
+        self._others.clear()
+        known = self._names.by_id
+        for key in [key for key, name in known.items() if name.module() is None]:
+            del known[key]
+
+
+def titles(models: list[Model]) -> dict[Model, str]:
+    """Each model's class. Several of one class are told apart by their variables, or numbered."""
+    named = {}
+    for alike in grouped(models, lambda model: model.type):
+        variables = Counter(model.variable for model in alike)
+        for number, model in enumerate(alike, start=1):
+            mark = model.variable if variables[model.variable] == 1 else None
+            named[model] = f"{model.type} ({mark or number})" if alike[1:] else model.type
+    return named
+
+
+def is_criterion(module: Any) -> bool:
+    """A loss or a metric, which may hold a network: that is then a model of its own."""
+    bases = type(module).__mro__
+    named = type_name(module).endswith(("Loss", "Criterion", "Metric"))
+    metric = any(base.__module__.startswith("torchmetrics.") for base in bases)
+    wraps_model = type_name(module).endswith(("WithLoss", "AndLoss"))
+    return isinstance(module, Loss) or metric or (named and not wraps_model)
+
+
+def _owner(module: nn.Module) -> nn.Module | None:
+    """Lightning, and a script that calls `model.encode(x)`, never call the model itself."""
+    running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
+    for holder in map(unwrap, reversed(running)):
+        if private.is_initialised(holder) and _is_model(holder) and _holds(holder, module):
+            return holder
+    if not _is_model(module):
+        return None
+    # `model.encoder(x)`, unless the script has a name for that part.
+    named = [unwrap(held) for _, held in _module_variables(parts=False)]
+    if any(held is module for held in named):
+        return module
+    holders = [held for held in named if _is_model(held) and _holds(held, module)]
+    return max(holders, key=lambda holder: len(Tree(holder).modules), default=module)
+
+
+def _module_variables(*, parts: bool = True) -> list[tuple[str, nn.Module]]:
+    return [
+        (name, value)
+        for name, value in stack.variables()
+        if issubclass(type(value), nn.Module)
+        and private.is_initialised(value)
+        and name != "self"
+        and (parts or "[" not in name)
+    ]
+
+
+def _holds(holder: nn.Module, module: nn.Module) -> bool:
+    return id(module) in Tree(holder).names
+
+
+def _is_model(module: nn.Module) -> bool:
+    if is_container(module):
+        return False
+    if is_criterion(module):
+        # With weights of its own to train, as a centre loss has, it is one all the same.
+        own = private.own_parameters(module).items()
+        return any(tensor is not None and tensor.requires_grad for _, tensor in own)
+    tree = Tree(module)
+    quantized = any("quantized" in type(inner).__module__ for inner in tree.modules)
+    return quantized or any(kind == "parameter" for _, kind, _ in tree.tensors())

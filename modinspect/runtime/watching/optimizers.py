@@ -1,0 +1,182 @@
+"""The script's optimizers, and what each of their steps had to work with."""
+
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from modinspect.report.loop import Place
+from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.fingerprints import is_nonzero, sample
+from modinspect.runtime.watching.ledger import Entry, Ledger
+
+# What a step found: gradients; gradients that were cleared; only zeros; none; nothing trainable.
+Outcome = Literal["gradients", "cleared", "zeros", "none", "frozen"]
+
+_ROUNDING = (torch.bfloat16, torch.float16)
+
+
+class Group(NamedTuple):
+    lr: float | None
+    weight_decay: float | None
+    tensors: list[Tensor]
+
+
+class Tracked:
+    """One optimizer, which is held weakly: its state may be large."""
+
+    def __init__(self, optimizer: Optimizer, place: Place | None) -> None:
+        self.optimizer = weakref.ref(optimizer)
+        self.type, self.place = type(optimizer).__name__, place
+        self.is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        self.groups: list[Group] = []
+        self.is_scheduled = False
+        self.steps = 0
+        self.outcomes: Counter[Outcome] = Counter()
+        self.rates: list[float] = []  # the highest of the first step, and of the last
+        self.stepped_at: Place | None = None
+        self.cleared_at: Place | None = None
+        self.has_copies = False  # whether it steps tensors that backward gives no gradient itself
+        # Of weights of 16 bits: some values from before the first step, and which had a gradient.
+        self._samples: dict[Entry, Tensor] = {}
+        self._had_gradient: dict[Entry, Tensor] = {}
+        self.read()
+
+    def read(self) -> None:
+        if (optimizer := self.optimizer()) is not None:
+            self.groups = groups_of(optimizer)
+            self.is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for group in self.groups for tensor in group.tensors]
+
+    def take_gradients(self, ledger: Ledger, cleared_at: Place | None) -> None:
+        """Call when the gradients are as the step will read them."""
+        self.read()
+        entries = [ledger.entry(tensor) for tensor in self.tensors()]
+        live = [e for e in entries if e.tensor.requires_grad or e.tensor.grad is not None]
+        outcome: Outcome = "none" if live else "frozen"
+        found: set[Outcome] = set()
+        for entry in live:
+            entry.look_for_clearing()
+            entry.use_gradient()
+            entry.steps += 1
+            gradient = entry.tensor.grad
+            if entry.used or is_nonzero(gradient):
+                found.add("gradients")
+                self.has_copies |= not entry.in_model and not entry.passes
+                if entry in self._samples and gradient is not None and not gradient.is_sparse:
+                    self._had_gradient.setdefault(entry, sample(gradient) != 0)
+            elif entry.dropped:
+                found.add("cleared")
+            elif gradient is not None and entry.passes:
+                found.add("zeros")
+            entry.steps_with_gradient += gradient is not None or entry.dropped
+            entry.dropped = False
+        ranked: tuple[Outcome, ...] = ("gradients", "cleared", "zeros")
+        outcome = next((each for each in ranked if each in found), outcome)
+        self.outcomes[outcome] += 1
+        if outcome == "cleared":
+            self.cleared_at = cleared_at
+        rates = [group.lr for group in self.groups if group.lr is not None]
+        self.rates[1:] = [max(rates)] if rates else []
+
+    def share_moved(self) -> float | None:
+        """Of the sampled 16-bit values that had a gradient. None if there are too few to say."""
+        moved = total = 0
+        for entry, had_gradient in self._had_gradient.items():
+            moved += int((had_gradient & (sample(entry.tensor) != self._samples[entry])).sum())
+            total += int(had_gradient.sum())
+        return moved / total if total >= 16 else None
+
+    def note_samples(self, ledger: Ledger) -> None:
+        narrow = [t for t in self.tensors() if t.dtype in _ROUNDING and t.requires_grad]
+        self._samples = {ledger.entry(tensor): sample(tensor) for tensor in narrow}
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        self.all: list[Tracked] = []
+        self._built: weakref.WeakKeyDictionary[Any, Place | None] = weakref.WeakKeyDictionary()
+
+    def building(self, optimizer: Optimizer) -> None:
+        """An optimizer's constructor is running."""
+        if optimizer not in self._built:
+            self._built[optimizer] = stack.user_place()
+
+    def look_for_older(self) -> None:
+        """Those that were built before the watch began. One that never steps calls no hook."""
+        kinds = set(_subclasses(Optimizer))
+        for found in [each for each in gc.get_objects() if type(each) in kinds]:
+            self._built.setdefault(found, None)
+
+    def adopt(self, in_use: set[int]) -> None:
+        """Track each optimizer that holds one of these tensors."""
+        for optimizer in list(self._built):
+            groups = vars(optimizer).get("param_groups") or ()  # a wrapper has none of its own
+            if any(id(tensor) in in_use for group in groups for tensor in group["params"]):
+                self.of(optimizer).read()
+
+    def of(self, optimizer: Optimizer) -> Tracked:
+        for tracked in self.all:
+            if tracked.optimizer() is optimizer:
+                return tracked
+        fresh = Tracked(optimizer, self._built.get(optimizer) or _built_at(optimizer))
+        for tracked in self.all:
+            # A script may build its optimizer anew in every step.
+            if tracked.optimizer() is None and _ids(tracked) == _ids(fresh):
+                tracked.optimizer = fresh.optimizer
+                return tracked
+        self.all.append(fresh)
+        return fresh
+
+    def held(self) -> set[int]:
+        return set().union(*map(_ids, self.all))
+
+    def stepping(self) -> list[Tracked]:
+        return [tracked for tracked in self.all if tracked.steps]
+
+    def idle(self) -> list[Tracked]:
+        """Those that have not stepped, and have a trainable tensor that no other has stepped."""
+        stepped = set().union(*map(_ids, self.stepping()))
+        return [
+            tracked
+            for tracked in self.all
+            if not tracked.steps
+            and tracked.optimizer() is not None
+            and any(t.requires_grad and id(t) not in stepped for t in tracked.tensors())
+        ]
+
+
+def groups_of(optimizer: Optimizer) -> list[Group]:
+    return [
+        Group(_number(group.get("lr")), _number(group.get("weight_decay")), list(group["params"]))
+        for group in optimizer.param_groups
+    ]
+
+
+def _ids(tracked: Tracked) -> set[int]:
+    return set(map(id, tracked.tensors()))
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if isinstance(value, int | float | Tensor) else None
+
+
+def _subclasses(base: type) -> Iterable[type]:
+    for derived in base.__subclasses__():
+        yield derived
+        yield from _subclasses(derived)
+
+
+def _built_at(optimizer: Optimizer) -> Place | None:
+    """For one whose constructor was not seen, the source has to tell."""
+    here, built = stack.user_place(), rf"\b{type(optimizer).__name__}\("
+    name = next((name for name, value in stack.variables() if value is optimizer), "")
+    named = name.isidentifier() and stack.find_line(rf"\b{name}\s*=.*{built}", here)
+    return named or stack.find_line(built, here) or here

@@ -1,0 +1,196 @@
+"""What a watch hands over: for each model, all that the rules and the views need."""
+
+import logging
+import traceback
+from collections.abc import Collection
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from modinspect.errors import describe
+from modinspect.report.inventory import Inventory
+from modinspect.report.loop import Loop, OptimizerInfo, ParameterGroup
+from modinspect.report.observations import Observations, Question
+from modinspect.report.trace import Trace
+from modinspect.runtime import private
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model.source import user_line
+from modinspect.runtime.probes import examine
+from modinspect.runtime.recording.recording import uncalled
+from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.events import Events
+from modinspect.runtime.watching.evidence import NO_BACKWARD, Findings
+from modinspect.runtime.watching.gradients import gradients_of
+from modinspect.runtime.watching.models import Model, titles
+from modinspect.runtime.watching.optimizers import Tracked
+from modinspect.runtime.watching.watcher import Watcher
+from modinspect.settings.options import Options
+from modinspect.text import plural, shape_text, some
+
+# Watching answers these. The others need an experiment.
+WATCHED: Collection[Question] = ("cycles", "held", "gradients")
+EXPERIMENTS = tuple(question for question in get_args(Question) if question not in WATCHED)
+
+log = logging.getLogger("modinspect")
+
+
+class SeenModel(Struct, frozen=True, kw_only=True):
+    title: str
+    model: Model
+    inventory: Inventory
+    trace: Trace
+    seen: Observations
+    loop: Loop
+    gradient_norms: dict[str, float | None]
+
+
+class Results(Struct, frozen=True, kw_only=True):
+    models: tuple[SeenModel, ...]
+    optimizers: tuple[OptimizerInfo, ...]
+    steps: int
+    error: str | None  # if there is a model, it is on one of the traces too
+
+
+def results_of(
+    watcher: Watcher, *, failure: BaseException | str | None = None, rank_seconds: float
+) -> Results:
+    """Call once the hooks are off. `failure` is what ended the script, if it ended badly."""
+    events = watcher.events
+    watcher.recorder.raise_fault()
+    with private.unwatched():
+        events.take_stock(set())
+        error, failed = _failure(watcher, failure)
+        events.had_its_chance = error is None
+        events.uses.forget(force=True)
+        events.uses.close()
+        models, replicas = events.models.distinct(), events.replicas
+        heard = {}
+        if replicas.store is not None:
+            own = replicas.own(models, events.ledger, events.steps.taken, error)
+            heard = replicas.exchange(own, min(rank_seconds, 3) if error else rank_seconds)
+            theirs = (f"On rank {n}: {rank.error}" for n, rank in heard.items() if n and rank.error)
+            error = "\n".join(filter(None, (error, *theirs))) if not replicas.rank else error
+        if not models:
+            return Results(models=(), optimizers=(), steps=events.steps.taken, error=error)
+        findings = Findings(events, models)
+        if heard:
+            findings.compare_ranks(heard)
+        named = titles(models)
+        failed = failed if failed in models else findings.main
+        return Results(
+            models=tuple(
+                _seen(model, named[model], events, findings, error if model is failed else None)
+                for model in models
+            ),
+            optimizers=tuple(_described(each, named) for each in events.optimizers.all),
+            steps=events.steps.taken,
+            error=error or None,
+        )
+
+
+def _seen(
+    model: Model, title: str, events: Events, findings: Findings, error: str | None
+) -> SeenModel:
+    loaded = Loaded.of(model.root, "module")
+    seen, _ = examine(loaded, Options(), None, ())
+    excused = {id(tensor) for each in findings.holds_wrong_tensors for tensor in each.tensors()}
+    gradients, awaited = gradients_of(model, events, excused)
+    seen = replace(
+        seen,
+        gradients=gradients,
+        unanswered={} if events.steps.passes else {"gradients": NO_BACKWARD},
+        without_ddp=model.ddp is None,
+        ddp_told=bool(model.ddp and (model.ddp.find_unused_parameters or model.ddp.static_graph)),
+    )
+    entries = {n: events.ledger.entries.get(id(t)) for n, t in model.parameters().items()}
+    reached = {id(e.tensor) for e in entries.values() if e and (e.passes or e.steps_with_gradient)}
+    inventory = model.inventory or loaded.inventory()
+    if events.steps.passes:
+        rows = (replace(row, has_grad=row.identity in reached) for row in inventory.entries)
+        inventory = replace(inventory, entries=tuple(rows))
+
+    notes = _notes_on_the_run(events) if model is findings.main else []
+    if awaited:
+        notes.append(f"No step that was seen read {some(awaited)}, which other code may use.")
+    if model.is_compiled:
+        notes.append("This model is compiled, and ran uncompiled while it was watched.")
+    called = {model.tree.names[key][0] for key in model.called & model.tree.names.keys()}
+    trace = replace(
+        model.trace or Trace(),
+        uncalled=() if error else uncalled(model.tree, called),
+        error=error or None,
+        notes=tuple(notes),
+    )
+    return SeenModel(
+        title=title,
+        model=model,
+        inventory=inventory,
+        trace=trace,
+        seen=seen,
+        loop=findings.loop_of(model),
+        gradient_norms={n: e.norm for n, e in entries.items() if e and e.norm is not None},
+    )
+
+
+def _notes_on_the_run(events: Events) -> list[str]:
+    steps, notes = events.steps, []
+    if steps.passes and steps.taken < steps.wanted:
+        notes.append(f"Only {steps.taken:,} of {plural(steps.wanted, 'step')} were seen.")
+    if steps.passes and not events.saw_validation and events.depends_on_mode:
+        notes.append("No validation ran in these steps, so the switches of mode were not seen.")
+    return notes
+
+
+def _failure(
+    watcher: Watcher, failure: BaseException | str | None
+) -> tuple[str | None, Model | None]:
+    """The message, and the model in whose call it happened."""
+    if not isinstance(failure, BaseException):
+        return failure, None
+    log.debug("", exc_info=failure)
+    chain, link = set(), failure
+    while link is not None and id(link) not in chain:
+        chain.add(id(link))
+        link = link.__cause__ or link.__context__  # type: ignore[assignment]
+    frame = next((f for raised, f in watcher.recorder.failures if id(raised) in chain), None)
+    order = watcher.failed_pass.owners if watcher.failed_pass else []
+    how = "failed in backward" if order else "failed"
+    frame, cause = frame or (order[-1] if order else None), describe(failure)
+    model = frame and watcher.events.uses.keep_failure(frame, cause, order)
+    where = "The script"
+    if model and frame:
+        where = ".".join(filter(None, (model.type, model.tree.names.get(frame.source, [""])[0])))
+    line = user_line(traceback.extract_tb(failure.__traceback__))
+    return f"{where} {how}: {cause}" + (f"\n  at {line}" if line else ""), model
+
+
+def _described(tracked: Tracked, named: dict[Model, str]) -> OptimizerInfo:
+    homes: dict[int, tuple[str, str]] = {}
+    for model, title in named.items():
+        for name, tensor in model.parameters().items():
+            homes.setdefault(id(tensor), (title, name))
+    models = dict.fromkeys(homes[id(t)][0] for t in tracked.tensors() if id(t) in homes)
+    variables = {}
+    if not homes.keys() >= set(map(id, tracked.tensors())):
+        variables = {id(value): name for name, value in reversed([*stack.variables()])}
+
+    def name_of(tensor: Tensor) -> str:
+        if id(tensor) not in homes:
+            return variables.get(id(tensor), f"<{shape_text(tensor.shape)}>")
+        title, name = homes[id(tensor)]
+        return f"{title}.{name}" if len(models) > 1 else name
+
+    file, line = tracked.place or (None, None)
+    return OptimizerInfo(
+        type=tracked.type,
+        groups=tuple(
+            ParameterGroup(lr=lr, weight_decay=decay, names=tuple(map(name_of, tensors)))
+            for lr, decay, tensors in tracked.groups
+        ),
+        models=tuple(models),
+        steps=tracked.steps,
+        file=file,
+        line=line,
+    )

@@ -1,0 +1,107 @@
+"""What the Python stack tells of the user's script: its lines, and its variables."""
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache
+from inspect import CO_OPTIMIZED
+from itertools import islice
+from types import FrameType, ModuleType
+from typing import Any
+
+from modinspect.paths import shown
+from modinspect.report.loop import Place
+from modinspect.runtime.model.source import is_installed
+
+_MOST_ITEMS = 16  # a larger container is data
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_NOT_THE_USERS = ("<frozen", "<string", "<eval", _OURS + os.sep, os.path.dirname(os.__file__))
+
+# The script that `run` was given is the user's wherever it lies, also in an installed package.
+script_file: str | None = None
+
+
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """From the innermost outward."""
+    frame = start or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    for frame in frames(start or sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if file == script_file or _is_users(file):
+            yield frame
+        elif frame.f_code.co_qualname == "Script.watched" and script_file:
+            return  # the rest is what started modinspect
+
+
+@cache
+def _is_users(file: str) -> bool:
+    return "-packages" not in file and not file.startswith(_NOT_THE_USERS)
+
+
+def user_place(start: FrameType | None = None) -> Place | None:
+    """The innermost line of the user's own that is running."""
+    frame = next(user_frames(start), None)
+    return frame and (shown(frame.f_code.co_filename), frame.f_lineno)
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    held = frame.f_locals
+    copy = dict(held)
+    # Before Python 3.13 this is a snapshot that the frame keeps, which would keep old tensors
+    # alive. A higher count means that the script has it too, from `locals()`.
+    if type(held) is dict and frame.f_code.co_flags & CO_OPTIMIZED and sys.getrefcount(held) <= 3:
+        held.clear()
+    return copy
+
+
+def selves() -> Iterator[tuple[FrameType, Any]]:
+    """The object of each method that is running, from the innermost outward."""
+    for frame in frames():
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame, local_variables(frame).get("self")
+
+
+def variables() -> Iterator[tuple[str, Any]]:
+    """The user's variables, from the outermost function inward; then what those hold."""
+    named: list[tuple[str, Any]] = []
+    for frame in reversed(list(user_frames())):
+        named += [*local_variables(frame).items(), *frame.f_globals.items()]
+    if script_file:  # it may have ended
+        named += vars(sys.modules["__main__"]).items()
+    named = [(name, value) for name, value in named if not name.startswith(("_", "@"))]
+    yield from named
+    for name, value in {id(value): (name, value) for name, value in reversed(named)}.values():
+        yield from ((name + step, inner) for step, inner in members(value))
+
+
+def members(value: Any) -> list[tuple[str, Any]]:
+    """Of a small container, or of an object of the user's own class."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        items = islice(dict.items(value), _MOST_ITEMS)
+        return [(f"[{key!r}]", inner) for key, inner in items if type(key) in (str, int)]
+    if issubclass(kind, list | tuple):
+        return [(f"[{index}]", inner) for index, inner in enumerate(islice(value, _MOST_ITEMS))]
+    if kind.__dictoffset__ and not issubclass(kind, type | ModuleType) and not is_installed(kind):
+        return [(f".{name}", inner) for name, inner in vars(value).items()]
+    return []
+
+
+def find_line(pattern: str, near: Place | None, files: Iterable[str] = ()) -> Place | None:
+    """The line that matches, in the user's running files or in these, nearest to a place."""
+    running = [frame.f_code.co_filename for frame in user_frames()]
+    found = [
+        (shown(file), number)
+        for file in dict.fromkeys([*running, *filter(None, [script_file]), *files])
+        for number, line in enumerate(linecache.getlines(file), start=1)
+        if re.search(pattern, line.partition("#")[0])
+    ]
+    file, line = near or ("", 0)
+    return min(found, key=lambda place: (place[0] != file, abs(place[1] - line)), default=None)

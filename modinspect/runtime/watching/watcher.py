@@ -1,0 +1,193 @@
+"""The hooks around a training loop. None of them changes a value, or lets an error of ours out."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from modinspect.runtime import private
+from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.private.watching import is_last_step_hook
+from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.recording import Recording
+from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.backward import Pass
+from modinspect.runtime.watching.events import Events
+from modinspect.runtime.watching.functions import Functions
+from modinspect.runtime.watching.optimizers import Tracked
+
+_watching: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+
+
+class _Stepping:
+    """An optimizer's `step` while it runs. With a closure, the backward pass is inside it."""
+
+    def __init__(self, tracked: Tracked, frame: FrameType, *, has_closure: bool) -> None:
+        self.tracked, self.frame, self.has_closure = tracked, frame, has_closure
+
+
+class Watcher:
+    """Between `start` and `end`, it feeds `events`. It calls `on_enough` after the last step."""
+
+    def __init__(self, steps: int, on_enough: Callable[[], None], *, stats: bool = False) -> None:
+        self._recording = Recording(new_roots=True, keep_failures=True)
+        self.recorder = self._recording.recorder
+        self.events = Events(self._recording, steps, stats=stats)
+        self.failed_pass: Pass | None = None
+        self.calls = 0
+        self.is_on = False
+        self._on_enough = on_enough
+        self._functions = Functions(self, self.recorder.blame_observer)
+        self._stepping: list[_Stepping] = []
+        self._hooks = ExitStack()
+
+    def start(self) -> None:
+        self.recorder.listeners.append(self)
+        self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        self._hooks.enter_context(self._recording)
+        self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        self._after_steps = register_optimizer_step_post_hook(_weakly(self._after_step))
+        self._functions.start()
+        self.is_on = True
+        _watching.add(self)
+
+    def end(self) -> Callable[[], None]:
+        """Take the hooks off. Return what to call later, for one that cannot come off yet."""
+        self.is_on = False
+        self._hooks.close()
+        self._functions.end()
+        self._stepping.clear()
+        handle, functions = self._after_steps, self._functions
+        if is_last_step_hook(handle.id):
+            handle.remove()
+
+        def finish() -> None:
+            handle.remove()
+            functions.end()
+
+        return finish
+
+    def release(self) -> None:
+        """Let go of the script's objects now. The records refer to each other in cycles."""
+        for model in self.events.models.all:
+            vars(model).clear()
+        self.recorder.listeners.clear()
+        self.recorder.clear()
+        vars(self.events).clear()
+        self.failed_pass = None
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.calls += 1
+        if (module := self.events.module_of(frame)) is not None:
+            self.events.entered(frame, module, args, kwargs)
+            self._functions.entering(module, frame)
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        self._functions.leaving(frame)
+        self.events.exited(frame, output)
+
+    def ran(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        self.events.ran(function, name, args, kwargs, result)
+
+    def backward(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        accumulates = function is not torch.autograd.grad
+        inputs = None if accumulates else kwargs.get("inputs", args[1:2])
+        # A gradient penalty differentiates by the input, and trains nothing by itself.
+        trains = accumulates or any(isinstance(t, nn.Parameter) for t in all_tensors(inputs))
+        backward = None
+        if trains and self.events.running_pass is None:
+            with self._guarded():
+                backward = self.events.before_pass(all_tensors(args[:1]), accumulates=accumulates)
+        if backward is None:
+            return function(*args, **kwargs)
+        self.failed_pass = backward
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            backward.close()
+            self.events.running_pass = None
+        self.failed_pass = None
+        with self._guarded():
+            self.events.after_pass(backward, result, inputs)
+        self._see_if_enough()
+        return result
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        with self._guarded():
+            self._forget_failed_steps()
+            own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+            if any(id(t) in own for step in self._stepping for t in step.tracked.tensors()):
+                return  # it is the inner part of another, as in Lookahead or ZeRO
+            if bool(getattr(optimizer, "found_inf", False)):
+                return  # a GradScaler tells a fused optimizer to skip this step
+            tracked = self.events.optimizers.of(optimizer)
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            self._stepping.append(_Stepping(tracked, sys._getframe(1), has_closure=has_closure))
+            self.events.before_step(tracked)
+            if not has_closure:
+                self.events.gradients_are_ready(tracked)
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._stepping or self._stepping[-1].frame is not sys._getframe(2):
+            return
+        step = self._stepping.pop()
+        with self._guarded():
+            if step.has_closure:
+                self.events.gradients_are_ready(step.tracked)
+            self.events.stepped(step.tracked)
+        self._see_if_enough()
+
+    def _see_if_enough(self) -> None:
+        self._forget_failed_steps()
+        if not self.is_on or self._stepping or private.in_backward() or self.events.uses.running():
+            return
+        enough = True  # after an error of ours, too: there is no more to learn
+        with self._guarded():
+            enough = self.events.steps.are_enough()
+        if enough:
+            self._on_enough()
+
+    def _forget_failed_steps(self) -> None:
+        """A step that raised has called no hook at its end."""
+        self._stepping = [step for step in self._stepping if step.frame in stack.frames()]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with private.unwatched(), torch.no_grad():
+                yield
+        except Exception as error:
+            self.recorder.blame_observer(error)
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """This hook may have to stay until the block ends, and must not keep the records alive."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> None:
+        if alive := reference():
+            alive(*args)
+
+    return call
+
+
+def _leave_forked_child() -> None:
+    """A DataLoader's worker is not watched."""
+    for watcher in list(_watching):
+        if watcher.is_on:
+            watcher.end()()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_forked_child)

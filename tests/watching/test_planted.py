@@ -1,0 +1,205 @@
+"""Each bug gives one finding, on the line that is marked."""
+
+import pytest
+
+SGD = """
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+LOOP = """
+    for x, y in batches():
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+"""
+MARKED_CALL = LOOP.replace(".backward()", ".backward()  # here")
+KEEPING = SGD + """
+    {start}
+    def train():
+        global total
+        for x, y in batches():
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
+            (loss / 2).backward()
+            optimizer.step()
+            {keep}  # here
+    train()
+"""  # fmt: skip
+GAN = """
+    generator, critic = mlp(8, 16, 8), mlp(8, 16, 1)
+    g_optimizer = torch.optim.Adam(generator.parameters())
+    c_optimizer = torch.optim.Adam(critic.parameters())
+    for x, _ in batches():
+        fake = generator(torch.randn(8, 8))
+        c_optimizer.zero_grad()
+        (critic(fake.detach()).mean() - critic(x).mean()).backward()
+        c_optimizer.step()
+        g_optimizer.zero_grad()
+        (-critic(fake).mean()).backward()  # here
+        g_optimizer.step()
+"""
+
+# name: the script, the rule, its level, and words of the cause
+PLANTED = {
+    "head left out": ("""
+    model = Net()
+    optimizer = torch.optim.AdamW(model.body.parameters())  # here
+    """ + LOOP, "not-in-optimizer", "error", "left out of AdamW"),
+    "head replaced": ("""
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())  # here
+    model.head = nn.Linear(16, 4)
+    """ + LOOP, "not-in-optimizer", "error", "replaced after"),
+    "head replaced on a frozen body": ("""
+    model = Net().requires_grad_(False).eval()
+    optimizer = torch.optim.AdamW(model.parameters())  # here
+    model.head = nn.Linear(16, 4)
+    """ + LOOP, "not-in-optimizer", "error", "replaced after"),
+    "model built again": ("""
+    optimizer = torch.optim.AdamW(Net().parameters())  # here
+    model = Net()
+    """ + LOOP, "not-in-optimizer", "error", "replaced after"),
+    "the target is optimised": ("""
+    model, target = mlp(8, 4), mlp(8, 4)
+    optimizer = torch.optim.AdamW(target.parameters())  # here
+    for x, _ in batches():
+        optimizer.zero_grad()
+        F.mse_loss(model(x), target(x).detach()).backward()
+        optimizer.step()
+    """, "not-in-optimizer", "error", "another model"),
+    "a temperature left out": ("""
+    model, temperature = Net(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.AdamW(model.parameters())  # here
+    """ + LOOP.replace("model(x)", "model(x) / temperature"), "not-in-optimizer", "error", "left"),
+    "perceptual loss": (SGD + """
+    class PerceptualLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.features = mlp(4, 8)
+        def forward(self, a, b):
+            return F.mse_loss(self.features(a), self.features(b))  # here
+    criterion = PerceptualLoss()
+    for x, _ in batches():
+        optimizer.zero_grad()
+        criterion(model(x), x[:, :4]).backward()
+        optimizer.step()
+    """, "not-in-optimizer", "note", "no optimizer holds"),
+    "no zero_grad": (SGD + MARKED_CALL.replace("optimizer.zero_grad()", ""),
+        "stale-gradient", "error", "nothing clears"),
+    "no zero_grad, by hand": ("""
+    model = Net()
+    for x, y in batches():
+        F.cross_entropy(model(x), y).backward()  # here
+        for p in model.parameters():
+            p.data -= 0.1 * p.grad
+    """, "stale-gradient", "error", "nothing clears"),
+    "the wrong optimizer is cleared": (GAN.replace("g_optimizer.zero", "c_optimizer.zero"),
+        "stale-gradient", "error", "nothing clears"),
+    **{
+        f"cleared before the step, set_to_none={to_none}": (f"""
+    model = Net()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for x, y in batches():
+        F.cross_entropy(model(x), y).backward()
+        optimizer.zero_grad(set_to_none={to_none})  # here
+        optimizer.step()
+    """, "no-update", "error", "cleared between")
+        for to_none in (True, False)
+    },
+    "no step": (SGD + MARKED_CALL.replace("optimizer.step()", ""),
+        "no-update", "error", "never steps"),
+    "the generator never steps": (GAN.replace("g_optimizer.step()", ""),
+        "no-update", "error", "never steps"),
+    "no backward": (SGD + LOOP.replace(".backward()", "").replace(".step()", ".step()  # here"),
+        "no-update", "error", "no backward"),
+    "all frozen": ("""
+    model = mlp(8, 4).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # here
+    """ + LOOP.replace("(x)", "(x.requires_grad_())"), "no-update", "error", "is trainable"),
+    "rate of zero": (SGD.replace("0.1)", "0.0)  # here") + LOOP, "no-update", "error", "is zero"),
+    "lost in bfloat16": ("""
+    model = mlp(8, 16, 4).bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)  # here
+    """ + LOOP.replace("(x)", "(x.bfloat16())"), "no-update", "warning", "rounding"),
+    "no train() after validation": (SGD + """
+    for x, y in batches():
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)  # here
+        loss.backward()
+        optimizer.step()
+        model.eval()
+    """, "wrong-mode", "warning", "trained in eval mode"),
+    "a part left in eval": (SGD + "\n    model.body.eval()" + MARKED_CALL,
+        "wrong-mode", "warning", "Net.body is being trained"),
+    "no eval() before validation": (SGD + LOOP + """
+        with torch.no_grad():
+            scores = model(x)  # here
+            print((scores.argmax(1) == y).sum())
+    """, "wrong-mode", "warning", "runs in train mode"),
+    "a sum of losses": (KEEPING.format(start="total = 0", keep="total += loss"),
+        "graph-retained", "warning", "`total`"),
+    "a list of losses": (KEEPING.format(start="history = []", keep="history.append(loss)"),
+        "graph-retained", "warning", "`history`"),
+    "detached in the script": (SGD + """
+    for x, y in batches():
+        optimizer.zero_grad()
+        features = model.body(x).detach()  # here
+        F.cross_entropy(model.head(features), y).backward()
+        optimizer.step()
+    """, "detached-parameter", "error", "cuts the graph"),
+    "the fake is detached twice": (GAN.replace("critic(fake)", "critic(fake.detach())"),
+        "detached-parameter", "error", "cuts the graph"),
+    "a loss made anew": (SGD + """
+    for x, y in batches():
+        optimizer.zero_grad()
+        loss = torch.tensor(F.cross_entropy(model(x), y).item(), requires_grad=True)  # here
+        loss.backward()
+        optimizer.step()
+    """, "detached-parameter", "error", "not differentiable"),
+    "under no_grad": ("""
+    class Cut(Net):
+        def forward(self, x):
+            with torch.no_grad():  # here
+                x = self.body(x)
+            return self.head(x)
+    model = Cut()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "detached-parameter", "error", "no_grad"),
+    "a head that the loss ignores": ("""
+    class Two(Net):
+        def __init__(self):
+            super().__init__()
+            self.aux = nn.Linear(8, 4)
+        def forward(self, x):
+            return super().forward(x), self.aux(x)
+    model = Two()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + MARKED_CALL.replace("(x)", "(x)[0]"), "detached-parameter", "error", "does not depend"),
+    "a layer that nothing calls": ("""
+    class Spare(Net):
+        def __init__(self):
+            super().__init__()
+            self.spare = nn.Linear(8, 4)  # here
+    model = Spare()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "unused-parameter", "error", "reads spare"),
+    "layers in a list": ("""
+    class Listed(Net):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.Linear(8, 8)]  # here
+        def forward(self, x):
+            return super().forward(self.layers[0](x))
+    model = Listed()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "unregistered-module", "error", "where torch does not look"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_bug_gives_one_finding_on_its_line(run, findings, name):
+    code, rule, level, words = PLANTED[name]
+    result = run(code)
+    assert findings(result.out) == [(rule, level, True)], result.err
+    assert words in result.out
+    assert result.code == (level == "error")
