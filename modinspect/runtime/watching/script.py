@@ -46,16 +46,14 @@ class Script:
         first = folder if self._is_module else os.path.dirname(os.path.realpath(self._name))
         sys.path[: 0 if sys.flags.safe_path else 1] = [first]
         gc.set_threshold(_PYTHONS_THRESHOLD)
-        pinned = paths._start_folder
-        paths.pin_start_folder()
         try:
-            yield
+            with paths.pinned():
+                yield
         finally:
             sys.modules["__main__"], sys.argv, sys.path[:] = main, argv, path
             stack.script_file = None
             gc.set_threshold(*thresholds)
             os.chdir(folder)
-            paths._start_folder = pinned
 
     def watched(self, steps: int, options: Options) -> Results:
         self._seconds = options.timeout or _SECONDS_FOR_RANKS
