@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
-from modinspect.runtime.inputs import configs
+from modinspect.runtime import libraries
 from modinspect.runtime.inputs.layers import BATCH, FALLBACKS, Layers
 from modinspect.runtime.inputs.search import Attempt, Search, Specs
 from modinspect.runtime.inputs.signature import Signature
@@ -48,6 +48,7 @@ class Guesser:
         self._fixed, self._given = fixed, given
         self._float, *self._other_floats = map(dtype_name, floats)
         self._root = unwrap(loaded.module)
+        self._library, self._model = libraries.behind(self._root)
         self._tree = Tree(self._root)
         self._layers = Layers(self._tree)
         self._ids = safe_ids(self._root)
@@ -116,7 +117,9 @@ class Guesser:
             needed = [first_name] if takes_one else []
 
         starts = []
-        for described in configs.described_inputs(self._root, self._options.method):
+        for described in (
+            self._library.described_inputs(self._model) if self._options.method == "forward" else ()
+        ):
             specs = {spec.name or first_name: spec for spec in described}
             if has_tensor:
                 # The user chose what goes in. Only a decoder's input is still needed.
@@ -138,7 +141,7 @@ class Guesser:
             )
             specs.append(replace(spec, dtype=spec.dtype or ("int64" if whole else None)))
         shapes = [spec.shape for spec in specs] + [t.shape for t in all_tensors(self._fixed)]
-        axis = 0 if self._layers.is_batch_first or configs.described_model(self._root) else 1
+        axis = 0 if self._layers.is_batch_first or hasattr(self._model, "main_input_name") else 1
         batch = next((shape[axis if len(shape) > 1 else 0] for shape in shapes if shape), None)
         for name, spec in guessed.items():
             if name not in self._given and name not in self._fixed:
@@ -151,8 +154,7 @@ class Guesser:
         typed = [replace(spec, dtype=spec.dtype or self._float) for spec in specs]
         tensors = make_tensors(typed, self._ids, self._options.seed, fake=self._options.fake)
         named: dict[str, Any] = {str(s.name): t for s, t in zip(specs, tensors, strict=True)}
-        if "input_ids" in named and (closing := configs.closing_token(self._root)) is not None:
-            named["input_ids"][..., -1] = closing
+        self._library.arrange_values(self._model, named)
         for argument in self._signature.arguments:
             if argument.kind == "tensors" and argument.name in named:
                 named[argument.name] = list(named[argument.name])
@@ -202,7 +204,8 @@ class Guesser:
 
 def safe_ids(root: nn.Module) -> range:
     """Token ids that are in range for the model."""
-    return configs.token_ids(root) or range(Layers(Tree(root)).fewest_rows() or 2)
+    library, model = libraries.behind(root)
+    return library.token_ids(model) or range(Layers(Tree(root)).fewest_rows() or 2)
 
 
 def _by_name(name: str, template: Spec, leading: bool) -> Spec:

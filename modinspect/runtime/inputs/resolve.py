@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.errors import InspectError
+from modinspect.runtime import libraries
 from modinspect.runtime.inputs.files import read_inputs
 from modinspect.runtime.inputs.guess import Guesser, safe_ids
 from modinspect.runtime.inputs.signature import Signature, signature_of
@@ -34,9 +35,8 @@ def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None
     floats = _float_dtypes(Tree(root))
 
     held = loaded.inputs
-    example = getattr(root, "example_input_array", None)  # Lightning's
-    if held is None and example is not None and options.method == "forward":
-        held = Inputs.of(example)
+    if held is None and options.method == "forward":
+        held = libraries.owner(root).example_inputs(root)
     if options.input_file:
         read = read_inputs(options.input_file, floats[0], trust=options.trust)
         held = _from_file(read, signature)

@@ -3,27 +3,14 @@
 import re
 
 import torch
-from msgspec import Struct
 
 from modinspect.errors import InspectError
 from modinspect.runtime.model.nested import dtype_name
+from modinspect.runtime.model.specs import Spec
 
 _EXAMPLE = "Write it as [NAME=]SHAPE[:DTYPE], such as 2x3x224x224 or input_ids=1x32:int64."
 _SHORT_DTYPES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _DTYPE_WORDS = {"int": "int64", "boolean": "bool", "byte": "uint8"}
-
-
-class Spec(Struct, frozen=True):
-    name: str | None
-    shape: tuple[int, ...]
-    dtype: str | None = None  # None: whatever the model takes
-    stretch: tuple[int, ...] = ()  # in a guess, the axes of length or image size
-
-    def __str__(self) -> str:
-        text = "x".join(map(str, self.shape)) or "scalar"
-        return (
-            (f"{self.name}=" if self.name else "") + text + (f":{self.dtype}" if self.dtype else "")
-        )
 
 
 def parse_spec(text: str) -> Spec:

@@ -1,9 +1,8 @@
-"""Models named as `file.py:name` or `package.module:name`."""
+"""Models named as `file.py:name`, `package.module:name` or `timm:NAME`."""
 
 import difflib
 import importlib
 import importlib.util
-import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,28 +16,30 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect.errors import InspectError, describe
+from modinspect.runtime import libraries
+from modinspect.runtime.loading.arguments import call_with
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import stop_before_memory_runs_out
 from modinspect.runtime.model.fake import build_without_weights
+from modinspect.runtime.model.imports import package_root
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.source import user_line
 from modinspect.settings.options import Options
-from modinspect.settings.targets import Code
+from modinspect.settings.targets import Code, Stock
 
 
 def load_code(code: Code, options: Options) -> Loaded:
     spec = f"{code.source}:{code.name}"
     for source in options.imports:
         import_source(source)
-    named = attribute(import_source(code.source), code)
-    if isinstance(named, nn.Module) or not callable(named):
+    function = builder_of(code)
+    if function is None:
         if options.init:
             raise InspectError(f"--init is for a class or a function, and {spec} is already built.")
-        built = named
+        built = attribute(import_source(code.source), code)
     else:
-        _check_arguments(named, options.init, spec)
         with user_code(f"Building {spec}"), stop_before_memory_runs_out():
-            build = partial(named, **options.init)
+            build = partial(call_with, function, options.init, spec)
             built = build_without_weights(build) if options.fake else build()
 
     is_pair = isinstance(built, tuple | list) and len(built) == 2
@@ -56,41 +57,40 @@ def load_code(code: Code, options: Options) -> Loaded:
     return loaded if inputs is None else replace(loaded, inputs=Inputs.of(inputs))
 
 
+def builder_of(code: Code) -> Callable[..., Any] | None:
+    """The class or function that the code names. None for a model that is already built."""
+    if isinstance(code, Stock):
+        return lambda **init: libraries.named(code.source).create(code.name, init)
+    named = attribute(import_source(code.source), code)
+    if isinstance(named, nn.Module) or not callable(named):
+        return None
+    builders = (each.builder(named) for each in libraries.LIBRARIES if isinstance(named, type))
+    return next(filter(None, builders), named)
+
+
 def import_source(source: str) -> ModuleType:
-    """Import a file or a module, as `python file.py` or `python -m` would find its imports."""
+    """Import a file or a module. Call it inside `imports_for(source)`."""
     path = Path(source).expanduser()
     is_file = source.endswith(".py")
     if is_file and not path.is_file():
         raise InspectError(f"{source}: no such file.")
-    search_folder(Path.cwd())
-    with user_code(f"Importing {source}"), _arguments_hidden(source):
-        if not is_file:
-            return importlib.import_module(source)
-        return _import_file(path.resolve())
-
-
-def search_folder(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
+    with user_code(f"Importing {source}"):
+        return _import_file(path.resolve()) if is_file else importlib.import_module(source)
 
 
 def _import_file(path: Path) -> ModuleType:
-    top, parts = path.parent, [path.stem] if path.stem != "__init__" else []
-    while (top / "__init__.py").is_file():
-        top, parts = top.parent, [top.name, *parts]
-    search_folder(top)
-    _forget_namesakes(top)
-    name = ".".join(parts)
-    if top != path.parent:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
+    root = package_root(path)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    if root != path.parent:
         return importlib.import_module(name)
-
-    if name in sys.modules or "." in name:
-        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+    # A library may have the file's name, or the name may be none that Python can import.
+    name = name.replace(".", "_")
+    while name in sys.modules:
+        file = getattr(sys.modules[name], "__file__", None)
+        if file and Path(file).resolve() == path:
             return sys.modules[name]
-        name = f"{name.replace('.', '_')}_{len(sys.modules)}"  # a library has this name
+        name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -100,24 +100,6 @@ def _import_file(path: Path) -> ModuleType:
         del sys.modules[name]
         raise
     return module
-
-
-_folders: set[Path] = set()
-
-
-def _forget_namesakes(folder: Path) -> None:
-    """With a/model.py and b/model.py as targets, each must get its own `layers`."""
-    sys.path.remove(str(folder))
-    sys.path.insert(0, str(folder))
-    here = {entry.stem for entry in folder.iterdir() if entry.suffix in (".py", "")}
-    others = _folders - {folder}
-    for name, module in list(sys.modules.items()):
-        top = name.partition(".")[0]
-        if top in here and (file := getattr(module, "__file__", None)):
-            homes = (other / top for other in others)
-            if any(Path(file).with_suffix("").is_relative_to(home) for home in homes):
-                del sys.modules[name]
-    _folders.add(folder)
 
 
 def attribute(module: ModuleType, code: Code) -> Any:
@@ -138,19 +120,6 @@ def _is_own(value: Any, module: ModuleType) -> bool:
     return isinstance(value, nn.Module) or (defined_here and callable(value))
 
 
-def _check_arguments(function: Callable[..., Any], given: dict[str, Any], spec: str) -> None:
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        return
-    try:
-        signature.bind(**given)
-    except TypeError as error:
-        raise InspectError(
-            f"Cannot build {spec}{signature}: {error}.\nPass arguments with --init NAME=VALUE."
-        ) from error
-
-
 @contextmanager
 def user_code(doing: str) -> Iterator[None]:
     try:
@@ -166,13 +135,3 @@ def user_code(doing: str) -> Iterator[None]:
         line = user_line(traceback.extract_tb(error.__traceback__))
         where = f" at {line}" if line else ""
         raise InspectError(f"{doing} failed{where}: {describe(error)}") from error
-
-
-@contextmanager
-def _arguments_hidden(source: str) -> Iterator[None]:
-    """A script that parses its arguments on import must not see ours."""
-    saved, sys.argv = sys.argv, [source]
-    try:
-        yield
-    finally:
-        sys.argv = saved

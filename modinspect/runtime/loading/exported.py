@@ -18,6 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from modinspect.errors import InspectError, Refused, describe
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
+from modinspect.runtime.loading.exported_devices import opened_on
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.inventory import entry_of
@@ -27,7 +28,7 @@ from modinspect.runtime.recording.drivers.regions import in_line
 from modinspect.settings.options import Options
 
 
-def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
+def load_archive(path: Path, stored: Inventory, options: Options, device: torch.device) -> Loaded:
     if not options.trust:
         raise Refused(
             f"{path} is a torch.export archive. Loading one runs Python that it holds "
@@ -37,7 +38,7 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
     log = logging.getLogger("torch.export")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+        with warnings.catch_warnings(action="ignore"), opened_on(path, device) as file:
             program = torch.export.load(file)
     except Exception as error:
         raise InspectError(

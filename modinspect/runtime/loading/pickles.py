@@ -14,7 +14,7 @@ from torch import nn
 from modinspect.errors import InspectError, Refused, describe
 from modinspect.formats.pickle_names import dangerous
 from modinspect.report.inventory import Inventory
-from modinspect.runtime.loading.code import import_source, search_folder
+from modinspect.runtime.loading.code import import_source
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.trust import Policy
 from modinspect.settings.options import Options
@@ -28,14 +28,16 @@ def refuse_dangerous(path: Path, stored: Inventory, options: Options) -> None:
             f"{path} was not loaded: unpickling it would run {some(found)}.\n"
             "If you trust the file, add --trust."
         )
+    if not options.trust and stored.outside_operators:
+        raise Refused(
+            f"{path} was not loaded: its code reaches outside the process, with "
+            f"{some(stored.outside_operators)}.\nIf you trust the file, add --trust."
+        )
 
 
 def load_module(path: Path, stored: Inventory, options: Options) -> Loaded:
     policy = Policy([import_source(source) for source in options.imports])
-    if options.trust:
-        search_folder(Path.cwd())
-        search_folder(path.resolve().parent)
-    else:
+    if not options.trust:
         _refuse_unknown(path, stored, policy, options)
     found = _load(path, str(path), policy, options.trust, "meta" if options.fake else "cpu")
     for key in stored.section_path:

@@ -4,6 +4,8 @@ import io
 import zipfile
 from pathlib import Path
 
+import torch
+
 from modinspect.errors import InspectError, describe
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import private
@@ -11,17 +13,18 @@ from modinspect.runtime.loading.code import import_source
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly
 from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.recording.drivers.script import load_marked
 from modinspect.settings.options import Options
 
 
-def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
+def load_archive(path: Path, stored: Inventory, options: Options, device: torch.device) -> Loaded:
     for source in options.imports:
         import_source(source)
     try:
         # Under --fake too: on the meta device, the constants in its code would lose their values.
         with path.open("rb") as file:
-            module = load_marked(file, "cpu")
+            module = load_marked(file, str(device))
     except RuntimeError as error:
         hint = "\nIf a library defines that operator, add --import LIBRARY."
         unknown = "Unknown builtin op" in str(error) or "Unknown type name" in str(error)
@@ -34,15 +37,40 @@ def load_archive(path: Path, stored: Inventory, options: Options) -> Loaded:
             "To run its weights, name the model's class: --model model.py:MyModel",
             stored,
         )
-    frozen = not hasattr(module, "training")
+    frozen, traced = not hasattr(module, "training"), _has_record(path, "traced_inputs.pkl")
+    _move_code(module, device, traced=traced)
     return Loaded(
         module=module,
         format="torchscript",
         stored=stored,
         inputs=_traced_inputs(path, options.method),
-        fixed_mode=frozen or _has_record(path, "traced_inputs.pkl"),
+        fixed_mode=frozen or traced,
         constants=tuple(entry for entry in stored.entries if entry.kind == "constant"),
     )
+
+
+def _move_code(module: torch.jit.ScriptModule, device: torch.device, *, traced: bool) -> None:
+    """Tracing writes the device of the day into the code, wherever it read `x.device`."""
+    classes = {private.script_class(inner): inner for inner in Tree(module).modules}
+    graphs = [m.graph for inner in classes.values() for m in private.script_methods(inner).values()]
+    constants = [
+        node
+        for graph in graphs
+        for node in graph.findAllNodes("prim::Constant")
+        if _names_a_device(node)
+    ]
+    on_accelerator = [node for node in constants if node.s("value") != "cpu"]
+    # Beside an accelerator, or in scripted code, "cpu" was meant.
+    for node in on_accelerator or (constants if traced else []):
+        node.s_("value", str(device))
+
+
+def _names_a_device(constant: torch.Node) -> bool:
+    """One to put tensors on. A device that is only compared with must stay."""
+    value = constant.output()
+    users = {use.user.kind() for use in value.uses()}
+    is_device = value.type().kind() == "DeviceObjType" or users == {"aten::device"}
+    return is_device and constant.hasAttribute("value") and not users & {"aten::eq", "aten::ne"}
 
 
 def _has_record(path: Path, name: str) -> bool:

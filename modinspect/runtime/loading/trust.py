@@ -12,9 +12,15 @@ from typing import Any
 from torch import nn
 
 from modinspect.runtime import private
+from modinspect.runtime.libraries import LIBRARIES
 
 # Packages whose module classes, enums and dataclasses are safe to build.
-_MODEL_PACKAGES = ("torch.nn", "torch.ao.nn", "torch.ao.quantization.stubs", "torchvision", "timm")
+_MODEL_PACKAGES = (
+    "torch.nn",
+    "torch.ao.nn",
+    "torch.ao.quantization.stubs",
+    *(package for library in LIBRARIES if library.safe_to_unpickle for package in library.packages),
+)
 
 _ACTIVATIONS = """
     celu elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid log_softmax
@@ -59,25 +65,7 @@ _REVIEWED = {
             "RandomUnstructured",
         )
     ),
-    *(
-        f"torchvision.models.detection._utils.{name}"
-        for name in (
-            "BalancedPositiveNegativeSampler",
-            "BoxCoder",
-            "BoxLinearCoder",
-            "Matcher",
-            "SSDMatcher",
-        )
-    ),
-    "torchvision.models.optical_flow.raft._pass_through_h",
-    "torchvision.ops.boxes.box_iou",
-    "torchvision.ops.poolers.LevelMapper",
-    "timm.models._features.FeatureInfo",
-    "timm.models._features.FeatureHooks",
-    *(
-        f"timm.layers.activations.{name}"
-        for name in ("gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "mish", "sigmoid", "swish")
-    ),
+    *(name for library in LIBRARIES for name in library.reviewed_globals),
 }
 # With optimizers, what a training script commonly saves beside its own classes.
 _SETTINGS = ("argparse.Namespace", "types.SimpleNamespace")

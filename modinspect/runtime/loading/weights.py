@@ -15,14 +15,15 @@ from modinspect.compare.mismatch import enclosing_prefix, likely_renames, withou
 from modinspect.errors import InspectError, describe
 from modinspect.names import join
 from modinspect.report.inventory import Entry, Inventory, Mismatch
-from modinspect.runtime import private
+from modinspect.runtime import libraries, private
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.pickles import load_data
+from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.nested import dtype_name, shape_of
 from modinspect.runtime.model.shards import shard_like
 from modinspect.runtime.model.tree import Tree, unwrap
-from modinspect.runtime.private.distributed import local_part
 from modinspect.settings.options import Options
+from modinspect.text import plural
 
 _OPTIONAL = "num_batches_tracked"  # older files lack it, and BatchNorm accepts that
 
@@ -33,7 +34,7 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
     The values come from our own reader, so nothing in the file is unpickled.
     """
     slots = _Slots(unwrap(loaded.module))
-    notes = [note for note in stored.notes if "--key" in note]
+    notes = [stored.choice] if stored.choice else []
     # Only where the weights are plainly elsewhere: a whole EMA must not hide a damaged model.
     if options.key is None and slots.share_in(stored) < 0.5:
         others = (section.key for section in stored.sections if section.tensors)
@@ -48,6 +49,13 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
         as_stored = slots.fit(entries, {}, *slots.compare(entries))
         entries = {name.removeprefix(prefix): entry for name, entry in entries.items()}
         notes.append(f"The model's weights were found under {prefix}* in the file.")
+
+    strangers = [name for name in entries if name not in slots.saved]
+    current = slots.library.current_names(slots.model, strangers) if strangers else {}
+    slots.unsaved |= {name for name, new in current.items() if new is None}
+    if renamed := {old: new for old, new in current.items() if new and new in slots.saved}:
+        entries = {renamed.get(name, name): entry for name, entry in entries.items()}
+        notes.append(f"{plural(len(renamed), 'key')} renamed, as {slots.library.name} does.")
 
     values: dict[str, Any] = {}
     if options.fake or slots.unloadable:
@@ -80,7 +88,7 @@ class _Slots:
 
     def __init__(self, model: torch.nn.Module) -> None:
         tree = Tree(model)
-        self.model = model
+        self.model, self.library = model, libraries.owner(model)
         self.unsaved = {join(fqn, n) for fqn, m in tree.named for n in private.unsaved_buffers(m)}
         self.saved = {name: t for name, _, t in tree.tensors() if name not in self.unsaved}
         self.unloadable = bool(tree.cycles) or any(t.is_meta for t in self.saved.values())
@@ -149,7 +157,7 @@ def _values(
         e.layout and e.layout.startswith(("quantized", "sparse")) for e in entries.values()
     )
     if unusual and not stored.modules:
-        section = load_data(path, str(path), trust=options.trust)
+        section = load_data(formats.weights_file(path), str(path), trust=options.trust)
         for key in stored.section_path:
             section = section[key]
         renamed, _ = without_wrappers(list(section), entries)
@@ -186,10 +194,5 @@ def _conflicts(wanted: dict[str, Tensor], values: dict[str, Any]) -> tuple[tuple
     return tuple(
         (first, *others)
         for first, *others in ties.values()
-        if not all(_same(values[first], values[other]) for other in others)
+        if not all(identical(values[first], values[other]) for other in others)
     )
-
-
-def _same(first: Tensor, second: Tensor) -> bool:
-    first, second = local_part(first), local_part(second)
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -1,0 +1,89 @@
+"""Finding the `--init` under which a model has the shapes that a file stores."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from modinspect.errors import InspectError
+from modinspect.report.inventory import Mismatch
+from modinspect.settings.assignments import as_options
+
+_MOST_BUILDS = 40
+_LAYER = re.compile(r"(.*?)\.(\d+)\.")
+
+
+def mending_note(
+    mismatch: Mismatch,
+    names: list[str],
+    sizes: dict[str, int],
+    fit_with: Callable[[dict[str, Any]], Mismatch],
+) -> str | None:
+    """`names` are the file's, `sizes` what built the model, and `fit_with` builds it changed."""
+    changes: dict[str, int] = {}
+    # A width must divide by the number of heads, which shapes seldom tell.
+    one_head = {name: 1 for name in sizes if re.search(r"heads?$", name)}
+    untold: dict[str, int] = {}
+    builds = 0
+    while _faults(mismatch):
+        for name, value in dict.fromkeys(_candidates(mismatch, names, sizes | changes)):
+            if (builds := builds + 1) > _MOST_BUILDS:
+                return None
+            fit, helped = _tried(fit_with, untold | changes | {name: value}), untold
+            if fit is None and one_head:
+                fit, helped = _tried(fit_with, one_head | changes | {name: value}), one_head
+            if fit is not None and _faults(fit) < _faults(mismatch):
+                mismatch, changes, untold = fit, changes | {name: value}, helped
+                break
+        else:
+            break
+    if not changes or mismatch.missing or mismatch.misshapen:
+        return None
+    rest = [name for name in untold if name not in changes]
+    also = f" Set {' and '.join(rest)} too, which shapes do not tell." if rest else ""
+    return f"Every tensor fits with {as_options('--init', changes)}.{also}"
+
+
+def _tried(fit_with: Callable[[dict[str, Any]], Mismatch], init: dict[str, int]) -> Mismatch | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return fit_with(init)
+    except InspectError:
+        return None
+
+
+def _faults(mismatch: Mismatch) -> int:
+    """A tensor of the wrong shape is nearer to fitting than one that is absent."""
+    return 5 * len(mismatch.missing + mismatch.unexpected) + len(list(_sizes_at_odds(mismatch)))
+
+
+def _sizes_at_odds(mismatch: Mismatch) -> Iterator[tuple[int, int]]:
+    """Each size in the file with the model's size in its place."""
+    for _, stored, built in mismatch.misshapen:
+        yield from ((a, b) for a, b in zip(stored, built, strict=False) if a != b)
+
+
+def _layers_at_odds(mismatch: Mismatch, names: list[str]) -> Iterator[tuple[int, int]]:
+    def counts(keys: set[str]) -> Counter[str]:
+        layers = {match.groups() for match in map(_LAYER.match, keys) if match}
+        return Counter(holder for holder, _ in layers)
+
+    stored = counts(set(names))
+    built = counts({*names, *mismatch.missing} - set(mismatch.unexpected))
+    return ((stored[holder], built[holder]) for holder in stored if stored[holder] != built[holder])
+
+
+def _candidates(
+    mismatch: Mismatch, names: list[str], sizes: dict[str, int]
+) -> Iterator[tuple[str, int]]:
+    """Arguments that equal a wrong size, then those of which it is a multiple or a neighbour."""
+    pairs = [*_layers_at_odds(mismatch, names), *dict.fromkeys(_sizes_at_odds(mismatch))]
+    for stored, built in pairs:
+        yield from ((name, stored) for name, value in sizes.items() if value == built)
+    for stored, built in pairs:
+        for name, value in sizes.items():
+            if value > 1 and built and built % value == 0 and stored * value % built == 0:
+                yield name, stored * value // built
+            if 0 < abs(built - value) <= 2 and value + stored - built > 0:
+                yield name, value + stored - built

@@ -1,0 +1,101 @@
+"""A file of weights, put into the model that `--model` or a config beside it names."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from modinspect.errors import InspectError
+from modinspect.formats.hub_folder import CONFIG, read_config
+from modinspect.report.inventory import Inventory, Mismatch
+from modinspect.runtime.loading.arguments import sizes_of, stored_init
+from modinspect.runtime.loading.code import builder_of, load_code
+from modinspect.runtime.loading.folders import build_folder, download
+from modinspect.runtime.loading.loaded import Loaded, misfit
+from modinspect.runtime.loading.mending import mending_note
+from modinspect.runtime.loading.weights import load_weights
+from modinspect.runtime.model.session import in_session
+from modinspect.settings.options import Options
+from modinspect.settings.targets import Code, Hub, parse_target
+from modinspect.text import some
+
+# Model zoos take these through **kwargs, so no signature shows them.
+_ZOO_SIZES = {"num_classes": 1000, "in_chans": 3}
+
+
+def load_into_named(path: Path, stored: Inventory, options: Options) -> Loaded:
+    assert options.model is not None
+    named = parse_target(options.model)
+    if isinstance(named, Code):
+        return _load_into_code(named, path, stored, options)
+    folder = download(named, replace(options, fake=True)) if isinstance(named, Hub) else named
+    if not (folder / CONFIG).is_file():
+        raise InspectError(
+            "--model takes file.py:name, package.module:name, timm:NAME, torchvision:NAME, "
+            f"hf:org/name or a folder with a config.json, but got {options.model}."
+        )
+    return load_into_config(folder, path, stored, options)
+
+
+def load_into_config(folder: Path, path: Path, stored: Inventory, options: Options) -> Loaded:
+    config = read_config(folder / CONFIG)
+    sizes = {"num_labels": len(config.get("id2label") or range(2))} | config
+    return _filled(partial(build_folder, folder), sizes, path, stored, options)
+
+
+def _load_into_code(code: Code, path: Path, stored: Inventory, options: Options) -> Loaded:
+    build, function = partial(load_code, code), builder_of(code)
+    if function is None:
+        return load_weights(build(options), path, stored, options)
+    fill = partial(_filled, build, _ZOO_SIZES | sizes_of(function), path, stored)
+    section, init = stored_init(function, stored.arguments) or ("", {})
+    init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
+    if not init:
+        return fill(options)
+
+    def with_stored() -> Loaded:
+        loaded = fill(replace(options, init=init | options.init))
+        taken = some([f"{name}={value!r:.40}" for name, value in init.items()], 8)
+        return replace(loaded, notes=(f"Built with the file's {section}: {taken}.", *loaded.notes))
+
+    # The stored settings may be those of something else, which only shares their names.
+    outcomes: list[Loaded | InspectError] = []
+    for attempt in (with_stored, partial(fill, options)):
+        try:
+            outcomes.append(loaded := attempt())
+        except InspectError as error:
+            outcomes.append(error)
+        else:
+            if not misfit(loaded):
+                return loaded
+    built = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
+    if not built:
+        raise InspectError(f"{outcomes[0]}\nArguments were taken from the file's {section}.")
+    return built[0]
+
+
+def _filled(
+    build: Callable[[Options], Loaded],
+    defaults: dict[str, Any],
+    path: Path,
+    stored: Inventory,
+    options: Options,
+) -> Loaded:
+    """The model with the file's weights. If they do not fit, a note says what would mend that."""
+    loaded = load_weights(build(options), path, stored, options)
+    if not misfit(loaded) or in_session():
+        return loaded
+
+    def fit_with(changes: dict[str, Any]) -> Mismatch:
+        changed = replace(options, init=options.init | changes, fake=True)
+        return load_weights(build(changed), path, stored, changed).mismatch or Mismatch()
+
+    assert loaded.mismatch is not None and loaded.stored is not None
+    sizes = {name: value for name, value in (defaults | options.init).items() if type(value) is int}
+    stripped = loaded.mismatch.stripped
+    names = [entry.name for entry in loaded.stored.entries]
+    names = [name.removeprefix("".join(stripped)) for name in names]
+    note = mending_note(loaded.mismatch, names, sizes, fit_with)
+    return replace(loaded, notes=(*loaded.notes, note)) if note else loaded
