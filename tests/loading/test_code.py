@@ -122,7 +122,7 @@ def test_verbose_adds_the_traceback(cli):
 def test_a_failing_forward_prints_the_tree_so_far(cli):
     result = cli("trace", "net.py:instance", "--input", "2x9")
     assert result.code == 2 and "Net.fc" in result.out and "2×9" in result.out
-    assert "Net.fc failed: RuntimeError: mat1 and mat2" in result.err
+    assert "Net.fc failed: RuntimeError: " in result.err and "mat1 and mat2" in result.err
 
 
 def test_a_model_that_calls_exit_is_a_failure_not_a_pass(cli, project):

@@ -5,8 +5,11 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 import modinspect
+from modinspect.runtime.loading import load
+from modinspect.subject import Subject
 
 BERT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
 SEQ2SEQ = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
@@ -133,3 +136,54 @@ def test_text_alone_where_an_image_needs_more_than_a_guess(name, tmp_path):
     report = modinspect.trace(tmp_path, fake=True)
     assert (report.error, report.run.guess) == (None, "--input 2x16:int64")
     assert report.backward and any("vision" in fqn for fqn in report.uncalled)
+
+
+def test_a_misspelt_setting_is_an_error(tmp_path):
+    small("CLIPModel").save_pretrained(tmp_path)
+    for name in ("projection_dims", "text_config.hidden_sizes"):
+        with pytest.raises(modinspect.InspectError, match="Did you mean"):
+            modinspect.trace(tmp_path, init={name: 48})
+    report = modinspect.trace(tmp_path, init={"text_config.num_hidden_layers": 2}, fake=True)
+    assert "text_model.encoder.layers.1" in [call.fqn for call in report.calls]
+
+
+@pytest.mark.parametrize("name", ["ViTForImageClassification", "BertForMaskedLM"])
+def test_saved_names_load_into_a_class_and_into_a_config(name, tmp_path):
+    model = small(name)
+    model.save_pretrained(tmp_path / "folder")
+    weights = (tmp_path / "folder" / "model.safetensors").rename(tmp_path / "w.safetensors")
+    for named, init in ((f"transformers:{name}", SMALL[name]), (str(tmp_path / "folder"), {})):
+        loaded = load(Subject(weights, {"model": named, "init": init, "seed": 5}))
+        torch.testing.assert_close(loaded.module.state_dict(), model.state_dict())
+
+
+def adapter(folder, task, cls, **settings):
+    small("GPT2LMHeadModel").save_pretrained(folder / "base")
+    base = cls.from_pretrained(str(folder / "base"), **settings)
+    config = peft.LoraConfig(r=2, task_type=task, init_lora_weights=False, fan_in_fan_out=True)
+    model = peft.get_peft_model(base, config)
+    model.save_pretrained(folder / "adapter")
+    return model.eval()
+
+
+def test_an_adapter_keeps_the_head_of_its_task(tmp_path):
+    model = adapter(tmp_path, "SEQ_CLS", hf.AutoModelForSequenceClassification, num_labels=5)
+    loaded, ids = load(Subject(tmp_path / "adapter")), torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(loaded.module(ids).logits, model(ids).logits)
+    report = modinspect.trace(tmp_path / "adapter")
+    assert (report.error, report.calls[0].outputs[0].shape[-1]) == (None, 5)
+
+
+def test_an_adapter_whose_keys_fit_nothing(tmp_path):
+    adapter(tmp_path, "CAUSAL_LM", hf.AutoModelForCausalLM)
+    file = tmp_path / "adapter" / "adapter_model.safetensors"
+    save_file({f"base_model.model.{k}": v.clone() for k, v in load_file(file).items()}, file)
+    assert "lora_A" in modinspect.trace(tmp_path / "adapter").error
+
+
+def test_checkpointing_recomputes_the_layers(tmp_path):
+    small("GPT2LMHeadModel").save_pretrained(tmp_path)
+    report = modinspect.trace(tmp_path, checkpointing=True)
+    assert any(call.recompute for call in report.calls)
+    with pytest.raises(modinspect.InspectError, match="never changes a live model"):
+        modinspect.trace(small("GPT2LMHeadModel"), checkpointing=True)

@@ -1,7 +1,7 @@
 """What modinspect may ask of an outside library. Each library's file answers what it can."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -67,6 +67,10 @@ class Library:
     def build(self, folder: Path, options: Options) -> nn.Module:
         """The model that the folder's config describes, with fresh weights."""
         raise NotImplementedError
+
+    def other_files(self, names: Collection[str], folder: str) -> list[str]:
+        """Those of a repository's files that it needs beside the folder's config and weights."""
+        return []
 
     def weight_folders(self, folder: Path) -> list[Path]:
         """The folders whose weights `load` reads."""

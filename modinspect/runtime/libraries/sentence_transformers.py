@@ -1,6 +1,8 @@
 """sentence-transformers: a folder of modules, run in a row on a dict of features."""
 
 import json
+import re
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from modinspect.errors import Refused
+from modinspect.formats.folders import usual_files
 from modinspect.formats.hub_folder import CONFIG
 from modinspect.report.inventory import Inventory
 from modinspect.runtime.libraries.library import (
@@ -23,6 +26,8 @@ from modinspect.settings.options import Options
 from modinspect.text import some
 
 _MODULES = "modules.json"
+# Settings and the tokenizer, and the folders of the later modules, such as 1_Pooling.
+_OWN_FILES = r"(?!data_)[^/]+\.(json|txt|model)|\d+_\w+/.+"
 
 
 class SentenceTransformers(Library):
@@ -50,9 +55,14 @@ class SentenceTransformers(Library):
                 str(folder), device="cpu", local_files_only=True, trust_remote_code=options.trust
             )
 
+    def other_files(self, names: Collection[str], folder: str) -> list[str]:
+        if folder or _MODULES not in names or not find_spec(self.packages[0]):
+            return []
+        return [name for name in names if re.fullmatch(_OWN_FILES, name)]
+
     def weight_folders(self, folder: Path) -> list[Path]:
         folders = (folder / str(module.get("path", "")) for module in _modules(folder))
-        return [each for each in folders if any(each.glob("*model*.[sb][ai][fn]*"))]
+        return [each for each in folders if usual_files(each)]
 
     def load(self, folder: Path, stored: Inventory, options: Options) -> Pretrained:
         # The library does not say how the encoder's weights fitted, so transformers is asked.

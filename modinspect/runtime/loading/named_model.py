@@ -90,7 +90,13 @@ def _filled(
 
     def fit_with(changes: dict[str, Any]) -> Mismatch:
         changed = replace(options, init=options.init | changes, fake=True)
-        return load_weights(build(changed), path, stored, changed).mismatch or Mismatch()
+        try:
+            built = build(changed)
+        except InspectError as error:
+            if not isinstance(error.__cause__, NotImplementedError):
+                raise
+            built = build(replace(changed, fake=False))  # a constructor that calls .to(device)
+        return load_weights(built, path, stored, changed).mismatch or Mismatch()
 
     assert loaded.mismatch is not None and loaded.stored is not None
     sizes = {name: value for name, value in (defaults | options.init).items() if type(value) is int}
