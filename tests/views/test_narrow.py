@@ -95,6 +95,13 @@ def test_a_narrow_table_marks_what_is_unusual():
     ]
 
 
+def test_a_footnote_claims_nothing_that_is_not_known():
+    entries = [entry("x" * 50), *(entry(name, kind="buffer") for name in "ab")]
+    assert names(params_text(stored(entries), width=75), "Tensors")[1:] == [
+        *("a (buffer)", "b (buffer)", "Unless marked: float32.")
+    ]
+
+
 def test_weights_that_cannot_run_get_a_short_answer():
     model = stored([entry(f"layer{i}.weight") for i in range(100)], error="only weights")
     lines = trace_text(model).splitlines()

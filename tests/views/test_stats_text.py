@@ -65,7 +65,7 @@ def test_dead_values_stand_out_from_where_they_begin():
     text = shown(1, 1, 1, 0, 1, 1, 1)
     assert rows(text, "Outputs")["h.3 … h.6 ×4"][-1] == "dead"
     assert rows(text, "Gradients")["h.2 … h.0 ×3"][-1] == "dead"
-    assert "The first output that is all zeros is that of Net.h.3." in text
+    assert "The first output that is all zeros is that of h.3." in text
     assert rows(text, "Gradient norms")["h.{0-2,4-6}.weight"] == ["0", "dead"]
     assert "  zero\n" in text
     assert "\x1b[31mdead" in shown(0, color=True)
@@ -74,8 +74,8 @@ def test_dead_values_stand_out_from_where_they_begin():
 def test_values_that_are_not_finite_stand_out():
     text = shown(1, 1, 1, "nan", 1, 1)
     assert rows(text, "Outputs")["h.3 … h.5 ×3"][-1] == "12 NaN"
-    assert "The first output that is not finite is that of Net.h.3." in text
-    assert "The first gradient that is not finite is that of Net.h.2." in text
+    assert "The first output that is not finite is that of h.3." in text
+    assert "The first gradient that is not finite is that of h.2." in text
 
 
 def test_a_transformer_fits_80_columns():

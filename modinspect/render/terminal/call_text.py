@@ -26,7 +26,7 @@ from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective
 from modinspect.text import printable, printable_lines, size_text
 
-_LEAST_TYPE = 10
+_LEAST_TYPE, _AMPLE_TYPE = 10, 20
 _LEAST_FLOW, _AMPLE_FLOW = 20, 60
 
 
@@ -139,7 +139,9 @@ def _fitted(
     needed = min(max(map(cells, (titles[1], *simple))), room // 2) if flows else 0
     names = name_column(sizes, room - types - needed)
     if not display.all and room - names - needed >= _LEAST_TYPE:
-        types = min(types, room - names - needed)
+        # A class that is very long also gives way to any call's first input.
+        firsts = max((cells(each[-2]) for each in spellings.values()), default=0)
+        types = min(types, room - names - needed, max(room - names - firsts, _AMPLE_TYPE))
     left = max(room - names - types, min(needed, _LEAST_FLOW))
     chosen = {
         f: next((t for t in each if cells(t) <= left), each[-1]) for f, each in spellings.items()

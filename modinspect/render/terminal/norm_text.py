@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from modinspect.names import grouped, pattern
+from msgspec.structs import replace
+
+from modinspect.names import common_start, grouped, pattern
 from modinspect.render import Display
 from modinspect.render.names import matcher, root_class
 from modinspect.render.numbers import brief
@@ -19,14 +21,20 @@ from modinspect.report.tensors import TensorRow
 from modinspect.text import printable
 
 _MOST_SPANS = 3
+_BESIDE = 28  # what a span of indices, the norm and the trend add to a name
 
 
 def gradient_norms(model: ModelReport, display: Display) -> Block:
     """The same tensor of every block on one row, followed by those that are unlike the rest."""
     matches = matcher(display.filter, root_class(model))
     tensors = [t for t in model.tensors if gradient_condition(t) and matches(t.name)]
+    title, longest = "Gradient norms", max((len(tensor.name) for tensor in tensors), default=0)
+    short = display.names == "short" or (not display.names and longest + _BESIDE > display.width)
+    if short and (start := ".".join(common_start(t.name.split(".")[:-1] for t in tensors)[:-1])):
+        tensors = [replace(t, name=t.name[len(start) + 1 :]) for t in tensors]
+        title += f" in {printable(start)}"
     rows = [row for at, like in _through_blocks(tensors) for row in _rows(at, like, display)]
-    columns = [Column("Gradient norms"), Column("norm", right=True), Column("")]
+    columns = [Column(title), Column("norm", right=True), Column("")]
     return table(columns, rows, display) if rows else []
 
 

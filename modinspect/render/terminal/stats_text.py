@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from modinspect.names import join
 from modinspect.render import Display
 from modinspect.render.names import root_class
 from modinspect.render.numbers import brief
@@ -110,7 +109,7 @@ def _firsts(model: ModelReport, phase: Phase) -> Iterator[str]:
     noun = "output" if phase == "forward" else "gradient"
     for state, words in _TROUBLES.items():
         if (id := states.get(state)) is not None:
-            name = join(root_class(model), model.calls[id].fqn)
+            name = model.calls[id].fqn or root_class(model)
             yield f"The first {noun} that {words} is that of {name}."
 
 

@@ -30,14 +30,10 @@ def painter(display: Display) -> Paint:
     return lambda text, style: text
 
 
-def plain(text: str) -> str:
-    return _PAINT.sub("", text)
-
-
 def cells(text: str) -> int:
     """The columns that text takes: none for its paint, two for a wide character."""
     if "\x1b" in text:
-        text = plain(text)
+        text = _PAINT.sub("", text)
     if text.isascii() or not _MAYBE_NOT_ONE_CELL.search(text):
         return len(text)
     from rich.cells import cell_len

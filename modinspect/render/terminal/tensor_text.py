@@ -11,7 +11,7 @@ from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.tensor_rows import Listed, listed, remarks
 from modinspect.render.terminal.page import Block, hidden, sentence
-from modinspect.render.terminal.style import Paint, cells, painter, plain
+from modinspect.render.terminal.style import Paint, cells, painter
 from modinspect.render.terminal.table import GAP, Column, table
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
@@ -27,12 +27,7 @@ _COLUMNS = (
     Column("grad"),
     Column("placement", wraps=True, optional=True),
 )
-# The columns that give way to a footnote, and the words for their cells.
-_BY_EXCEPTION: dict[int, dict[str, str]] = {
-    1: {},
-    4: {"yes": "trainable", "no": "frozen"},
-    5: {"yes": "has a gradient", "no": "no gradient", "zero": "zero gradient"},
-}
+_DTYPE, _TRAINABLE, _GRADIENT = 1, 4, 5
 
 
 def tensor_table(model: ModelReport, display: Display) -> Block:
@@ -60,7 +55,7 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
     )
     longest = max((2 * i + len(shown[e].name) for i, e in entries if isinstance(e, int)), default=0)
     marks, footnote = [""] * len(described), ""
-    if tight := longest > spare:
+    if tight := bool(described) and longest > spare:
         counts = Counter(kind_of.values())
         described, marks, footnote = _by_exception(described, counts)
     short = display.names == "short" or (tight and not display.names)
@@ -90,25 +85,27 @@ def _by_exception(
     described: list[tuple[str, ...]], counts: Counter[int]
 ) -> tuple[list[tuple[str, ...]], list[str], str]:
     """For a narrow table: a footnote says what is usual, and a mark after a name what is not."""
-    usual = {}
-    for at in _BY_EXCEPTION:
+    facts = [(row[_DTYPE], _training(row[_TRAINABLE], row[_GRADIENT])) for row in described]
+    usual = []
+    for column in zip(*facts, strict=True):
         found: Counter[str] = Counter()
-        for kind, count in counts.items():
-            found[described[kind][at]] += count
-        del found[""]
-        usual[at] = max(found, key=found.__getitem__, default="")
-
-    def words(row: Sequence[str] | dict[int, str], columns: Iterable[int]) -> str:
-        return ", ".join(
-            _BY_EXCEPTION[at].get(plain(row[at]), row[at]) for at in columns if row[at]
-        )
-
-    unusual = [words(row, (at for at in usual if row[at] != usual[at])) for row in described]
+        for kind, fact in enumerate(column):
+            found[fact] += counts[kind]
+        # What is not known has no mark, so a footnote would claim too much for it.
+        usual.append("" if "" in found else found.most_common(1)[0][0])
+    unusual = [", ".join(fact for fact in row if fact and fact not in usual) for row in facts]
+    gone = (_DTYPE, _TRAINABLE, _GRADIENT)
     return (
-        [tuple("" if at in usual else cell for at, cell in enumerate(row)) for row in described],
+        [tuple("" if at in gone else cell for at, cell in enumerate(row)) for row in described],
         [mark and f" ({mark})" for mark in unusual],
-        f"{'Unless marked' if any(unusual) else 'All rows'}: {words(usual, usual)}.",
+        f"{'Unless marked' if any(unusual) else 'All rows'}: {', '.join(filter(None, usual))}.",
     )
+
+
+def _training(trainable: str, gradient: str) -> str:
+    if gradient not in ("", "yes"):
+        return f"{gradient} gradient"
+    return {"yes": "trainable", "no": "frozen"}.get(trainable, trainable)
 
 
 def stats_table(model: ModelReport, display: Display) -> Block:

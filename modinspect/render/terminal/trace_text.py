@@ -61,7 +61,7 @@ def _did_not_run(model: ModelReport, display: Display) -> Iterator[Block]:
     yield notes(model, display)
     if model.totals:
         held = f"{plural(len(model.tensors), 'tensor')}, {size_text(model.totals.bytes)}"
-        text = f"Nothing ran. It holds {plural(model.totals.unique, 'parameter')} ({held})."
+        text = f"It holds {plural(model.totals.unique, 'parameter')} ({held})."
         yield sentence(text, display) + sentence("`modinspect params` lists them.", display, "dim")
 
 
