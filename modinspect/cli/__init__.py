@@ -3,7 +3,6 @@
 import io
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -38,8 +37,6 @@ def build_app(commands: tuple[str, ...] = tuple(COMMANDS)) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        if not find_spec(f"{__name__}.{name}"):
-            continue
         # All that follows the script of `run` is the script's.
         settings = {"allow_interspersed_args": name != "run"}
         register = app.command(

@@ -49,12 +49,21 @@ class Output(Struct, frozen=True, kw_only=True):
         terminal = self.path is None and self.stdout.isatty()
         color = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         shown = replace(self.display, width=self._width(terminal), color=color, **display)
-        self.write(render(report, self.format, shown))
         models = getattr(report, "models", ())
-        for model in models:
-            if model.error:
-                named = len(models) == 1 or model.target in model.error
-                complain(model.error if named else f"{model.target}: {model.error}")
+        errors = [
+            model.error
+            if len(models) == 1 or model.target in model.error
+            else f"{model.target}: {model.error}"
+            for model in models
+            if model.error
+        ]
+        # Where nothing could be traced, what to do about it matters more than the file's totals.
+        advice_first = report.command == "trace" and len(models) == 1 and not models[0].calls
+        for error in errors if advice_first else ():
+            complain(error)
+        self.write(render(report, self.format, shown))
+        for error in () if advice_first else errors:
+            complain(error)
 
     def write(self, text: str) -> None:
         if launch.is_silent():

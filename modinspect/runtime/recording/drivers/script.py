@@ -86,9 +86,6 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
             del _watched[key]
 
 
-attributes = attributes_of
-
-
 def _marked_copy(module: jit.ScriptModule) -> jit.ScriptModule:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
