@@ -18,7 +18,7 @@ for _name in ("script", "interface", "trace"):
     setattr(torch.jit, _name, getattr(_home, _name))
 
 # lint was tuned on the first batch. The second was written afterwards, to measure it.
-BATCHES = ("first",)
+BATCHES = ("first", "second")
 
 
 class Case(NamedTuple):

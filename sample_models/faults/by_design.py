@@ -34,6 +34,15 @@ class AfterAnEarlyReturn(Spare):
         return self.spare(x)
 
 
+class SecondTower(Spare):
+    def forward(self, x, text=None):
+        encoded = self._encode(text) if text is not None else None
+        return self.main(x), encoded
+
+    def _encode(self, text):
+        return self.spare(text)
+
+
 class ReturnedOnRequest(Spare):
     def forward(self, x, both=False):
         extra = self.spare(x)
@@ -168,6 +177,18 @@ class CentresOnItsFirstBatch(nn.Linear):
             self.centre.copy_(x.mean(0))
             self.ready = self.once
         return super().forward(x - self.centre)
+
+
+class KeepsItsState(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("state", torch.zeros(0))
+
+    def forward(self, x):
+        if self.state.shape != x.shape:
+            self.state = torch.zeros_like(x)
+        self.state = 0.9 * self.state + super().forward(x)
+        return self.state
 
 
 class MovesItsOwnTable(nn.Linear):

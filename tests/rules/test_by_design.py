@@ -34,6 +34,7 @@ class Applies(nn.Module):
     [
         (models.BehindAnArgument, UNUSED, "note"),
         (models.AfterAnEarlyReturn, UNUSED, "note"),
+        (models.SecondTower, UNUSED, "note"),
         (models.ReturnedOnRequest, DETACHED, "note"),
         (models.UsedByTheLoss, UNUSED, "note"),
         (models.InferenceForward, DETACHED, "note"),
@@ -143,6 +144,14 @@ def test_an_output_that_depends_on_its_place_in_the_batch():
     assert (finding.rule, finding.severity) == ("batch-mixing", "warning")
     assert finding.subjects == ("middle",) and "its place in the batch" in finding.message
     assert found(model, torch.randn(12, 2, 4)) == []  # the first axis is the sequence
+
+
+def test_state_that_is_kept_for_each_place_is_no_fault():
+    model = models.KeepsItsState()
+    assert found(model) == []
+    model(torch.randn(5, 4))
+    model.state = model.state.detach()
+    assert found(model) == []
 
 
 def test_a_later_sample_that_reaches_only_earlier_ones():

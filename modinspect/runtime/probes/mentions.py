@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 ANY = "*"  # stands for a child that is found at run time, as by `getattr` or `children()`
 
 _DYNAMIC = {"children", "named_children", "modules", "named_modules", "_modules", "get_submodule"}
+_PICKING = {"enumerate", "zip", "reversed", "items", "values", "getattr", "len", "str", *_DYNAMIC}
 # What follows an attribute that is looked after, and not computed with.
 _UPKEEP = {"data", "device", "dtype", "eval", "parameters", "requires_grad", "requires_grad_"}
 _UPKEEP |= {"load_state_dict", "named_parameters", "shape", "size", "state_dict", "train"}
@@ -111,7 +112,10 @@ class _Reader:
                 self.found.add(Mention(ANY, on_self=True, optional=optional))
             case ast.Name():
                 held = self._held.get(node.id, ())
-                self.found.update(each._replace(optional=optional) for each in held)
+                self.found.update(
+                    each._replace(optional=optional or (each.optional and not each.result))
+                    for each in held
+                )
             case _:
                 for child in ast.iter_child_nodes(node):
                     self._visit(child, optional)
@@ -120,7 +124,7 @@ class _Reader:
         earlier, self.found = self.found, set()
         self._visit(value, optional)
         held, self.found = self.found, earlier | self.found
-        if isinstance(value, ast.Call) and not _is_iteration(value):
+        if _computes(value):
             held = {each._replace(result=True) for each in held}
         names = {n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)}
         names.discard(self._self)
@@ -170,6 +174,8 @@ class _Reader:
         return self._module if self._is_self(node) else _UNKNOWN
 
 
-def _is_iteration(call: ast.Call) -> bool:
-    name = getattr(call.func, "id", None) or getattr(call.func, "attr", None)
-    return name in ("enumerate", "zip", "reversed", "items", "values", "getattr", *_DYNAMIC)
+def _computes(value: ast.expr) -> bool:
+    """As `self.head(x)` does, where `self.heads[0]` and `enumerate(self.heads)` only pick."""
+    calls = (node.func for node in ast.walk(value) if isinstance(node, ast.Call))
+    names = {getattr(called, "id", None) or getattr(called, "attr", None) for called in calls}
+    return isinstance(value, ast.BinOp) or not names <= _PICKING

@@ -59,8 +59,6 @@ def mixing(experiment: Experiment, first: FirstStep, notes: list[str]) -> Mixing
     if larger is not None and len(larger) == len(before):
         # An axis that is as long as the batch by chance does not grow with it.
         mixed = {n: old for n, old in mixed.items() if len(larger[n]) == len(leading) + 1}
-    elif index is None:
-        return None  # a model with a fixed number of places, such as an ensemble
     if not on_any_rank(bool(mixed)):
         return None
 
@@ -103,15 +101,16 @@ def _outputs_bound_to_places(
     experiment: Experiment, first: FirstStep, before: list[Tensor]
 ) -> dict[int, Tensor]:
     """Those of the outputs `before` that differ between the copies of one sample."""
-    size, inputs = len(_batch(experiment)), with_one_sample_repeated(experiment)
+    size = len(_batch(experiment))
+    # At another batch size, a recurrent model drops the state that it kept for each place.
+    inputs = with_one_sample_repeated(experiment.with_inputs(with_one_more_sample(experiment)))
     if inputs is None or on_any_rank(bool(first.flow.draws) or first.python_drew):
         return {}
+    after = _predictions(experiment.with_inputs(inputs), inputs) or ()
     return {
         number: old
-        for number, (old, new) in enumerate(
-            zip(before, _predictions(experiment, inputs) or (), strict=False)
-        )
-        if old.shape == new.shape and _rows_differ(new, size)
+        for number, (old, new) in enumerate(zip(before, after, strict=False))
+        if old.shape[:1] == (size,) and _rows_differ(new, size + 1)
     }
 
 
