@@ -1,29 +1,20 @@
 """What calls cost, as a tree with the hot spots marked, and what a training step takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from modinspect.names import join
 from modinspect.render import Display, numbers
 from modinspect.render.measures import Measure, measures
+from modinspect.render.memory_facts import MemoryFacts, memory_facts
 from modinspect.render.terminal.call_rows import CallRow, CallRows
 from modinspect.render.terminal.outline import outline
 from modinspect.render.terminal.page import Block, sentence
 from modinspect.render.terminal.table import Column, table
 from modinspect.render.terminal.tree_table import TreeRow, tree_table
-from modinspect.report.cost import AtPeak, StepCost
 from modinspect.report.model import ModelReport
 from modinspect.text import size_text
 
 # A row of calls, and whether it stands for their own work only.
 Item = tuple[CallRow, bool]
-
-_PHASES = {
-    "forward": "forward",
-    "loss": "the loss",
-    "backward": "backward",
-    "update": "the optimizer's update",
-}
-_LEFT_OUT = "Left out: the CUDA context, the allocator's slack and the workspaces of kernels."
 
 
 def cost_tree(model: ModelReport, display: Display) -> Block:
@@ -71,7 +62,7 @@ def step_cost(model: ModelReport, display: Display) -> Block:
     cost = model.cost
     if cost is None:
         return []
-    lines = _peak(model, cost, cost.at_peak, display) if cost.at_peak else _kept(cost, display)
+    lines = _memory(memory_facts(model, cost), display)
     for root in model.calls[:1]:
         if root.flops:
             text = f"FLOPs: {root.flops.forward:,} forward"
@@ -83,39 +74,15 @@ def step_cost(model: ModelReport, display: Display) -> Block:
     return lines
 
 
-def _peak(model: ModelReport, cost: StepCost, at: AtPeak, display: Display) -> Block:
-    state = {"adam": "Adam state", "sgd": "SGD momentum"}.get(at.optimizer or "", "")
-    names = {"optimizer_state": state, "weight_copies": "copies of weights"}
-    parts = {names.get(part, part): size for part, size in at.parts.items()}
-    lines = _sizes("Training step" if at.optimizer else "Inference", parts, "peak", display)
-    text = f"The peak comes in {_PHASES[at.phase]}"
-    if at.fqn is not None and model.calls:
-        text += f", in {join(model.calls[0].type, at.fqn)}"
-    lines += sentence(f"{text}.", display)
-    if cost.largest_batch:
-        text = f"The largest batch within {size_text(cost.fit)} is {cost.largest_batch:,}."
-        lines += sentence(text, display, "bold")
-    elif cost.largest_batch == 0:
-        lines += sentence(f"No batch fits within {size_text(cost.fit)}.", display, "red")
-    for remark in (*at.remarks, _LEFT_OUT):
+def _memory(facts: MemoryFacts, display: Display) -> Block:
+    *parts, (last, total) = facts.parts.items()
+    rows = [(name, size_text(n), numbers.bar(n or 0, total or 0)) for name, n in parts]
+    columns = [Column(facts.title), Column("memory", right=True), Column("", style="blue")]
+    lines = table(columns, [*rows, (last, size_text(total), "")], display)
+    if facts.moment:
+        lines += sentence(facts.moment, display)
+    if facts.fit:
+        lines += sentence(facts.fit, display, "bold")
+    for remark in facts.remarks:
         lines += sentence(remark, display, "dim")
     return lines
-
-
-def _kept(cost: StepCost, display: Display) -> Block:
-    """Without a measured peak, what a step keeps from forward to backward is a lower bound."""
-    parts = {
-        "weights": cost.weights,
-        "gradients": cost.gradients,
-        "Adam state": cost.adam_state,
-        "saved activations": cost.activations,
-    }
-    last = "at least" if cost.activations is None else "total"
-    return _sizes("Training step", parts, last, display)
-
-
-def _sizes(title: str, parts: Mapping[str, int | None], last: str, display: Display) -> Block:
-    total = sum(size or 0 for size in parts.values())
-    rows = [(name, size_text(n), numbers.bar(n or 0, total)) for name, n in parts.items()]
-    columns = [Column(title), Column("memory", right=True), Column("", style="blue")]
-    return table(columns, [*rows, (last, size_text(total), "")], display)

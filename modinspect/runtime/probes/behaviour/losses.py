@@ -1,0 +1,246 @@
+"""Watches what goes into a loss. It changes no value, so it can watch a user's own loop."""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from modinspect.report.behaviour import Broadcast, LossInput, LossSite
+from modinspect.report.observations import CannotCheck
+from modinspect.runtime import private
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.source import user_line
+from modinspect.runtime.private.operators import view_base
+from modinspect.runtime.probes.behaviour.nodes import (
+    inputs_of,
+    is_move,
+    kind,
+    moves_behind,
+    producer,
+)
+from modinspect.runtime.probes.runs import Runs
+from modinspect.runtime.recording.recorder import Recorder
+from modinspect.runtime.step import Step
+
+_OF_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softmax")
+_OF_LOG_PROBABILITIES = ("nll_loss", "kl_div")
+_ELEMENTWISE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss")
+_ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide")
+_AS_EXPORTED = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss"}
+_PROBABILITIES: dict[str, Any] = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
+# What a loss is written with, once the predictions and the targets have met.
+_IN_A_LOSS = re.compile(
+    r"Mean|Sum|(Linalg)?(Vector)?Norm|Add|Sub|Rsub|Mul|Div|Neg|Pow|Abs|Sqrt|Exp|Log(1P)?|Relu"
+    r"|Clamp(Min|Max)?|Minimum|Maximum|Where|Softplus|LogSigmoid|Cosh|\w+Loss"
+)
+_LOSS_OPERATORS = re.compile(r"aten\.(\w+_loss(2d)?(_forward)?|binary_cross_entropy\w*)")
+
+
+def _watched_functions() -> dict[Any, str]:
+    names = (*_OF_LOGITS, *_OF_LOG_PROBABILITIES, *_ELEMENTWISE, *_ARITHMETIC)
+    found = {}
+    for spelled, name in ({name: name for name in names} | _AS_EXPORTED).items():
+        for home in (F, torch, Tensor):
+            found[getattr(home, spelled, None)] = name
+        if packet := getattr(torch.ops.aten, spelled, None):
+            found |= {getattr(packet, overload): name for overload in packet.overloads()}
+    del found[None]
+    return found
+
+
+class LossWatch:
+    """Tell it of each call of one of `FUNCTIONS`, and of each backward pass before it starts."""
+
+    FUNCTIONS = _watched_functions()
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._inputs: dict[LossInput, None] = {}
+        self._broadcasts: dict[Broadcast, None] = {}
+        self._has_suspects = False
+        self.saw_loss = False
+        self.class_targets: Tensor | None = None  # of the last loss over classes
+
+    def loss_inputs(self) -> tuple[LossInput, ...]:
+        return tuple(self._inputs)
+
+    def broadcasts(self) -> tuple[Broadcast, ...]:
+        return tuple(self._broadcasts)
+
+    def saw(self, function: Any, args: Any, kwargs: dict[str, Any] | None, result: Any) -> None:
+        name, named = self.FUNCTIONS[function], kwargs or {}
+        first = args[0] if args else named.get("input")
+        second = args[1] if len(args) > 1 else named.get("target", named.get("other"))
+        if not (isinstance(first, Tensor) and isinstance(result, Tensor)) or first.is_nested:
+            return
+        if name in ("cross_entropy", "nll_loss") and not second.is_floating_point():
+            self.class_targets = second
+        self.saw_loss |= name not in (*_ARITHMETIC, "log_softmax")
+        if result.grad_fn is None:
+            return
+        if name in _OF_LOGITS:
+            self._check_logits(name, first)
+        elif name in _OF_LOG_PROBABILITIES:
+            self._check_log_probabilities(name, first)
+        elif isinstance(second, Tensor) and first.shape != second.shape and not second.is_nested:
+            self._check_shapes(name, first, second, result)
+
+    def before_backward(self, roots: Iterable[Tensor]) -> None:
+        """A broadcast in plain arithmetic is a fault only if it goes straight into a loss."""
+        if not self._has_suspects:
+            return
+        pending, seen = [root.grad_fn for root in roots if root.numel() == 1], {None}
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                if suspect := node.metadata.get(Broadcast):
+                    self._broadcasts[suspect] = None
+                if is_move(node) or _IN_A_LOSS.fullmatch(kind(node)):
+                    pending.extend(inputs_of(node))
+
+    def _check_logits(self, name: str, logits: Tensor) -> None:
+        given = _PROBABILITIES.get(kind(producer(logits.grad_fn)))
+        # A sigmoid before a softmax bounds the logits, which some models do on purpose.
+        if given == "softmax" or (given and name == "binary_cross_entropy_with_logits"):
+            site = self._site(name, logits)
+            self._inputs[LossInput(site=site, given=given, takes="logits")] = None
+
+    def _check_log_probabilities(self, name: str, prediction: Tensor) -> None:
+        made_by = kind(producer(prediction.grad_fn))
+        given = _PROBABILITIES.get(made_by)
+        if given is None and made_by and not made_by.startswith("Log"):
+            if isinstance(prediction, private.FakeTensor) or prediction.is_meta:
+                positive = made_by in ("Addmm", "Mm", "Convolution")
+            else:
+                with private.unwatched():
+                    positive = bool((prediction.detach() > 1e-2).any())
+            given = "logits" if positive else None
+        if given:
+            site = self._site(name, prediction)
+            self._inputs[LossInput(site=site, given=given, takes="log-probabilities")] = None
+
+    def _check_shapes(self, name: str, first: Tensor, second: Tensor, result: Tensor) -> None:
+        is_loss = name in _ELEMENTWISE
+        reduced = is_loss and result.dim() == 0
+        if _differ_by_an_axis_of_one(first, second):
+            if not reduced and _pairs_are_meant(name, first, second):
+                return
+        elif not (reduced and _is_square_of(second, first)):
+            return
+        broadcast = Broadcast(
+            site=self._site(name, first if first.grad_fn else second),
+            shapes=(tuple(first.shape), tuple(second.shape)),
+            result=_broadcast_shape(first, second),
+        )
+        if is_loss:
+            self._broadcasts[broadcast] = None
+        elif result.grad_fn is not None:
+            result.grad_fn.metadata[Broadcast] = broadcast
+            self._has_suspects = True
+
+    def _site(self, function: str, prediction: Tensor) -> LossSite:
+        node = producer(prediction.grad_fn)
+        made_in, frame = node and self._recorder.owner(node), self._recorder.open_frame()
+        line = user_line(traceback.extract_stack(sys._getframe()))
+        file, _, number = (line or "").rpartition(":")
+        return LossSite(
+            function=function,
+            fqn=frame.fqn if frame else None,
+            place=(file, int(number)) if line else None,
+            producer=made_in.fqn if made_in else None,
+            producer_id=made_in.source if made_in else None,
+        )
+
+
+def _broadcast_shape(first: Tensor, second: Tensor) -> tuple[int, ...]:
+    rank = max(first.dim(), second.dim())
+    padded = ((1,) * (rank - tensor.dim()) + tuple(tensor.shape) for tensor in (first, second))
+    return tuple(map(max, *padded))
+
+
+def _differ_by_an_axis_of_one(first: Tensor, second: Tensor) -> bool:
+    """As N×1 and N do, or B×1×H×W and B×H×W: equal but for it, and out of line because of it."""
+    if first.dim() == second.dim() or first.numel() != second.numel():
+        return False
+    sizes = ([size for size in tensor.shape if size != 1] for tensor in (first, second))
+    grows = torch.Size(_broadcast_shape(first, second)).numel() > first.numel()
+    return grows and next(sizes) == next(sizes)
+
+
+def _is_square_of(target: Tensor, prediction: Tensor) -> bool:
+    """An N×N target for N predictions was broadcast earlier, where no gradient is recorded."""
+    count = prediction.numel()
+    return count > 1 and prediction.shape[:1] == (count,) and target.shape == (count, count)
+
+
+def _pairs_are_meant(name: str, first: Tensor, second: Tensor) -> bool:
+    """Someone who wants every pair adds the axis by hand, as in `a[:, None] - b`."""
+    if isinstance(first, nn.Parameter) or isinstance(second, nn.Parameter):
+        return True
+    column = max(first, second, key=Tensor.dim)
+    moves = [kind(node) for node in moves_behind(column.grad_fn)]
+    base = view_base(column)
+    if "Unsqueeze" in moves or (base is not None and 1 not in base.shape and "Slice" not in moves):
+        return True
+    sources = [producer(tensor.grad_fn) for tensor in (first, second)]
+    if sources[0] is sources[1]:
+        return True
+    # The squared norms of a distance matrix: (a**2).sum(1, keepdim=True) + (b**2).sum(1).
+    return name == "add" and "Sum" in moves
+
+
+class _InForward(TorchFunctionMode):
+    """Feeds a LossWatch during the forward pass of one of lint's steps."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.watch = LossWatch(recorder)
+        self.active = ExitStack()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs) if kwargs else function(*args)
+        if function in LossWatch.FUNCTIONS:
+            try:
+                self.watch.saw(function, args, kwargs, result)
+            except Exception as error:
+                self._recorder.blame_observer(error)
+        return result
+
+    def before_backward(self, output: Any, roots: list[Tensor]) -> None:
+        self.active.close()
+        self.watch.before_backward(roots)
+
+
+@contextmanager
+def watching(step: Step, prepared: Inputs) -> Iterator[_InForward]:
+    mode = _InForward(step.recorder)
+    with mode.active:
+        mode.active.enter_context(mode)
+        yield mode
+
+
+def loss_inputs(runs: Runs) -> tuple[LossInput, ...]:
+    return _watch_of(runs, "loss_inputs").loss_inputs()
+
+
+def broadcasts(runs: Runs) -> tuple[Broadcast, ...]:
+    return _watch_of(runs, "broadcasts").broadcasts()
+
+
+def _watch_of(runs: Runs, question: str) -> LossWatch:
+    first = runs.ran("train")
+    watch: LossWatch = first.observed[question].watch
+    ran_loss = any(_LOSS_OPERATORS.fullmatch(each.name) for each in first.flow.operations)
+    if ran_loss and not watch.saw_loss and runs.experiment.has_graphs:
+        raise CannotCheck("the arguments of a loss inside a saved graph cannot be seen")
+    return watch

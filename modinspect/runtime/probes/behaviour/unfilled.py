@@ -1,0 +1,128 @@
+"""Finds weights that were made by `torch.empty` and never filled, whatever the memory held."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from modinspect.runtime import private
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.probes.dataflow import tensors_in
+from modinspect.runtime.probes.runs import Runs
+from modinspect.runtime.recording.operators import OperatorWatch
+from modinspect.runtime.step import Step
+
+# Exact in every float type from float16 up, and so small that the model runs as with fresh memory.
+_MARKER = 3 * 2.0**-24
+_aten = torch.ops.aten
+_EMPTY = {
+    id(operator)
+    for operator in (
+        _aten.empty.memory_format,
+        _aten.empty_like.default,
+        _aten.empty_strided.default,
+        _aten.new_empty.default,
+    )
+}
+_seen_built: WeakSet[nn.Module] = WeakSet()
+
+
+class _Marking(private.DispatchMode):
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = operator(*args, **kwargs or {})
+        if id(operator) in _EMPTY and _can_hold_marker(result):
+            result.fill_(_MARKER)
+        return result
+
+
+@contextmanager
+def marking_unfilled() -> Iterator[None]:
+    """Inside the block, new memory holds a marker until something is written to it."""
+
+    def note(module: nn.Module, name: str, value: Any) -> None:
+        if type(module).__hash__ is not None:
+            _seen_built.add(module)
+
+    with (
+        register_module_parameter_registration_hook(note),
+        register_module_buffer_registration_hook(note),
+        register_module_module_registration_hook(note),
+        _Marking(),
+    ):
+        yield
+
+
+class _Unfilled:
+    def __init__(self, tree: Tree) -> None:
+        self.was_marked = any(
+            type(module).__hash__ is not None and module in _seen_built
+            for module in tree.modules
+            if isinstance(module, nn.Module)
+        )
+        self.before = _marked(tree) if self.was_marked else {}
+        self.read: set[Any] = set()
+        self.names: list[str] = []
+
+    def reading(self, operator: Any, args: Any, *_: Any) -> None:
+        self.read.update(id(each) for t in tensors_in(args) for each in storages_of(t))
+
+
+@contextmanager
+def watching(step: Step, prepared: Inputs) -> Iterator[_Unfilled]:
+    """The first batch may still fill a weight, and an unread buffer is only space for later."""
+    found = _Unfilled(step.tree)
+    has_buffers = not all(isinstance(tensor, nn.Parameter) for tensor in found.before.values())
+    with OperatorWatch(step.recorder, before=[found.reading]) if has_buffers else nullcontext():
+        yield found
+    after = _marked(step.tree) if found.before else {}
+    with private.unwatched():
+        for name, tensor in after.items():
+            is_read = id(tensor.untyped_storage()) in found.read and (tensor == _MARKER).all()
+            if name in found.before and (isinstance(tensor, nn.Parameter) or is_read):
+                found.names.append(name)
+    found.before = {}
+
+
+def answer(runs: Runs) -> tuple[str, ...] | None:
+    """None where the model was not built under `marking_unfilled`, or has no values."""
+    seen: list[_Unfilled] = [first.observed["unfilled"] for first in runs.whose_forward_ran()]
+    if not (seen[0].was_marked and runs.experiment.has_values):
+        return None
+    return tuple(seen[0].names)
+
+
+def _marked(tree: Tree) -> dict[str, Tensor]:
+    first_names = {id(tensor): (name, tensor) for name, _, tensor in reversed([*tree.tensors()])}
+    with private.unwatched():
+        return {name: t for name, t in reversed(first_names.values()) if _holds_marker(t)}
+
+
+def _holds_marker(tensor: Tensor) -> bool:
+    """In whole rows, or in a large part: a single trained value may equal it by chance."""
+    if not (_can_hold_marker(tensor) and tensor.numel()):
+        return False
+    rows = torch.atleast_2d(tensor.detach()).flatten(1)
+    if not ((rows[:, 0] == _MARKER) | (rows[:, -1] == _MARKER)).any():
+        return False
+    marked = rows == _MARKER
+    return bool(marked.all(1).any() or 4 * marked.sum() >= marked.numel())
+
+
+def _can_hold_marker(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    usable = plain and not (tensor.is_meta or tensor.is_nested)
+    return usable and tensor.is_floating_point() and tensor.itemsize > 1
