@@ -15,6 +15,8 @@ from modinspect.runtime.watching.cuts import Reason
 from modinspect.runtime.watching.events import Events
 from modinspect.runtime.watching.models import Model
 
+_NO_USE = re.compile("init|reset|optimizer|param|load|save|freeze")  # in the name of a method
+
 
 def gradients_of(model: Model, events: Events, excused: set[int]) -> tuple[Gradients, list[str]]:
     """Also the parts that no step has read, though the code has a use for them.
@@ -85,6 +87,6 @@ def _is_mentioned(model: Model, fqn: str) -> bool:
     if is_container(holder):
         return True  # chosen by a key, such as the head of each task
     methods = names_in_methods(type(holder))
-    using = (names for method, names in methods.items() if not re.search("init|reset", method))
+    using = (names for method, names in methods.items() if not _NO_USE.search(method))
     called = rf"\b(?!self\b)\w+\.{re.escape(attribute)}\("
     return any(attribute in names for names in using) or bool(stack.find_line(called, None))

@@ -28,6 +28,7 @@ from modinspect.runtime.watching.functions import Functions
 from modinspect.runtime.watching.optimizers import Tracked
 
 _watching: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+_uncompiled = ExitStack()  # shared, since watches need not end in the order that they began
 
 
 class _Stepping:
@@ -54,7 +55,8 @@ class Watcher:
 
     def start(self) -> None:
         self.recorder.listeners.append(self)
-        self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+        if not _watching:
+            _uncompiled.enter_context(torch.compiler.set_stance("force_eager"))
         self._hooks.enter_context(self._recording)
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._after_steps = register_optimizer_step_post_hook(_weakly(self._after_step))
@@ -66,6 +68,9 @@ class Watcher:
         """Take the hooks off. Return what to call later, for one that cannot come off yet."""
         self.is_on = False
         self._hooks.close()
+        _watching.discard(self)
+        if not _watching:
+            _uncompiled.close()
         self._functions.end()
         self._stepping.clear()
         handle, functions = self._after_steps, self._functions
@@ -185,8 +190,7 @@ def _weakly(method: Callable[..., None]) -> Callable[..., None]:
 def _leave_forked_child() -> None:
     """A DataLoader's worker is not watched."""
     for watcher in list(_watching):
-        if watcher.is_on:
-            watcher.end()()
+        watcher.end()()
 
 
 if hasattr(os, "register_at_fork"):
