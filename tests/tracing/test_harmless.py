@@ -197,3 +197,17 @@ def test_cudnn_is_off_only_for_a_recurrent_layer_in_eval_mode(training, enabled)
 def test_shapes_can_be_planned_for_a_gpu_that_is_not_here():
     report = modinspect.trace(nn.Linear(4, 2), torch.ones(3, 4), fake=True, device="cuda")
     assert report.run.backward and "no cuda here" in report.notes[0]
+
+
+def test_a_tuple_that_has_no_length_can_be_held_and_passed():
+    class Irrep(tuple):
+        def __len__(self):
+            raise NotImplementedError
+
+    class Equivariant(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), self.irrep
+
+    model = Equivariant(2, 2)
+    model.irrep = Irrep((1, -1))
+    modinspect.assert_clean(model, torch.ones(2, 2))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, jit, nn
 
 from modinspect.runtime import private
+from modinspect.runtime.model.nested import items_of
 
 DEEPEST = 4  # containers inside containers
 # A recurrent layer keeps a second list of its weights, which it renews before it reads them.
@@ -50,7 +51,7 @@ def held_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, T
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list | tuple | dict | set | deque):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
+        items = value.items() if isinstance(value, dict) else enumerate(items_of(value))
         for index, (key, inner) in enumerate(items):
             if not isinstance(inner, str | int | float):
                 yield f"[{repr(key) if isinstance(key, str | int) else index}]", inner

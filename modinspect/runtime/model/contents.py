@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from modinspect.runtime.model.attributes import DEEPEST
+from modinspect.runtime.model.nested import items_of
 from modinspect.runtime.model.randomness import rewinder
 from modinspect.runtime.model.source import is_installed
 
@@ -66,14 +67,14 @@ class Contents:
         elif isinstance(value, dict | list | tuple | set | deque):
             if not isinstance(value, tuple):
                 self.keep(value)
-            if len(value) <= _MOST_ITEMS:
-                for inner in dict.values(value) if isinstance(value, dict) else value:
+            if len(items := items_of(value)) <= _MOST_ITEMS:
+                for inner in items:
                     self.note(inner, depth + 1, of_libraries=of_libraries)
         elif type(value).__dictoffset__ and (of_libraries or _is_plain_object(type(value))):
             self.note(vars(value), depth, of_libraries=of_libraries)
 
     def keep(self, container: Any) -> None:
-        items = dict(container) if isinstance(container, dict) else list(container)
+        items = dict(container) if isinstance(container, dict) else items_of(container)
         self._filled.append((container, items))
 
     def restore(self) -> None:
@@ -95,7 +96,7 @@ class Contents:
 
 def _holds(container: Any, items: Any) -> bool:
     """A container that did not change is left alone: it may be read-only."""
-    now = [*container, *container.values()] if isinstance(container, dict) else container
+    now = [*container, *container.values()] if isinstance(container, dict) else items_of(container)
     before = [*items, *items.values()] if isinstance(container, dict) else items
     return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
 

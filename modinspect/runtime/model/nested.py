@@ -130,6 +130,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def items_of(collection: Any) -> list[Any]:
+    """What a built-in collection holds, or a dict's values. A subclass may answer in any way."""
+    kind: Any = next(k for k in (tuple, list, dict, set, deque) if isinstance(collection, k))
+    return list(dict.values(collection) if kind is dict else kind.__iter__(collection))
+
+
 def _is_plain_object(item: Any) -> bool:
     return not (isinstance(item, _OPAQUE) or _is_container(item))
 
@@ -143,7 +149,8 @@ def _is_container(item: Any) -> bool:
 def _members(item: Any) -> Iterable[tuple[str | None, Any]]:
     if isinstance(item, tuple | list | deque | set):
         fields = getattr(item, "__match_args__", ())  # of a named tuple
-        return zip(fields if len(fields) == len(item) else [None] * len(item), item, strict=True)
+        items = items_of(item)
+        return zip(fields if len(fields) == len(items) else [None] * len(items), items, strict=True)
     if isinstance(item, Mapping):
         # The text of any other key may hold an address, which would differ from run to run.
         return [(str(k) if isinstance(k, str | int) else None, v) for k, v in item.items()]

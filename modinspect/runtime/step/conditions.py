@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import jit, nn
 
-from modinspect.errors import InspectError
+from modinspect.errors import InspectError, describe
 from modinspect.runtime import private
 from modinspect.runtime.model.tree import Tree, type_name
 
@@ -31,6 +31,9 @@ def in_mode(tree: Tree, *, training: bool) -> Iterator[None]:
             for module in tree.modules:
                 if isinstance(module, nn.Module):
                     module.training = training
+        except (Exception, SystemExit) as error:
+            method = f"{type_name(root)}.{'train' if training else 'eval'}()"
+            raise InspectError(f"{method} failed: {describe(error)}") from error
         else:
             # A model's own train() may do more than set flags, such as merging an adapter.
             undo.callback(root.train, was_training)
