@@ -1,6 +1,6 @@
 """Regenerates the table of the ties that transformers' classes declare.
 
-python tools/index_ties.py [CACHE_FOLDER]
+python -m tools.index_ties [CACHE_FOLDER]
 """
 
 import re
@@ -8,12 +8,14 @@ import sys
 from pathlib import Path
 
 import transformers
-import transformers_classes
+from huggingface_hub import constants
 
 from modinspect.formats.huggingface import LANGUAGE_MODELS, TIES
+from tools import transformers_classes
 
 
 def main(cache: Path | None) -> None:
+    constants.HF_HUB_OFFLINE = True  # some classes would fetch a kernel or a backbone
     transformers.logging.set_verbosity_error()
     rows = [f"# Written by tools/index_ties.py from transformers {transformers.__version__}."]
     for name in transformers_classes.names():

@@ -1,6 +1,6 @@
 """Regenerates the templates from which transformers' common classes are recognised.
 
-    python tools/index_transformers.py
+    python -m tools.index_transformers
 
 Each class is built with a size of its own for every field of its config. Wherever that size turns
 up in a shape, the template names the field.

@@ -1,6 +1,6 @@
 """Regenerates the index of timm's and torchvision's architectures from the installed libraries.
 
-python tools/index_vision.py [CACHE_FOLDER]
+python -m tools.index_vision [CACHE_FOLDER]
 """
 
 import gzip
@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import architectures
 from msgspec import json
 
 from modinspect.recognition import near, vision
 from modinspect.recognition.shapes import Shapes, checksum, comparable
 from modinspect.recognition.vision import Line, Size
+from tools import architectures
 
 _PROBES = {"num_classes": architectures.CLASSES, "in_chans": architectures.CHANNELS}
 

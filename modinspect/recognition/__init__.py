@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from modinspect.formats import traits_of
+from modinspect.names import grouped
 from modinspect.recognition import configs, vision
 from modinspect.recognition.shapes import Match, modules_under, readings, shapes_of
 from modinspect.recognition.wording import described
@@ -24,11 +26,15 @@ def matches(stored: Inventory, given: Mapping[str, Any] | None = None) -> list[M
 
     `given` holds the user's own --init, which settles what shapes leave open.
     """
+    found: list[Match] = []
     for prefix, shapes in readings(shapes_of(stored)):
-        found = vision.matches(shapes, partial(modules_under, stored, prefix))
-        if found := found or configs.matches(shapes, partial(_is_apart, stored), given or {}):
-            return found
-    return []
+        found += vision.matches(shapes, partial(modules_under, stored, prefix)) or configs.matches(
+            shapes, partial(_is_apart, stored), given or {}
+        )
+    if traits_of(stored.format).keeps_ties:
+        # Such a file would have named a tied head, so the model probably had none.
+        found.sort(key=lambda match: match.lacks_aliases)
+    return [alike[0] for alike in grouped(found, lambda match: match.spec)]
 
 
 def _is_apart(stored: Inventory, name: str) -> bool:

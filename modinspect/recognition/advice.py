@@ -25,10 +25,12 @@ def advice(target: str, path: Path | None, stored: Inventory, key: str | None) -
     where = f" under {miss.prefix}*" if miss.prefix else ""
     lines = [f"They are close to {title(miss.match)}{where}, but differ from it."]
     lines += [f"  {sentence}" for sentence in explain(miss.mismatch)]
-    if miss.mismatch.missing or miss.mismatch.misshapen:
-        return [*lines, by_hand]
-    without = command(target, miss.match.spec, miss.match.init, key)
-    return [*lines, by_hand, f"To run {miss.match.name} alone: {without}"]
+    lines.append(by_hand)
+    if miss.part:
+        lines.append(
+            f"To run the part that fits: {command(target, miss.part.spec, miss.part.init, key)}"
+        )
+    return lines
 
 
 def own_commands(target: str, path: Path | None, stored: Inventory, key: str | None) -> list[str]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from math import gcd, isqrt
 from typing import Any
 
+from msgspec.structs import replace
+
 from modinspect.recognition.shapes import Match, Shapes
 from modinspect.recognition.templates import Template, modernised, templates_for
 
@@ -31,11 +33,10 @@ def matches(shapes: Shapes, is_apart: IsApart, given: Mapping[str, Any]) -> list
     for template in templates:
         sizes = template.sizes_in(stored)
         if all(sizes.values()) and template.expected(sizes, stored) == stored:
-            ranked.append((unlikeliness(template, sizes), match(template, sizes, is_apart, given)))
-    unique: dict[str, Match] = {}
-    for _, found in sorted(ranked, key=lambda pair: pair[0]):
-        unique.setdefault(found.name, found)
-    return list(unique.values())
+            lacks = any(key not in stored for tie in template.ties for key in tie)
+            found = replace(match(template, sizes, is_apart, given), lacks_aliases=lacks)
+            ranked.append((unlikeliness(template, sizes), found))
+    return [found for _, found in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def unlikeliness(template: Template, sizes: dict[str, int]) -> int:
@@ -104,6 +105,8 @@ def _default(name: str, fields: dict[str, Any], defaults: dict[str, Any]) -> Any
     match name:
         case "n_inner":
             return 4 * fields.get("n_embd", 0)
+        case "head_dim" if name not in defaults:
+            return fields["hidden_size"] // max(fields["num_attention_heads"], 1)
         case "head_dim" | "num_key_value_heads" | "num_decoder_layers":
             return None  # in some families these follow others, and in some they do not
     return defaults.get(name)

@@ -21,6 +21,7 @@ from modinspect.report.inventory import Mismatch
 
 LAYOUTS = Path(__file__).with_name("vision.xz")
 _NEAR = 0.75  # the least likeness, in which names and shapes count equally
+_NEAR_TEMPLATE = 0.95
 _TELLING = 40  # so many equal names are no chance, whatever the shapes
 _MOST_PARTS = 4
 
@@ -37,13 +38,16 @@ class NearMiss(Struct, frozen=True):
     prefix: str  # under which the file has it
     mismatch: Mismatch
     likeness: float
+    part: Match | None = None  # an architecture that takes all but the unexpected tensors
 
 
 def nearest(stored: Shapes) -> NearMiss | None:
+    if not stored:
+        return None
     layouts = json.decode(lzma.decompress(LAYOUTS.read_bytes()), type=Layouts)
     stored = without_wrappers(stored)
     misses = [
-        miss
+        replace(miss, likeness=miss.likeness * len(shapes) / len(stored))
         for prefix, shapes in _parts(stored)
         for miss in (_nearest_vision(prefix, shapes, layouts), *_near_templates(prefix, shapes))
         if miss is not None
@@ -52,8 +56,13 @@ def nearest(stored: Shapes) -> NearMiss | None:
     if best is None:
         return None
     outside = tuple(key for key in stored if not key.startswith(best.prefix))
-    inside = tuple(best.prefix + key for key in best.mismatch.unexpected)
-    return replace(best, mismatch=replace(best.mismatch, unexpected=inside + outside))
+    spare = tuple(best.prefix + key for key in best.mismatch.unexpected) + outside
+    part: Match | None = best.match
+    if best.mismatch.missing or best.mismatch.misshapen:
+        # Most often the head was replaced, and the rest is the architecture without one.
+        rest = under({key: stored[key] for key in stored.keys() - spare}, best.prefix)
+        part = next(iter(vision.matches(rest, list)), None)
+    return replace(best, mismatch=replace(best.mismatch, unexpected=spare), part=part)
 
 
 def _parts(stored: Shapes) -> Iterator[tuple[str, Shapes]]:
@@ -103,7 +112,9 @@ def _near_templates(prefix: str, shapes: Shapes) -> Iterator[NearMiss]:
         expected = template.expected(sizes, stored)
         named, most = len(stored.keys() & expected), max(len(stored), len(expected))
         same = len(stored.items() & expected.items())
-        if all(sizes.values()) and _is_near(named, same, most):
+        # Sizes adapt to the file, so unrelated families look alike unless the whole class is there.
+        is_close = same == len(expected) or same >= _NEAR_TEMPLATE * most
+        if all(sizes.values()) and is_close and _is_near(named, same, most):
             match = configs.match(template, sizes, stored.__contains__, {})
             yield NearMiss(match, prefix, _differences(stored, expected), (named + same) / 2 / most)
 

@@ -2,11 +2,12 @@
 
 import ast
 import os
+import re
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ _MOST_BYTES_A_FILE, _MOST_BYTES_PARSED = 500_000, 3_000_000
 _NOT_THE_PROJECT = ("site-packages", "dist-packages", "node_modules", "__pycache__", "build")
 _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
 _ROOTS = (".git", "pyproject.toml", "setup.py")
+_DEFINES_A_MODULE = re.compile(rb"class |Sequential")
 _REGISTERS = ("register_buffer", "register_parameter", "register_module", "add_module")
 
 
@@ -37,11 +39,12 @@ class Project:
         is_root = (f for f in (folder, *folder.parents) if any((f / r).exists() for r in _ROOTS))
         self._texts: dict[Path, bytes] = {}
         self._classes: dict[Path, list[Class]] = {}
+        self._homes: dict[str, list[Path]] = {}  # the files that define each name
         self._budget = _MOST_BYTES_PARSED
         for path in islice(_python_files([Path.cwd(), next(is_root, folder)]), _MOST_FILES):
             with suppress(OSError):
                 small = path.stat().st_size <= _MOST_BYTES_A_FILE
-                if small and b"class " in (text := path.read_bytes()):
+                if small and _DEFINES_A_MODULE.search(text := path.read_bytes()):
                     self._texts[path] = text
 
     def classes_mentioning(self, words: Iterable[str]) -> Iterator[Class]:
@@ -53,8 +56,11 @@ class Project:
 
     def named(self, name: str, user: Class) -> Class | None:
         """The class that `user` probably means by a name."""
-        definition = f"class {name}".encode()
-        paths = [path for path, text in self._texts.items() if definition in text]
+        if name not in self._homes:
+            forms = f"class {name}(".encode(), f"def {name}(".encode()
+            texts = self._texts.items()
+            self._homes[name] = [path for path, text in texts if any(f in text for f in forms)]
+        paths = self._homes[name]
         paths.sort(key=lambda path: (path != user.path, path.parent != user.path.parent))
         found = (each for path in paths for each in self._classes_in(path))
         return next((each for each in found if each.name == name and each is not user), None)
@@ -100,7 +106,25 @@ def _parse(path: Path, text: bytes) -> list[Class]:
             body = ast.parse(text).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
-    return [_class(path, node) for node in body if isinstance(node, ast.ClassDef)]
+    classes = [_class(path, node) for node in body if isinstance(node, ast.ClassDef)]
+    functions = (_as_class(path, node) for node in body if isinstance(node, ast.FunctionDef))
+    return [*classes, *filter(None, functions)]
+
+
+def _as_class(path: Path, function: ast.FunctionDef) -> Class | None:
+    """A function that ends by returning a Sequential serves --model as well as a class."""
+    match function.body[-1]:
+        case ast.Return(ast.Call(maker, layers)) if last_name(maker) == "Sequential":
+            attributes = {name: [layer] for name, layer in _numbered(layers)}
+            parameters = _parameters(function.args, skipped=0)
+            return Class(path, function.name, ("Sequential",), False, parameters, attributes)
+    return None
+
+
+def _numbered(layers: list[ast.expr]) -> Iterator[tuple[str, ast.expr]]:
+    """Up to the first `*layers`, after which the numbers are not known."""
+    known = takewhile(lambda layer: not isinstance(layer, ast.Starred), layers)
+    return ((str(at), layer) for at, layer in enumerate(known))
 
 
 def _class(path: Path, node: ast.ClassDef) -> Class:
@@ -114,16 +138,16 @@ def _class(path: Path, node: ast.ClassDef) -> Class:
         name=node.name,
         bases=tuple(map(last_name, node.bases)),
         has_forward="forward" in methods,
-        parameters=_parameters(methods["__init__"].args) if "__init__" in methods else None,
+        parameters=_parameters(methods["__init__"].args, 1) if "__init__" in methods else None,
         attributes=attributes,
     )
 
 
-def _parameters(arguments: ast.arguments) -> dict[str, ast.expr | None]:
+def _parameters(arguments: ast.arguments, skipped: int) -> dict[str, ast.expr | None]:
     positional = [*arguments.posonlyargs, *arguments.args]
     defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
     pairs = zip(positional + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
-    return {argument.arg: default for argument, default in islice(pairs, 1, None)}
+    return {argument.arg: default for argument, default in islice(pairs, skipped, None)}
 
 
 def _assignments(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
@@ -136,6 +160,8 @@ def _assignments(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
         case ast.Call(ast.Attribute(ast.Name("self"), method), [name, value, *_]):
             if method in _REGISTERS:
                 yield _as_glob(name), value
+        case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), "__init__"), layers):
+            yield from (pair for pair in _numbered(layers) if isinstance(pair[1], ast.Call))
         case ast.Call(ast.Name("setattr"), [ast.Name("self"), name, value]):
             yield _as_glob(name), value
 

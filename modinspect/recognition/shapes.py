@@ -27,6 +27,7 @@ class Match(Struct, frozen=True, kw_only=True):
     name: str
     init: dict[str, Any] = {}
     assumed: dict[str, Any] = {}  # arguments that shapes cannot tell, with the value that is taken
+    lacks_aliases: bool = False  # the file leaves out names that are tied to one that it has
 
     @property
     def spec(self) -> str:

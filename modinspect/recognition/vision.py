@@ -73,10 +73,7 @@ def _exact(shapes: Shapes, modules: Callable[[], list[str]]) -> list[Match]:
             library, name = spec.split(":")
             match = Match(library=library, name=name, init=line.init | changed)
             ranked.append(((own_modules != saved, *commonness(spec), len(match.init)), match))
-    unique: dict[str, Match] = {}
-    for _, match in sorted(ranked, key=lambda pair: pair[0]):
-        unique.setdefault(match.spec, match)
-    return list(unique.values())
+    return [match for _, match in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def commonness(spec: str) -> tuple[bool, int]:
