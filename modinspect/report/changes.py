@@ -49,11 +49,16 @@ class Pair(Struct, frozen=True, kw_only=True):
     max_abs: float | None = None  # null where shapes differ, or only one side is finite
     relative: float | None = None  # the norm of the difference over the first model's norm
     cause: str | None = None
+    types: tuple[str | None, str | None] = (None, None)  # the classes, of calls
 
     @property
     def label(self) -> str:
-        """`a ↔ b`, or one name where there is no other."""
-        names = (name or "(root)" for name in (self.before, self.after) if name is not None)
+        """`a ↔ b`, or one name where there is no other. A name like `3.1` gets its class."""
+        names = (
+            f"{name} ({type})" if type and name.replace(".", "").isdigit() else name or "(root)"
+            for name, type in zip((self.before, self.after), self.types, strict=True)
+            if name is not None
+        )
         return " ↔ ".join(dict.fromkeys(names))
 
 

@@ -53,7 +53,7 @@ def baseline_drift(facts: Facts) -> Iterator[Fault | Unchecked]:
 
     if facts.baseline is None:
         raise NotAsked("there is no baseline")
-    now = getattr(facts, "snapshot", None) or snapshot_of(facts.report)
+    now = facts.snapshot or snapshot_of(facts.report)
     if facts.baseline.calls is not None and now.calls is None:
         unseen = "call order and operators" if facts.baseline.operators else "call order"
         yield Unchecked(f"{unseen}: {facts.not_built or 'the model did not run'}")

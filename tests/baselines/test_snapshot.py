@@ -151,6 +151,8 @@ def test_a_bare_snapshot_rewrites_each_configured_baseline(cli):
 def test_a_snapshot_as_checkouts_and_formatters_leave_it(resave):
     Path("copy.json").write_bytes(resave(FIRST_RELEASE.read_text()).encode())
     assert read_snapshot(Path("copy.json")) == read_snapshot(FIRST_RELEASE)
+    Path("copy.json").write_text(FIRST_RELEASE.read_text(), encoding="utf-16")
+    assert read_snapshot(Path("copy.json")) == read_snapshot(FIRST_RELEASE)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +164,9 @@ def test_a_snapshot_as_checkouts_and_formatters_leave_it(resave):
         ("[8, 4]", '"8x4"', "damaged"),
         ("]\n}", "", "damaged"),
         ('"snapshot"', '"other"', "not a snapshot"),
+        ('{\n  "modinspect"', '// ours\n{\n  "modinspect"', "comment on line 1"),
+        ('{\n  "modinspect"', '{\n  # ours\n  "modinspect"', "comment on line 2"),
+        ('"train",', '"train", /* ours */', "comment on line 5"),
     ],
 )
 def test_an_unreadable_snapshot_names_the_cause(old, new, cause):

@@ -12,7 +12,7 @@ from torch import Tensor
 from modinspect.compare.movement import measure
 from modinspect.report.inventory import Entry
 from modinspect.runtime.comparing.closeness import Tolerance
-from modinspect.runtime.comparing.pairing import Match, Weights
+from modinspect.runtime.comparing.matches import Match, Weights
 from modinspect.runtime.comparing.runs import Called, Ran, Run
 from modinspect.runtime.comparing.settings import settings_of
 from modinspect.runtime.comparing.sides import Model
@@ -38,17 +38,25 @@ class Causes:
         edges |= {(call, True) for match in matches for call in match[:2]}
         # What ran before each edge of a paired call, since the last such edge.
         self._stretches: dict[tuple[Called, bool], list[Ran]] = {}
-        for run in runs:
-            start = 0
+        self._passed_over: dict[Called, list[str]] = {}  # the layers there that have no partner
+        for run, held in zip(runs, weights, strict=True):
+            start, lone = 0, []
             for call, is_exit, end in run.edges:
                 if (call, is_exit) in edges:
                     self._stretches[call, is_exit], start = run.operations[start:end], end
+                    self._passed_over.setdefault(call, lone)
+                    lone = []
+                elif is_exit and call.is_leaf and held.get(call.fqn):
+                    lone.append(call.fqn)
 
     def before(self, match: Match) -> str:
         """For calls whose inputs differ, though everything before them agrees."""
         old, new = match.firsts
         around = self.settings(old.parent, new.parent) if old.parent and new.parent else []
         found = [*self._operators(old, new, is_exit=False, place="Just before it")]
+        sides = zip("AB", (self._passed_over[old], self._passed_over[new]), strict=True)
+        if lone := [f"{some(names)} in {side}" for side, names in sides if names]:
+            found = [f"Just before it come layers that have no partner: {'; '.join(lone)}."]
         found = found or ["The same operators lead up to it, on other tensors or in another order."]
         owner = (old.parent and old.parent.fqn) or "the root"
         return " ".join(["Its inputs differ.", *found, *(f"In {owner}, {s}." for s in around)])
@@ -58,13 +66,15 @@ class Causes:
 
     def inside(self, match: Match, *, acts_transposed: bool) -> list[str]:
         """For calls that differ on the same inputs. Empty where nothing can be seen."""
-        old, new, firsts = match
-        if match.is_fused:
-            side, first, last = (
-                ("A", firsts[0], old) if firsts[0] is not old else ("B", firsts[1], new)
-            )
+        old, new, firsts, part = match
+        if part:
+            where = f"{part.start} to {part.start + part.length - 1}"
+            return [f"The difference is in features {where} of {'AB'[part.side]}'s fused layer."]
+        if match.is_chain:
+            side = int(firsts[0] is old)
+            chain = f"{(old, new)[side].type} after {firsts[side].type}"
             return [
-                f"Only {side} runs {last.type} after {first.type}. If it was folded, then wrongly."
+                f"Only {'AB'[side]} runs {chain}: the other lacks it, or has folded it wrongly."
             ]
         if acts_transposed:
             return [_TRANSPOSED]

@@ -72,7 +72,7 @@ def closest(reference: Tensor, other: Tensor, tolerance: Tolerance) -> tuple[Gap
     if reference.numel() == other.numel():
         for arranged in _arrangements(reference.to(other.device), other.shape):
             gap = _gap(arranged, other, tolerance)
-            if best[1] is None or gap.size < best[0].size:
+            if best[1] is None or gap.agrees or gap.size < best[0].size / 2:
                 best = gap, arranged
             if gap.agrees:
                 break
@@ -80,18 +80,17 @@ def closest(reference: Tensor, other: Tensor, tolerance: Tolerance) -> tuple[Gap
 
 
 def _arrangements(tensor: Tensor, shape: torch.Size) -> Iterator[Tensor]:
-    """As it is, and then with its axes in another order, as channels-last is to channels-first."""
-    yield tensor.reshape(shape)
+    """With its axes in each order that gives the shape, as for channels-last; then as it is."""
     own, wanted = tensor.squeeze(), [size for size in shape if size != 1]
-    if tensor.shape == shape or list(own.shape) == wanted:
-        return
     finer = list(own.shape) if own.dim() >= len(wanted) else wanted
-    for order in list(permutations(range(len(finer))))[1:] if len(finer) <= _MOST_AXES else ():
+    differ = list(own.shape) != wanted and len(finer) <= _MOST_AXES
+    for order in permutations(range(len(finer))) if differ else ():
         moved = [finer[axis] for axis in order]
         if finer is not wanted and _merges_to(moved, wanted):
             yield own.permute(order).reshape(shape)
         elif finer is wanted and _merges_to(moved, list(own.shape)):
             yield own.reshape(moved).permute([*map(order.index, range(len(order)))]).reshape(shape)
+    yield tensor.reshape(shape)
 
 
 def _merges_to(sizes: list[int], wanted: list[int]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modinspect.runtime import private
 from modinspect.runtime.comparing.operations import Operation, tensors_in
 from modinspect.runtime.model.attributes import attributes_of
 
@@ -56,9 +57,14 @@ def holds_numbers(output: Any) -> bool:
     return isinstance(output, int | float | np.ndarray)
 
 
-def is_full_mask(tensor: Tensor) -> bool:
+def is_full_mask(place: int, tensor: Tensor) -> bool:
     """Libraries test a mask to take a faster path, and a guessed mask is always the same."""
-    return type(tensor) is Tensor and tensor.dim() > 1 and bool((tensor == 1).all())
+    if not place or tensor.dim() < 2 or tensor.layout != torch.strided:
+        return False
+    if tensor.is_meta or type(tensor) is not Tensor:
+        return not tensor.is_floating_point()
+    with private.unwatched():
+        return bool((tensor == 1).all())
 
 
 class Draws:

@@ -9,13 +9,15 @@ from contextlib import suppress
 from functools import partial
 
 from modinspect.errors import InspectError
+from modinspect.names import grouped
 from modinspect.progress import progress
 from modinspect.report.changes import Change, DiffReport, Outputs, Pair, Verdict
 from modinspect.runtime.comparing.causes import Causes
 from modinspect.runtime.comparing.closeness import DEFAULTS, Gap, Tolerance, coarsest, worst
-from modinspect.runtime.comparing.pairing import Match, pair_calls
+from modinspect.runtime.comparing.matches import Match
+from modinspect.runtime.comparing.pairing import pair_calls
 from modinspect.runtime.comparing.replay import Isolation, measure_outputs, output_pairs
-from modinspect.runtime.comparing.runs import Run, Seen, Store
+from modinspect.runtime.comparing.runs import Called, Run, Seen, Store
 from modinspect.runtime.comparing.sides import Model, RunFailed, common_inputs
 from modinspect.text import shape_text, some
 
@@ -68,7 +70,7 @@ class _Comparison:
             gap = self.gap[match]
             passive: Verdict = "harmless" if match in harmless else "inherits"
             verdict: Verdict = "differs" if match in causes else "agrees" if gap.agrees else passive
-            return _pair(match.before.fqn, match.after.fqn, verdict, gap, causes.get(match))
+            return _pair(match.before, match.after, verdict, gap, causes.get(match))
 
         outputs = Outputs(
             agree=agree,
@@ -119,9 +121,9 @@ class _Comparison:
             if match in alone.fed_wrongly:
                 causes[match] = " ".join([self.causes.before(match), *inside(match) * own][:2])
             elif own:
-                other = alone.other_inputs.get(match)
+                other, resized = alone.other_inputs.get(match), alone.own[match].max_abs is None
                 start = f"Its input {other} differs." if other else "Its inputs agree."
-                causes[match] = " ".join([start, *_shapes(match), *inside(match)])
+                causes[match] = " ".join([start, *_shapes(match) * resized, *inside(match)])
         first = next(match for match in matches if match not in agreeing)
         if first in causes:
             return causes
@@ -172,15 +174,24 @@ class _Comparison:
 
 
 def _pair(
-    before: str | None,
-    after: str | None,
+    before: Called | str | None,
+    after: Called | str | None,
     verdict: Verdict = "unpaired",
     gap: Gap | None = None,
     cause: str | None = None,
 ) -> Pair:
-    _, max_abs, relative = gap or Gap(agrees=False)
+    (old, old_type), (new, new_type) = (
+        (side.fqn, side.type) if isinstance(side, Called) else (side, None)
+        for side in (before, after)
+    )
     return Pair(
-        before=before, after=after, verdict=verdict, max_abs=max_abs, relative=relative, cause=cause
+        before=old,
+        after=new,
+        verdict=verdict,
+        max_abs=gap.max_abs if gap else None,
+        relative=gap.relative if gap else None,
+        cause=cause,
+        types=(old_type, new_type),
     )
 
 
@@ -204,16 +215,17 @@ def _shapes(match: Match) -> list[str]:
 
 def _in_order(rows: dict[Match, Pair], old: Run, new: Run) -> tuple[Pair, ...]:
     """In A's order. A call that only B makes goes before the next one that is paired."""
-    by_old, by_new = ({match[side]: match for match in rows} for side in (0, 1))
+    firsts = {match.after: match for match in reversed(rows)}
     waiting: list[Pair] = []
     ahead: dict[Match, list[Pair]] = {}
     for call in new.calls:
-        if call in by_new:
-            ahead[by_new[call]], waiting = waiting, []
+        if call in firsts:
+            ahead[firsts[call]], waiting = waiting, []
         else:
-            waiting.append(_pair(None, call.fqn))
+            waiting.append(_pair(None, call))
+    by_old = {group[0].before: group for group in grouped(rows, lambda match: match.before)}
     ordered = []
     for call in old.calls:
-        match = by_old.get(call)
-        ordered += [*ahead[match], rows[match]] if match else [_pair(call.fqn, None)]
+        paired = [row for m in by_old.get(call, ()) for row in (*ahead.get(m, ()), rows[m])]
+        ordered += paired or [_pair(call, None)]
     return tuple(ordered)

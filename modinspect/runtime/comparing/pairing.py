@@ -2,32 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from modinspect.report.inventory import Entry
+from modinspect.runtime.comparing.matches import Match, Weights, mark_of, side_by_side, with_chains
 from modinspect.runtime.comparing.runs import Called, Seen
 
 _MOST_CELLS = 9_000_000  # of the table of scores. Longer runs are paired by name alone.
 
-Weights = dict[str, list[Entry]]
 Table = NDArray[Any]
-
-
-class Match(NamedTuple):
-    """Two calls. Where one side fused several, `firsts` has the call that begins each side's."""
-
-    before: Called
-    after: Called
-    firsts: tuple[Called, Called]
-
-    @property
-    def is_fused(self) -> bool:
-        return self.firsts != (self.before, self.after)
 
 
 def pair_calls(
@@ -36,6 +22,10 @@ def pair_calls(
     """In the order of `olds`. Both lists end with their root."""
     (*olds, old_root), (*news, new_root) = olds, news
     same = [(c.fqn, c.type) for c in olds] == [(c.fqn, c.type) for c in news]
+    order = {call: number for number, call in enumerate(olds)}
+    fused = [] if same else list(side_by_side((olds, news), weights))
+    in_parts = {call for match in fused for call in match.firsts}
+    olds, news = ([call for call in side if call not in in_parts] for side in (olds, news))
     if same or not 0 < len(olds) * len(news) <= _MOST_CELLS:
         by_key = {call.key: call for call in news}
         mates = {call: by_key[call.key] for call in olds if call.key in by_key}
@@ -49,7 +39,8 @@ def pair_calls(
                 found[i] = j
                 taken.add(j)
         mates = {olds[i]: news[j] for i, j in sorted(found.items())}
-    return [*_with_fusions(mates, olds, news), Match(old_root, new_root, (old_root, new_root))]
+    matches = sorted([*fused, *with_chains(mates, olds, news)], key=lambda m: order[m.before])
+    return [*matches, Match(old_root, new_root, (old_root, new_root))]
 
 
 def pair_tensors(olds: Sequence[Seen], news: Sequence[Seen], *, strict: bool) -> dict[int, int]:
@@ -90,14 +81,18 @@ def _scores(
     def each(test: Callable[[Called], bool]) -> tuple[Table, Table]:
         return np.array([*map(test, olds)])[:, None], np.array([*map(test, news)])[None, :]
 
-    marks = [{fqn: _mark(held[0]) for fqn, held in side.items() if held} for side in weights]
+    marks = [{fqn: mark_of(held[0]) for fqn, held in side.items() if held} for side in weights]
     totals = _totals(olds, weights[0]) | _totals(news, weights[1])
-    named = sharing(lambda call, _: [call.key])
+    # A number is only a place in a Sequential, which one layer less would shift.
+    named = sharing(
+        lambda call, _: [(call.key, call.fqn.rpartition(".")[2].isdigit() and call.type)]
+    )
     typed = sharing(lambda call, _: [call.type])
     sized = sharing(lambda call, _: [seen.shape.numel() for seen in call.outputs])
     fed = sharing(lambda call, _: [n for seen in call.inputs[:1] for n in seen.twins])
     weighted = sharing(lambda call, side: [m] if (m := marks[side].get(call.fqn)) else [])
-    as_heavy = sharing(lambda call, _: [totals[call]] if totals[call] else [])
+    as_large = sharing(lambda call, _: [totals[call]])
+    as_heavy = as_large & each(lambda call: totals[call] > 0)[0]
     leaves, passing = each(lambda call: call.is_leaf), each(lambda call: call.passes_through)
     as_active, as_deep = passing[0] == passing[1], leaves[0] == leaves[1]
     equal = as_active & sharing(lambda call, _: [n for s in call.outputs[:1] for n in s.twins])
@@ -109,21 +104,14 @@ def _scores(
 
     # Two layers whose weights were swapped still stand for their namesakes.
     swapped = named & typed & fed & (equal & fed).any(0)[None, :]
-    plausible = named | (sized & (weighted | (as_active & as_deep & (typed | fed | as_heavy))))
+    similar = as_active & as_deep & ((typed & fed & as_large) | (sized & (typed | fed | as_heavy)))
+    plausible = named | weighted | similar
     idle = named & (passing[0] | passing[1])
     refused = (spoken_for(equal) & ~idle) | (spoken_for(weighted) & ~(named & typed))
     allowed = equal | swapped | (plausible & ~refused)
     evidence = ((swapped, 30), (equal, 12), (weighted, 8), (named, 6), (fed, 3), (typed, 2))
     scores = 1 + sum(table * np.int32(n) for table, n in (*evidence, (as_heavy, 2), (as_deep, 1)))
     return scores * allowed, allowed & (named | weighted | (equal & ~passing[0]))
-
-
-def _mark(entry: Entry) -> Hashable:
-    """What a weight keeps when it is transposed. None for one that tells nothing."""
-    assert entry.read is not None
-    ends = [(float(chunk.real.min()), float(chunk.real.max())) for chunk in entry.read()]
-    least, most = min(low for low, _ in ends), max(high for _, high in ends)
-    return (prod(entry.shape or ()), least, most) if least < most else None
 
 
 def _totals(calls: list[Called], weights: Weights) -> dict[Called, int]:
@@ -152,31 +140,3 @@ def _aligned(scores: Table) -> Iterator[tuple[int, int]]:
         else:
             i, j = i - 1, j - 1
             yield i, j
-
-
-def _with_fusions(
-    mates: dict[Called, Called], olds: list[Called], news: list[Called]
-) -> list[Match]:
-    """Moves a pair on to the BatchNorm or the activation that the other side has folded in."""
-    partners = mates | {new: old for old, new in mates.items()}
-    following: dict[Called, Called] = {}
-    for calls in (olds, news):
-        following.update(pairwise(call for call in calls if call.is_leaf))
-    absorbed: set[Called] = set()
-
-    def end_of_chain(call: Called, fused: Called) -> Called:
-        while (later := following.get(call)) and call.feeds(later) and not later.passes_through:
-            alone = later not in partners or partners[later].passes_through
-            folds = "BatchNorm" in later.type or later.type in fused.type.removeprefix(later.type)
-            if not (alone and folds):
-                break
-            absorbed.add(call := later)
-        return call
-
-    matches = []
-    for old, new in mates.items():
-        agree = old.outputs and new.outputs and old.outputs[0].twins & new.outputs[0].twins
-        if old not in absorbed and new not in absorbed:
-            ends = (old, new) if agree else (end_of_chain(old, new), end_of_chain(new, old))
-            matches.append(Match(*ends, (old, new)))
-    return matches

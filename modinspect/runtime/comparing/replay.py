@@ -1,20 +1,24 @@
 """Runs of the second model that measure each paired call against the first model's values."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from modinspect.names import grouped
 from modinspect.runtime.comparing.causes import Causes
 from modinspect.runtime.comparing.closeness import Gap, Tolerance, closest, worst
-from modinspect.runtime.comparing.pairing import Match, pair_tensors
-from modinspect.runtime.comparing.runs import Called, Store, comparable, distance, summary_of
+from modinspect.runtime.comparing.matches import Match
+from modinspect.runtime.comparing.pairing import pair_tensors
+from modinspect.runtime.comparing.runs import Called, Key, Store, comparable, distance, summary_of
 from modinspect.runtime.comparing.sides import Model
 from modinspect.runtime.model.inputs import Inputs
 
+_SAME_VALUES = 1e-6
+
 
 def output_pairs(match: Match) -> dict[int, int]:
-    old, new, _ = match
+    old, new = match.before, match.after
     pairs = pair_tensors(old.outputs, new.outputs, strict=old.parent is None)
     return pairs or ({0: 0} if old.outputs and new.outputs else {})
 
@@ -23,24 +27,35 @@ def measure_outputs(
     model: Model, inputs: Inputs, matches: list[Match], store: Store, tolerance: Tolerance
 ) -> dict[Match, list[Gap]]:
     """A gap for each of a match's `output_pairs`."""
-    by_key, gaps = {match.after.key: match for match in matches}, {}
+    exits, gaps = _by_key(matches, lambda match: match.after), {}
 
     def visit(call: Called, is_exit: bool, tensors: list[Tensor]) -> None:
-        match = by_key.get(call.key)
-        if is_exit and match and len(tensors) == len(match.after.outputs):
-            gaps[match] = [
-                closest(store.value(match.before.outputs[i]), comparable(tensors[j]), tolerance)[0]
-                for i, j in output_pairs(match).items()
-            ]
+        for match in exits.get(call.key, ()) if is_exit else ():
+            if len(tensors) == len(match.after.outputs):
+                gaps[match] = [
+                    closest(reference, comparable(tensor), tolerance)[0]
+                    for reference, tensor in _outputs(match, tensors, store)
+                ]
 
     model.run(inputs, visit=visit)
     return gaps
 
 
+def _by_key(matches: list[Match], call: Callable[[Match], Called]) -> dict[Key, list[Match]]:
+    return {call(group[0]).key: group for group in grouped(matches, call)}
+
+
+def _outputs(match: Match, tensors: list[Tensor], store: Store) -> Iterator[tuple[Tensor, Tensor]]:
+    """The first model's value, and the second's own tensor."""
+    for i, j in output_pairs(match).items():
+        yield match.share(0, store.value(match.before.outputs[i])), match.share(1, tensors[j])
+
+
 class Isolation:
     """Each call on the first model's values, so that a difference is the call's own.
 
-    Whatever enters or leaves a paired call is overwritten with the first model's value.
+    Whatever enters or leaves a paired call is overwritten with the first model's value. Where that
+    cannot be done, as with another shape, the calls that the value reaches are not judged.
     """
 
     def __init__(
@@ -56,62 +71,58 @@ class Isolation:
         self.fed_wrongly: set[Match] = set()
         self.other_inputs: dict[Match, str] = {}  # the name of a further input that differs
         self.transposed: set[Match] = set()
-        self._entries = {match.firsts[1].key: match for match in matches}
-        self._exits = {match.after.key: match for match in matches}
+        self._entries = _by_key(matches, lambda match: match.firsts[1])
+        self._exits = _by_key(matches, lambda match: match.after)
         self._first = next((match for match in matches if match not in agreeing), None)
         self._agreeing, self._store, self._tolerance = agreeing, store, tolerance
         self._causes = causes
-        self._misrouted: set[Match] = set()
-        self._unmended: set[Called] = set()  # a wrong value in them could not be overwritten
+        self._astray = False  # the last value was wrong, and stayed so
+        self._spoiled: set[Called] = set()  # the calls that such a value was in
         self._weights: set[int] = set()
 
     def run(self, model: Model, inputs: Inputs) -> None:
         def visit(call: Called, is_exit: bool, tensors: list[Tensor]) -> None:
             if call.parent is None and not is_exit:  # only now are they in the step's dtype
                 self._weights = {_memory(tensor) for _, _, tensor in model.tree.tensors()}
-            match = (self._exits if is_exit else self._entries).get(call.key)
-            if match and is_exit and len(tensors) == len(match.after.outputs):
-                self._exited(match, tensors)
-            elif (
-                match
-                and not is_exit
-                and call.parent
-                and len(tensors) == len(match.firsts[1].inputs)
-            ):
-                self._entered(match, tensors)
+                return
+            for match in (self._exits if is_exit else self._entries).get(call.key, ()):
+                if is_exit and len(tensors) == len(match.after.outputs):
+                    self._exited(match, tensors)
+                elif not is_exit and len(tensors) == len(match.firsts[1].inputs):
+                    self._entered(match, tensors)
 
         model.run(inputs, visit=visit)
 
     def _entered(self, match: Match, tensors: list[Tensor]) -> None:
         old, new = match.firsts
-        for i, j in pair_tensors(old.inputs, new.inputs, strict=False).items():
+        if not (old.inputs and new.inputs):
+            return
+        pairs = pair_tensors(old.inputs, new.inputs, strict=False)
+        main = old.main_input
+        for i, j in (pairs if main in pairs else {main: new.main_input} | pairs).items():
             values = comparable(tensors[j])
             gap, wanted = closest(self._store.value(old.inputs[i]), values, self._tolerance)
-            if (i, j) != (old.main_input or 0, new.main_input or 0):
+            if i != main:
                 if not gap.agrees:
                     self.other_inputs.setdefault(match, old.inputs[i].name or f"number {i + 1}")
-                continue
-            self.fed[match] = gap
-            if gap.agrees:
+            elif gap.agrees:
+                self.fed[match] = gap
                 self._overwrite(tensors[j], wanted)
-            elif self._store.twins(values, summary_of(values), self._tolerance):
-                self._misrouted.add(match)  # a right value, which other calls may still need
             elif match not in self._agreeing:
-                self.fed_wrongly.add(match)
-                self._overwrite(tensors[j], wanted)
-        sizes = [
-            c.inputs[c.main_input].shape.numel() for c in (old, new) if c.main_input is not None
-        ]
-        if len(set(sizes)) > 1 and match is self._first:
-            self._misrouted.add(match)
+                if not self._astray:
+                    self.fed_wrongly.add(match)
+                # A right value in the wrong place is left alone, as other calls may need it.
+                misrouted = self._store.twins(values, summary_of(values), self._tolerance)
+                if misrouted or not self._overwrite(tensors[j], wanted):
+                    self._spoiled.update((match.after, *match.after.callers()))
 
     def _exited(self, match: Match, tensors: list[Tensor]) -> None:
-        gaps, old = [], match.before
-        for i, j in output_pairs(match).items():
-            values = comparable(tensors[j])
-            gap, wanted = closest(self._store.value(old.outputs[i]), values, self._tolerance)
+        gaps, old, self._astray = [], match.before, False
+        for reference, tensor in _outputs(match, tensors, self._store):
+            values = comparable(tensor)
+            gap, wanted = closest(reference, values, self._tolerance)
             if not gap.agrees and wanted is not None:
-                near = distance(old.outputs[i].summary, summary_of(values)) < 1e-6
+                near = distance(summary_of(reference), summary_of(values)) < _SAME_VALUES
                 if near and match is not self._first:
                     continue  # the same values in another order, which a later call may expect
                 if old.is_leaf and old.inputs and values.is_floating_point():
@@ -119,20 +130,23 @@ class Isolation:
                     if self._causes.explains_by_transpose(old, given, values - wanted):
                         self.transposed.add(match)
             gaps.append(gap)
-            self._overwrite(tensors[j], wanted)
-        if match in self._misrouted and not worst(gaps).agrees:
-            self.fed_wrongly.add(match)
-            self._unmended.update(match.after.callers())
-        elif gaps and match.after not in self._unmended:
+            self._astray |= not self._overwrite(tensor, wanted) and not gap.agrees
+        if match.after not in self._spoiled and gaps:
             self.own[match] = worst(gaps)
+        elif worst(gaps).agrees:
+            self.fed_wrongly.discard(match)  # it takes its input in another form
+        if self._astray:
+            self._spoiled.update(match.after.callers())
 
-    def _overwrite(self, tensor: Tensor, wanted: Tensor | None) -> None:
+    def _overwrite(self, tensor: Tensor, wanted: Tensor | None) -> bool:
         """Never a weight, which a call may return, nor a tensor whose elements repeat."""
         if wanted is None or not _memory(tensor) or _memory(tensor) in self._weights:
-            return
+            return False
         steps = zip(tensor.shape, tensor.stride(), strict=True)
-        if wanted.shape == tensor.shape and all(stride or size < 2 for size, stride in steps):
-            tensor.detach().copy_(wanted)
+        if wanted.shape != tensor.shape or not all(step or size < 2 for size, step in steps):
+            return False
+        tensor.detach().copy_(wanted)
+        return True
 
 
 def _memory(tensor: Tensor) -> int:

@@ -41,9 +41,9 @@ class Called:
         self.is_leaf = True
 
     @property
-    def main_input(self) -> int | None:
+    def main_input(self) -> int:
         """The place of the first float among the inputs. The rest may be masks and positions."""
-        return next((n for n, seen in enumerate(self.inputs) if seen.is_float), None)
+        return next((n for n, seen in enumerate(self.inputs) if seen.is_float), 0)
 
     @property
     def passes_through(self) -> bool:

@@ -1,6 +1,7 @@
 """What each module computes in one forward pass: its steps, and what feeds each of them."""
 
 from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 from torch import Tensor, fx, jit
@@ -64,7 +65,8 @@ class Sketch:
         self._recorder = step.recorder
         self._operations = Operations(step, self._ran)
 
-        masks = [decisions.is_full_mask(t) for t in all_tensors((inputs.args, inputs.kwargs))]
+        tensors = all_tensors((inputs.args, inputs.kwargs))
+        masks = list(starmap(decisions.is_full_mask, enumerate(tensors)))
         prepared = step.prepare(inputs)
         given = zip(all_tensors((prepared.args, prepared.kwargs)), masks, strict=False)
         self._constants = {id(tensor): tensor for tensor, is_mask in given if is_mask}

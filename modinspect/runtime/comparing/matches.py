@@ -1,0 +1,146 @@
+"""A pair of calls, and the layers that one model fuses where the other has several."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from itertools import accumulate, pairwise, permutations
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from modinspect.names import grouped
+from modinspect.report.inventory import Entry
+from modinspect.runtime.comparing.runs import Called, Seen
+
+_MOST_PARTS = 4  # every order of them is tried
+
+Weights = dict[str, list[Entry]]  # by call, the largest first
+
+
+class Part(NamedTuple):
+    """The stretch of a wide layer's output that stands for one layer of the other model."""
+
+    side: int
+    axis: int
+    start: int
+    length: int
+
+
+class Match(NamedTuple):
+    """Where one side runs a chain for the other's one call, `firsts` has the start of each."""
+
+    before: Called
+    after: Called
+    firsts: tuple[Called, Called]
+    part: Part | None = None
+
+    @property
+    def is_chain(self) -> bool:
+        return self.firsts != (self.before, self.after)
+
+    def share(self, side: int, output: Tensor) -> Tensor:
+        """What this match covers of an output of that side."""
+        return output.narrow(*self.part[1:]) if self.part and self.part.side == side else output
+
+
+def mark_of(entry: Entry) -> Hashable:
+    """What a weight keeps when it is transposed. None for one that tells nothing."""
+    assert entry.read is not None
+    ends = [(float(chunk.real.min()), float(chunk.real.max())) for chunk in entry.read()]
+    least, most = min(low for low, _ in ends), max(high for _, high in ends)
+    return (prod(entry.shape or ()), least, most) if least < most else None
+
+
+def side_by_side(
+    calls: tuple[list[Called], list[Called]], weights: tuple[Weights, Weights]
+) -> Iterator[Match]:
+    """Layers on one input, such as q, k and v, whose weights the other model has in one."""
+    layers = [
+        [c for c in side if c.is_leaf and c.inputs and len(c.outputs) == 1 and held.get(c.fqn)]
+        for side, held in zip(calls, weights, strict=True)
+    ]
+
+    def by_size(groups: list[list[Called]], held: Weights) -> dict[Hashable, list[list[Called]]]:
+        found = defaultdict(list)
+        for group in groups:
+            weight = sum(prod(held[call.fqn][0].shape or ()) for call in group)
+            found[weight, sum(call.outputs[0].shape.numel() for call in group)].append(group)
+        return found
+
+    for wide, narrow in ((0, 1), (1, 0)):
+        siblings = grouped(layers[narrow], lambda call: (call.parent, call.inputs[0].summary))
+        several = [group for group in siblings if 1 < len(group) <= _MOST_PARTS]
+        alone = by_size([[call] for call in layers[wide]], weights[wide])
+        for size, groups in by_size(several, weights[narrow]).items():
+            for group, (fused,) in zip(groups, alone.get(size, ()), strict=False):
+                for call, *place in _places(fused, weights[wide], group, weights[narrow]):
+                    pair = (fused, call) if wide == 0 else (call, fused)
+                    yield Match(*pair, pair, Part(wide, *place))
+
+
+def _places(
+    fused: Called, own: Weights, group: list[Called], held: Weights
+) -> list[tuple[Called, int, int, int]]:
+    """Each layer's axis, start and length in the fused output, if the weights bear that out."""
+    entry, shape = own[fused.fqn][0], fused.outputs[0].shape
+    assert entry.read is not None and entry.shape is not None
+    axis = 1 if len(entry.shape) > 2 else len(shape) - 1  # a convolution's channels
+    if not 0 <= axis < len(shape) or shape[axis] not in entry.shape:
+        return []
+    weight = np.concatenate(list(entry.read())).reshape(entry.shape)
+    weight = np.moveaxis(weight, entry.shape.index(shape[axis]), 0)
+    marks = {call: mark_of(held[call.fqn][0]) for call in group}
+    best, most = [], 0
+    for order in permutations(group):
+        lengths = [call.outputs[0].shape.numel() * shape[axis] // shape.numel() for call in order]
+        spans = list(zip(order, accumulate([0, *lengths]), lengths, strict=False))
+        fits = sum(marks[call] == _mark(weight[start : start + n]) for call, start, n in spans)
+        if fits > most:
+            best, most = [(call, axis, start, n) for call, start, n in spans], fits
+    return best
+
+
+def _mark(values: NDArray[Any]) -> Hashable:
+    return values.size and (values.size, float(values.real.min()), float(values.real.max()))
+
+
+def _share(olds: list[Seen], news: list[Seen]) -> bool:
+    return bool(olds and news and olds[0].twins & news[0].twins)
+
+
+def with_chains(mates: dict[Called, Called], olds: list[Called], news: list[Called]) -> list[Match]:
+    """Moves a pair on to the BatchNorm or the activation that the other side has folded in."""
+    partners = mates | {new: old for old, new in mates.items()}
+    following: dict[Called, Called] = {}
+    for calls in (olds, news):
+        following.update(pairwise(call for call in calls if call.is_leaf))
+    preceding = {later: call for call, later in following.items()}
+    absorbed: set[Called] = set()
+
+    def end_of_chain(call: Called, fused: Called) -> Called:
+        while (later := following.get(call)) and call.feeds(later) and not later.passes_through:
+            alone = later not in partners or partners[later].passes_through
+            folds = "BatchNorm" in later.type or later.type in fused.type.removeprefix(later.type)
+            if not (alone and folds):
+                break
+            absorbed.add(call := later)
+        return call
+
+    def start_of_chain(call: Called, fused: Called) -> Called:
+        earlier: Called | None = call
+        while earlier and not _share(earlier.inputs, fused.inputs):
+            before = preceding.get(earlier)
+            earlier = (
+                before if before and before.feeds(earlier) and before not in partners else None
+            )
+        return earlier or call
+
+    matches = []
+    for old, new in mates.items():
+        if _share(old.outputs, new.outputs):
+            matches.append(Match(old, new, (start_of_chain(old, new), start_of_chain(new, old))))
+        elif old not in absorbed and new not in absorbed:
+            matches.append(Match(end_of_chain(old, new), end_of_chain(new, old), (old, new)))
+    return [m for m in matches if m.is_chain or absorbed.isdisjoint(m[:2])]
