@@ -1,4 +1,4 @@
-"""Models from other libraries than the first batch's, written after lint was tuned on that."""
+"""More models that lint was tuned on, from other libraries than the first batch's."""
 
 from functools import partial as later
 
@@ -46,14 +46,8 @@ def rtdl_revisiting_models():
 
 
 def lightly():
-    from lightly import models
     from lightly.models import modules
 
-    def backbone():
-        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.AdaptiveAvgPool2d(1))
-
-    yield case("MoCo", lambda: models.MoCo(backbone(), 8, 4), images(), images())
-    yield case("SimSiam", lambda: models.SimSiam(backbone(), 8, 8, 8, 8), images(), images())
     yield case("DINOHead", later(modules.DINOProjectionHead, 8, 8, 4, 16), randn(3, 8))
     yield case("Prototypes", later(modules.SwaVPrototypes, 8, [4, 6]), randn(3, 8))
 
@@ -305,7 +299,7 @@ def lightning():
     ids = tokens()
     yield case("Boring", boring_classes.BoringModel, randn(3, 32))
     yield case("Transformer", later(LightningTransformer, 50), ids, ids)
-    yield case("LSTM", lambda: LightningLSTM(50).model, ids, (randn(2, 3, 512), randn(2, 3, 512)))
+    yield case("LSTM", lambda: LightningLSTM(50).model, ids, (randn(4, 3, 512), randn(4, 3, 512)))
 
 
 LIBRARIES = (

@@ -107,6 +107,7 @@ class NonFinite(Struct, frozen=True, kw_only=True):
     operator: str | None = None
     backward: bool = False
     tensor: str | None = None  # None, with no operator either, for an input
+    any_input: bool = False  # no other values in the inputs would have avoided it
 
 
 class Draw(Struct, frozen=True, kw_only=True):

@@ -23,3 +23,18 @@ def by_subtree(facts: Facts, names: Collection[str]) -> list[tuple[str, list[str
     tops = {name: next(step for step in lineage(name) if step not in alive) for name in names}
     groups = grouped(names, lambda name: pattern(tops[name]))
     return [(tops[group[0]], group) for group in groups]
+
+
+def by_definition(
+    facts: Facts, subtrees: list[tuple[str, list[str]]]
+) -> list[tuple[str, list[str]]]:
+    """The same attribute of the same class is one line of code, wherever the class is used."""
+    types = {info.fqn: info.type for info in facts.inventory.modules}
+
+    def definition(subtree: tuple[str, list[str]]) -> object:
+        owner, _, attribute = subtree[0].rpartition(".")
+        listed = attribute.isdecimal() or types.get(owner, "ModuleDict").endswith("Dict")
+        return subtree[0] if listed else (types[owner], attribute)
+
+    groups = grouped(subtrees, definition)
+    return [(group[0][0], [name for _, names in group for name in names]) for group in groups]

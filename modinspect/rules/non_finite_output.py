@@ -16,6 +16,8 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
 
     A mask that is filled with `-inf`, and any other value that does no harm further on, is fine.
     If the inputs were guessed, the finding is a note: they may lie outside what the model expects.
+    That doubt does not apply to the logarithm or root of a negative number in a model that takes
+    only token ids.
 
     Wrong:
 
@@ -53,12 +55,12 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
     reached = f"the gradient of {found.gradient}" if found.gradient else "the output"
     mode = f" in {found.mode} mode" if found.mode else ""
     message = f"{found.value.replace('i', 'I', 1)} reaches {reached}{mode}. It began in {origin}."
-    if seen.synthetic:
+    if seen.synthetic and not found.any_input:
         fix += " The inputs were random numbers: if the model expects a range, use --input-file."
     yield Fault(
         subjects=(found.tensor or found.fqn,),
         message=message,
         fix=fix,
         owner=found.fqn,
-        severity="note" if seen.guessed else None,
+        severity="note" if seen.guessed and not found.any_input else None,
     )

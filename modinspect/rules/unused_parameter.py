@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from modinspect.names import parent
 from modinspect.rules.facts import Facts
-from modinspect.rules.grouping import by_subtree, caller_of
+from modinspect.rules.grouping import by_definition, by_subtree, caller_of
 from modinspect.rules.idle import idle_notes
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.sometimes_unused import passed_over
@@ -54,7 +54,7 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     subtrees = by_subtree(facts, [name for name in unread if name not in seen.gradients.idle])
     where = "this saved graph" if seen.fixed_mode else "a training step"
     called = {call.fqn for call in facts.report.calls}
-    for top, names in subtrees:
+    for top, names in by_definition(facts, subtrees):
         doubt = ""
         if seen.saved_in_eval:
             doubt = " The graph was saved in eval mode: training may use it."

@@ -49,6 +49,23 @@ class ReturnedOnRequest(Spare):
         return (self.main(x), extra) if both else self.main(x)
 
 
+class ReturnedByAHelper(Spare):
+    def forward(self, x, both=False):
+        hidden, extra = self._both(x)
+        return hidden + extra if both else hidden
+
+    def _both(self, x):
+        return self.main(x), self.spare(x)
+
+
+class FoldedForInference(Spare):
+    def forward(self, x):
+        if self.training:
+            return 2 * self.main(x)
+        self.spare.weight.data, self.spare.bias.data = 2 * self.main.weight, 2 * self.main.bias
+        return self.spare(x)
+
+
 class SwitchedOffForGood(Spare):
     def forward(self, x, prompt=None):
         if self.enabled and prompt is not None:

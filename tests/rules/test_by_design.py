@@ -36,6 +36,8 @@ class Applies(nn.Module):
         (models.AfterAnEarlyReturn, UNUSED, "note"),
         (models.SecondTower, UNUSED, "note"),
         (models.ReturnedOnRequest, DETACHED, "note"),
+        (models.ReturnedByAHelper, DETACHED, "note"),
+        (models.FoldedForInference, UNUSED, "note"),
         (models.UsedByTheLoss, UNUSED, "note"),
         (models.InferenceForward, DETACHED, "note"),
         (models.ReturnsADistribution, UNUSED, "note"),
@@ -60,6 +62,12 @@ def test_a_part_with_no_gradient(build, rule, level):
 def test_a_layer_that_no_code_mentions_is_an_error_under_a_guess_too():
     (finding,) = modinspect.lint(models.Spare()).findings
     assert (finding.severity, finding.subjects) == ("error", ("spare.weight", "spare.bias"))
+
+
+def test_a_dead_layer_of_one_class_is_one_finding():
+    model = nn.Sequential(models.Spare(), nn.Sequential(models.Spare()))
+    (finding,) = modinspect.lint(model, torch.randn(5, 4)).findings
+    assert finding.subjects[::2] == ("0.spare.weight", "1.0.spare.weight")
 
 
 def test_the_note_names_the_method_that_can_be_checked():

@@ -88,6 +88,55 @@ def test_a_refusal_is_excused_only_for_a_model_in_eval_mode():
     assert "only predicts" in modinspect.lint(Refuses().eval(), X, mode="train").error
 
 
+class LockedInEval(Layer):
+    def train(self, mode=True):
+        if mode:
+            raise RuntimeError("this model is frozen")
+        return super().train(mode)
+
+
+def test_a_refusal_in_train_itself():
+    report = modinspect.lint(LockedInEval().eval(), X)
+    assert report.error is None and "is frozen" in skipped(report)["unused-parameter"]
+
+
+def test_a_lightning_module_with_no_forward_is_checked_by_its_training_step():
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.used, self.spare = Layer(), Layer()
+
+        def training_step(self, batch, batch_idx):
+            return self.used(batch).square().mean()
+
+    (finding,) = modinspect.lint(Task(), (X, 0)).findings
+    assert (finding.severity, finding.subjects) == ("error", ("spare.weight", "spare.bias"))
+
+
+class LogOfLogits(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids).log()
+
+
+def test_guessed_token_ids_are_no_excuse_for_a_nan():
+    (finding,) = modinspect.lint(LogOfLogits(9, 4)).findings
+    assert (finding.rule, finding.severity) == ("non-finite-output", "error")
+
+
+class OnlyTrains(Layer):
+    def forward(self, x):
+        assert self.training, "there is no loss outside training"
+        return super().forward(x).square().mean()
+
+
+def test_inputs_that_are_only_for_training():
+    report = modinspect.lint(OnlyTrains(), X)
+    assert report.error is None and "in eval mode" in skipped(report)["random-in-eval"]
+    assert "no loss" in modinspect.lint(OnlyTrains().eval(), X).error
+
+
 def test_targets_that_no_guess_can_give():
     report = modinspect.lint(NeedsOddTargets())
     assert report.error is None and "in train mode" in skipped(report)["unused-parameter"]

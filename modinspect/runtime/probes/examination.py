@@ -4,13 +4,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec.structs import replace
-from torch import jit
+from torch import jit, nn
 
 from modinspect.errors import InspectError, OwnFault
 from modinspect.report.behaviour import Behaviour
 from modinspect.report.observations import CannotCheck, Observations, Question
 from modinspect.report.trace import Trace
 from modinspect.runtime.inputs.resolve import resolve_inputs
+from modinspect.runtime.libraries import training_method
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.tree import Tree
@@ -27,7 +28,7 @@ from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
 
 PROBES: dict[str, Probe] = {
-    "gradients": Probe(lambda runs: gradients(runs.ran("train")), ("train",)),
+    "gradients": Probe(gradients, ("train",)),
     "draws": Probe(lambda runs: draws(runs.experiment, runs.in_eval()), ("eval",)),
     "mixing": Probe(lambda runs: mixing(runs.experiment, runs.in_eval(), runs.notes), ("eval",)),
     "read": Probe(strays, ("train", "eval")),
@@ -57,6 +58,8 @@ def examine(
     asked = {question: probe for question, probe in PROBES.items() if question in questions}
     if not asked and traced is None:
         return seen, Trace()
+    if options.method == "forward" and _has_no_forward(tree.modules[0]):
+        options = replace(options, method=training_method(tree.modules[0]) or "forward")
     try:
         # Eval mode asks the least of its inputs: no targets, and any batch size.
         inputs = resolve_inputs(loaded, replace(options, mode="eval"), given)
@@ -76,6 +79,13 @@ def examine(
         trace = step.trace(inputs)
         report = replace(trace, error=report.error or trace.error, notes=report.notes)
     return seen, report
+
+
+def _has_no_forward(root: object) -> bool:
+    """A library's base class may have one that only passes the call on to torch's."""
+    forwards = (vars(base).get("forward") for base in type(root).__mro__ if base is not nn.Module)
+    names = (getattr(getattr(each, "__code__", None), "co_names", ()) for each in forwards if each)
+    return all(each == ("super", "forward") for each in names)
 
 
 def _with_targets(loaded: Loaded, options: Options, inputs: Inputs) -> Inputs:

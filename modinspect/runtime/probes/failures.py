@@ -1,4 +1,4 @@
-"""The two failures in train mode that are no fault of the model."""
+"""The failures that are no fault of the model: it refuses a mode, or was given no targets."""
 
 import ast
 import linecache
@@ -15,7 +15,7 @@ _ABOUT_MODES = re.compile(r"\btrain(ing)?\b|\binference\b|\beval\b", re.IGNORECA
 _TARGETS = re.compile(r"target|label|ground.?truth|annotation|(\b|_)(gt|y)(\b|_)", re.IGNORECASE)
 
 
-def refuses_to_train(error: BaseException) -> bool:
+def refuses_the_mode(error: BaseException) -> bool:
     """Whether the model's own code raised it, because of the mode and not of the data."""
     if isinstance(error, jit.Error):  # a `raise` in TorchScript
         return True
@@ -24,7 +24,9 @@ def refuses_to_train(error: BaseException) -> bool:
     if test is None:
         return False
     about_data = re.search(r"\.(shape|size|n?dim|any|all|max|min|item)\b|\blen\(", test)
-    about_mode = _ABOUT_MODES.search(f"{test} {error}") or isinstance(error, NotImplementedError)
+    about_mode = _ABOUT_MODES.search(f"{frame.f_code.co_name} {test} {error}") or isinstance(
+        error, NotImplementedError
+    )
     return bool(about_mode) and not about_data
 
 

@@ -11,6 +11,7 @@ from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.probes.first_step import FirstStep, route, with_gradients
 from modinspect.runtime.probes.idle import IdleParts
+from modinspect.runtime.probes.runs import Runs
 from modinspect.runtime.probes.variation import varied
 from modinspect.runtime.step import Step
 
@@ -21,7 +22,8 @@ _STEPS = 3, 32
 _STEPS_IF_LARGE = 1, 6
 
 
-def gradients(first: FirstStep) -> Gradients:
+def gradients(runs: Runs) -> Gradients:
+    first = runs.ran("train")
     if not first.has_outputs:
         raise CannotCheck("forward returns no tensor to start a backward pass from")
     if first.step.control_flow.chose:
@@ -35,13 +37,14 @@ def gradients(first: FirstStep) -> Gradients:
     never = {name: readers for name, readers in first.readers.items() if name not in ever}
     unread = tuple(name for name, readers in never.items() if not readers)
     cuts = first.cut_finder.cuts({name: readers for name, readers in never.items() if readers})
+    written = first.written | runs.written_in_eval() if on_any_rank(bool(never)) else set()
     made_up = first.experiment.inputs.guess is not None  # such inputs need not reach every route
     choosers = [op.frame for op in first.flow.choices if (op.learned or made_up) and op.frame]
     return Gradients(
         unread=unread,
         cuts=cuts,
         cut_off_loss=first.cut_off_loss,
-        idle=dict(_idle(first, ever, unread, cuts)) if never else {},
+        idle=dict(_idle(first, ever, unread, cuts, written)) if never else {},
         sometimes=tuple(name for name in first.readers if name in ever and name not in always),
         twice=tuple(name for name in first.readers if first.arrivals[name] > 1),
         # A router is often a child of the module that acts on its choice.
@@ -78,7 +81,11 @@ def _trained_by_each_route(first: FirstStep) -> list[set[str]]:
 
 
 def _idle(
-    first: FirstStep, trained: Collection[str], unread: Collection[str], cuts: Collection[Cut]
+    first: FirstStep,
+    trained: Collection[str],
+    unread: Collection[str],
+    cuts: Collection[Cut],
+    written: Collection[str],
 ) -> Iterator[tuple[str, Idle]]:
     """The reason, for each parameter with no gradient that may be meant to have none."""
     experiment, step = first.experiment, first.step
@@ -96,7 +103,7 @@ def _idle(
         later_ways = {each.way for each in routes if each.to_result}
         if idle := parts.by_design(name):
             yield name, idle
-        elif name in first.written:
+        elif name in written:
             yield name, Idle("written", part)
         elif name in first.handed_out:
             yield name, Idle("returned", part)

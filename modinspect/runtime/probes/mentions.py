@@ -92,6 +92,9 @@ class _Reader:
                 self._bind(node.targets, node.value, optional)
             case ast.Return(value=ast.Attribute(value=ast.Name())):
                 pass  # a getter
+            case ast.Return(value=ast.expr() as value):
+                results = self._bind([], value, optional)
+                self.found |= results
             case ast.Attribute() if node.attr in _UPKEEP:
                 pass
             case ast.Attribute():
@@ -120,7 +123,7 @@ class _Reader:
                 for child in ast.iter_child_nodes(node):
                     self._visit(child, optional)
 
-    def _bind(self, targets: list[ast.expr], value: ast.expr, optional: bool) -> None:
+    def _bind(self, targets: list[ast.expr], value: ast.expr, optional: bool) -> set[Mention]:
         earlier, self.found = self.found, set()
         self._visit(value, optional)
         held, self.found = self.found, earlier | self.found
@@ -131,6 +134,7 @@ class _Reader:
         self._held |= dict.fromkeys(names, held)
         if optional or self._depends_on_arguments(value):
             self._from_arguments |= names
+        return held
 
     def _is_self(self, node: ast.expr) -> bool:
         is_super = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from modinspect.runtime.probes.runs import Runs
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
+_HAS_A_DOMAIN = re.compile(r"aten\.(log|log2|log10|log1p|r?sqrt|acos|asin)_?")
 _FILLING = re.compile(
     r"aten\.\w*(fill|full|where|scalar_tensor|lift_fresh|pad|scatter|index_put)\w*"
 )
@@ -86,8 +87,15 @@ def _followed_back(experiment: Experiment, mode: Mode) -> NonFinite | None:
                     operator=origin.operator,
                     backward=origin.backward,
                     tensor=origin.tensor,
+                    any_input=_is_out_of_domain(origin, experiment),
                 )
     return None
+
+
+def _is_out_of_domain(origin: _Origin, experiment: Experiment) -> bool:
+    """Token ids have no scale that a guess could get wrong, so the operand is the model's doing."""
+    takes_ids = bool(experiment.tensors) and not any(map(is_inexact, experiment.tensors))
+    return takes_ids and origin.nan and bool(_HAS_A_DOMAIN.fullmatch(origin.operator or ""))
 
 
 class _Tracer:

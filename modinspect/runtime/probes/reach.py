@@ -73,6 +73,12 @@ class Reach:
                 way = "argument" if optional else route.way
                 found = Route(way, route.method, mention.result)
                 self._routes.setdefault(mention.name, []).append(found)
+            if optional and mention.result and mention.on_self and depth == last:
+                # What a helper returns is used behind an argument, and so is what went into it.
+                for inner in _mentions_in(self._chain[depth], mention.name):
+                    if inner.result:
+                        found = Route("argument", route.method, to_result=True)
+                        self._routes.setdefault(inner.name, []).append(found)
             for callee in () if mention.result else self._callees(depth, mention):
                 if optional:
                     self._optional.append(callee)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from modinspect.errors import InspectError, OwnFault
 from modinspect.report.observations import CannotCheck
 from modinspect.report.trace import Run, Trace
 from modinspect.runtime.model import fake
@@ -10,7 +11,7 @@ from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.probes.draws import require_eval
 from modinspect.runtime.probes.experiment import Experiment
-from modinspect.runtime.probes.failures import lacks_targets, refuses_to_train
+from modinspect.runtime.probes.failures import lacks_targets, refuses_the_mode
 from modinspect.runtime.probes.first_step import FirstStep, Observer
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
@@ -41,18 +42,27 @@ class Runs:
         self._probes = probes
         self._steps: dict[Mode, FirstStep] = {}
         modes = {mode for probe in probes.values() for mode in probe.modes}
-        if "train" in modes:
-            self._steps["train"] = self._first_in_train(for_training)
+        self._refusal = ""
+        try:
+            if "train" in modes:
+                self._steps["train"] = self._first_in_train(for_training)
+        except InspectError as error:  # the model's own train() may refuse
+            cause = None if isinstance(error, OwnFault) else error.__cause__
+            if not (cause and self._is_given_in_eval() and refuses_the_mode(cause)):
+                raise
+            self._refusal = str(error).partition("\n")[0]
         # Only a model that runs in eval mode can be excused for failing in train mode.
         if "eval" in modes or on_any_rank(any(f.step.error for f in self._steps.values())):
             self._steps["eval"] = self._first_in_eval()
 
     def ran(self, mode: Mode) -> FirstStep:
+        if mode == "train" and self._refusal:
+            raise CannotCheck(self._refusal)
         first = self._steps[mode]
         if first.step.error is None:
             return first
         cause = first.step.error.partition("\n")[0]
-        raise CannotCheck(f"in train mode, {cause}" if self._is_excused(first) else FAILED)
+        raise CannotCheck(f"in {mode} mode, {cause}" if self._is_excused(first) else FAILED)
 
     def in_eval(self) -> FirstStep:
         first = self.ran("eval")
@@ -63,6 +73,10 @@ class Runs:
         if not any(first.forward_ran for first in self._steps.values()):
             raise CannotCheck(FAILED)
         return [first for first in self._steps.values() if first.forward_ran]
+
+    def written_in_eval(self) -> set[str]:
+        """The tensors that forward writes to in eval mode, as a layer that folds weights does."""
+        return (self._steps.get("eval") or self._first(self.experiment, "eval")).written
 
     def trace(self) -> Trace:
         firsts = list(self._steps.values())
@@ -120,17 +134,20 @@ class Runs:
             return None
         return "\n".join(filter(None, (failed.error, first.experiment.inputs.advice)))
 
+    def _is_given_in_eval(self) -> bool:
+        mode, module = self.experiment.options.mode, self.experiment.loaded.module
+        return mode == "eval" if mode else not getattr(module, "training", True)
+
     def _is_excused(self, first: FirstStep, failed: Step | None = None) -> bool:
-        error, other = (failed or first.step).exception, self._steps.get("eval")
-        if first.mode != "train" or error is None or (other is not None and other.step.error):
+        error, experiment = (failed or first.step).exception, first.experiment
+        others = [other for other in self._steps.values() if other is not first]
+        if error is None or any(other.step.error for other in others):
             return False
-        experiment = first.experiment
+        in_eval = self._is_given_in_eval()
+        if first.mode == "eval":  # as with `return_loss=True`, which only training may ask for
+            return bool(others) and not in_eval and refuses_the_mode(error)
         if not experiment.has_values and fake.needs_values(error):
             return True  # the limit is ours
-        given_in_eval = not getattr(experiment.loaded.module, "training", True)
-        in_eval = experiment.options.mode == "eval" or (
-            experiment.options.mode is None and given_in_eval
-        )
-        if in_eval and refuses_to_train(error):
+        if in_eval and refuses_the_mode(error):
             return True
         return (in_eval or experiment.inputs.guess is not None) and lacks_targets(error)
