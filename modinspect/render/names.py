@@ -2,9 +2,9 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from modinspect.names import join
+from modinspect.names import common_start, join
 from modinspect.report.model import ModelReport
 
 
@@ -12,6 +12,11 @@ def root_class(model: ModelReport) -> str:
     """Empty for a file that does not name its classes."""
     known = next((module.type for module in model.modules if not module.fqn), "")
     return known or (model.calls[0].type if model.calls else "")
+
+
+def common_owner(names: Iterable[str]) -> str:
+    """What a heading can say for all these tensors. They keep the last part that they share."""
+    return ".".join(common_start(name.split(".")[:-1] for name in names)[:-1])
 
 
 def matcher(globs: Sequence[str], root: str) -> Callable[[str], bool]:

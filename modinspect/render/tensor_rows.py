@@ -44,8 +44,6 @@ def remarks(row: Listed) -> list[str]:
     """What is unusual about a tensor."""
     tensor = row.tensor
     found = [f"same as {tensor.name}"] if row.name != tensor.name else []
-    if tensor.kind == "constant":
-        found.append("constant")
     if tensor.layout:
         found.append(tensor.layout)
     if tensor.shared_memory:

@@ -4,6 +4,8 @@ import re
 
 import pytest
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 import modinspect
 from modinspect.render import Display, render
@@ -100,6 +102,27 @@ def test_a_footnote_claims_nothing_that_is_not_known():
     assert names(params_text(stored(entries), width=75), "Tensors")[1:] == [
         *("a (buffer)", "b (buffer)", "Unless marked: float32.")
     ]
+
+
+def test_a_start_that_leaves_no_room_moves_to_the_heading():
+    start = "base_model.model.model"
+    entries = [entry(f"{start}.layers.{i}.self_attn.q_proj.lora_A.weight") for i in range(2)]
+    assert names(params_text(stored(entries), width=80), f"Tensors in {start} ")[:2] == [
+        f"layers.{i}.self_attn.q_proj.lora_A.weight" for i in range(2)
+    ]
+    assert entries[0].name in params_text(stored(entries), width=80, names="full")
+
+
+@given(
+    st.lists(st.text("01a.[ \x1b编", min_size=1, max_size=40), max_size=8, unique=True),
+    st.integers(1, 120),
+    st.sampled_from([None, "full", "short"]),
+    st.booleans(),
+)
+def test_any_call_is_one_line_at_any_width(fqns, width, spelling, color):
+    model = traced(*(call(fqn, call(f"{fqn}.x", type=f"T{i}")) for i, fqn in enumerate(fqns)))
+    text = trace_text(model, width=width, names=spelling, color=color)
+    assert sum("→" in line for line in text.splitlines()) == 1 + len(model.calls)
 
 
 def test_weights_that_cannot_run_get_a_short_answer():

@@ -59,7 +59,9 @@ def _loop_sheet(report: RunReport) -> Sheet:
         for index, group in enumerate(optimizer.groups)
     ]
     facts = [f"{plural(report.steps, 'step')} watched"]
-    return Sheet(kind="loop", title="Optimizers", facts=facts, figures=[], data={"groups": groups})
+    return Sheet(
+        kind="loop", title="Training loop", facts=facts, figures=[], data={"groups": groups}
+    )
 
 
 def _page(command: str, sheets: list[Sheet], whole: Verdict | None) -> str:

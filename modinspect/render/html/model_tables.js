@@ -18,9 +18,11 @@ function modelTables(explorer) {
   const stats = (draw) => (key) => [key, (tensor) => tensor.stats?.[key], draw];
   const names = (name) => [name];
   const { ranks } = model;
+  const measured = model.calls.some((call) => call.stats);
   const { memory } = explorer.data;
   const memoryRemarks = memory && [memory.moment, memory.fit, ...memory.remarks].filter(Boolean).join(" ");
   const bytesOf = (title) => [[title, ([name]) => name], ["Bytes", ([, bytes]) => bytes, size]];
+  const gradientNorm = (t) => t.grad_norm ?? (t.has_grad && measured ? Infinity : null);
   const tensorColumns = [
     ["Name", (t) => t.name, (name, t) => [linkTo(name), t.aliases.map((a) => el("div.muted", "= ", linkTo(a)))]],
     ["Kind", (t) => t.kind],
@@ -30,7 +32,7 @@ function modelTables(explorer) {
     ["Placement", (t) => t.placement?.placements.join(", ")],
     ["Trainable", (t) => t.trainable, yesNo],
     ["Gradient", (t) => t.has_grad, yesNo],
-    ["Gradient norm", (t) => t.grad_norm, (norm) => (norm ? figure(norm) : el("span.tag.error", "0"))],
+    ["Gradient norm", gradientNorm, (norm) => (norm && norm < Infinity ? figure(norm) : el("span.tag.error", norm ? "not finite" : "0"))],
     ["Count", (t) => t.numel, count],
     ["Bytes", (t) => t.bytes, size],
     ...["min", "max", "mean", "std"].map(stats(figure)),

@@ -103,14 +103,12 @@ def _finding(fault: Fault, display: Display) -> Block:
         gutter = paint(f"  {finding.line} │ ", "dim")
         lines.append(cut(gutter + printable(code), display.width))
     others = some([model.target for model in fault.models[1:]])
-    also = others and f"also in: {others}"
-    for text in filter(None, (finding.message, finding.fix and f"fix: {finding.fix}", also)):
-        lines += [
-            f"  {part}" for line in printable_lines(text) for part in wrap(line, display.width - 2)
-        ]
-    if finding.fix:
-        at = next(i for i, line in enumerate(lines) if line.startswith("  fix:"))
-        lines[at] = "  " + paint("fix:", "green") + lines[at].removeprefix("  fix:")
+    parts = (("", finding.message), ("fix: ", finding.fix), ("also in: ", others))
+    for lead, text in (part for part in parts if part[1]):
+        room = display.width - 2 - len(lead)
+        first, *rest = (part for line in printable_lines(text) for part in wrap(line, room))
+        lines.append(f"  {paint(lead, 'green')}{first}")
+        lines += [f"  {' ' * len(lead)}{line}" for line in rest]
     return lines
 
 

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from modinspect.names import common_start, grouped, pattern
+from modinspect.names import grouped, pattern
 from modinspect.render import Display
-from modinspect.render.names import matcher, root_class
+from modinspect.render.names import common_owner, matcher, root_class
 from modinspect.render.numbers import brief
 from modinspect.render.tensor_rows import natural
 from modinspect.render.terminal.page import Block
@@ -30,7 +30,7 @@ def gradient_norms(model: ModelReport, display: Display) -> Block:
     tensors = [t for t in model.tensors if gradient_condition(t) and matches(t.name)]
     title, longest = "Gradient norms", max((len(tensor.name) for tensor in tensors), default=0)
     short = display.names == "short" or (not display.names and longest + _BESIDE > display.width)
-    if short and (start := ".".join(common_start(t.name.split(".")[:-1] for t in tensors)[:-1])):
+    if short and (start := common_owner(tensor.name for tensor in tensors)):
         tensors = [replace(t, name=t.name[len(start) + 1 :]) for t in tensors]
         title += f" in {printable(start)}"
     rows = [row for at, like in _through_blocks(tensors) for row in _rows(at, like, display)]

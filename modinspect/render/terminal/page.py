@@ -61,7 +61,7 @@ def facts(model: ModelReport) -> list[str]:
     """What the model is and how it ran, in a few words each."""
     run = model.run
     found = [
-        root_class(model) != model.target and root_class(model),
+        root_class(model) != model.target.partition(" ")[0] and root_class(model),
         model.format,
         model.section and f"section {model.section}",
         run and run.mode and f"{run.mode} mode",

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from modinspect.names import join
 from modinspect.render import Display
 from modinspect.render.names import root_class
 from modinspect.render.numbers import brief
@@ -109,7 +110,8 @@ def _firsts(model: ModelReport, phase: Phase) -> Iterator[str]:
     noun = "output" if phase == "forward" else "gradient"
     for state, words in _TROUBLES.items():
         if (id := states.get(state)) is not None:
-            name = model.calls[id].fqn or root_class(model)
+            fqn = model.calls[id].fqn
+            name = fqn if fqn[:1].isalpha() else join(root_class(model), fqn)
             yield f"The first {noun} that {words} is that of {name}."
 
 

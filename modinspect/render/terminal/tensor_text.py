@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from modinspect.render import Display, numbers
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
-from modinspect.render.names import matcher, root_class
+from modinspect.render.names import common_owner, matcher, root_class
 from modinspect.render.tensor_rows import Listed, listed, remarks
 from modinspect.render.terminal.page import Block, hidden, sentence
 from modinspect.render.terminal.style import Paint, cells, painter
@@ -47,21 +47,19 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
             kind_of[entry] = kinds.setdefault(_kind(tensor), len(kinds))
             if len(kinds) > len(described):
                 described.append(_describe(tensor, paint))
-    title = Column("Unique tensors" if display.dedupe else "Tensors")
-    spare = display.width - sum(
-        GAP + max(map(cells, (column.title, *texts)))
-        for column, texts in zip(_COLUMNS, zip(*described, strict=True), strict=False)
-        if any(texts)
-    )
     longest = max((2 * i + len(shown[e].name) for i, e in entries if isinstance(e, int)), default=0)
     marks, footnote = [""] * len(described), ""
-    if tight := bool(described) and longest > spare:
-        counts = Counter(kind_of.values())
-        described, marks, footnote = _by_exception(described, counts)
+    if tight := bool(described) and longest > _room(described, display):
+        described, marks, footnote = _by_exception(described, Counter(kind_of.values()))
     short = display.names == "short" or (tight and not display.names)
+    title, start = "Unique tensors" if display.dedupe else "Tensors", ""
+    if short and not (display.all or display.dedupe) and longest > _room(described, display):
+        start = common_owner(item.name for item in shown)
+        title += f" in {printable(start)}" if start else ""
 
     rows: list[tuple[str, ...]] = []
-    blocks = [""]  # at each level, the start of the name that the heading above has shown
+    # At each level, the start of a name that a heading has shown.
+    blocks = [start and f"{start}."]
     for level, entry in entries:
         known = blocks[level]
         lead = "  " * level + (paint(printable(known), "dim") if known and not short else "")
@@ -76,9 +74,18 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
         rows.append((name + marks[kind], *described[kind]))
         if about := remarks(item):
             rows.append((paint(f"{'  ' * level}  {printable(', '.join(about))}", "dim"),))
-    lines = table([title, *_COLUMNS], rows, display)
+    lines = table([Column(title), *_COLUMNS], rows, display)
     lines += sentence(footnote, display, "dim") if footnote else []
     return lines + hidden(len(shown), total, "tensor", display, depth=False)
+
+
+def _room(described: Sequence[tuple[str, ...]], display: Display) -> int:
+    """What the other columns leave for the names."""
+    return display.width - sum(
+        GAP + max(map(cells, (column.title, *texts)))
+        for column, texts in zip(_COLUMNS, zip(*described, strict=True), strict=False)
+        if any(texts)
+    )
 
 
 def _by_exception(
@@ -193,7 +200,7 @@ def _describe(tensor: TensorRow, paint: Paint) -> tuple[str, ...]:
         printable(tensor.dtype or "?"),
         numbers.count(tensor.numel),
         size_text(tensor.bytes),
-        "buffer" if tensor.kind == "buffer" else _YES_NO[tensor.trainable],
+        tensor.kind if tensor.kind in ("buffer", "constant") else _YES_NO[tensor.trainable],
         gradient if gradient == "yes" else paint(gradient, "red"),
         _placement(tensor),
     )
