@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from modinspect.render.folding import Fold, fold_rows, runs
 from modinspect.report.ranks import Placement
+from modinspect.report.recognition import Recognised
 from modinspect.report.tensors import Section, Stats
 from modinspect.text import printable, size_text
 from tests.views.reports import cells, entry, names, params_text, section, stored
@@ -135,6 +136,14 @@ def test_what_is_unusual_about_a_tensor_is_shown():
     assert "quantized, in shared memory" in text
     assert cells(text, "Values") == [["w", "-1.5", "2", "0.25", "1", "3", "1", "0"]]
     assert names(text, "Stored, but not used") == ["mask"]
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "html"])
+def test_what_was_recognised_comes_before_the_tensors(format):
+    headline = "Recognised torchvision resnet18, and all of its many tensors fit."
+    model = stored(TIED, recognised=Recognised(library="x", name="y", notes=(headline,)))
+    text = params_text(model, format, width=40)
+    assert text.index(headline) < text.index("emb.weight")
 
 
 def test_csv_cells_stay_text():
