@@ -1,6 +1,6 @@
 """`modinspect params` against `torch.load(mmap=True, weights_only=True)` and a sum.
 
-Each is a whole process, and the files are in the page cache. Needs 2 GB of temporary space.
+Each is a whole process, and the files are in the page cache. Needs 4 GB of temporary space.
 
 python -m benchmarks.reading
 """
@@ -20,6 +20,22 @@ import sys, torch
 state = torch.load(sys.argv[1], mmap=True, weights_only=True)
 print(sum(tensor.numel() for tensor in state.values()))
 """
+REFUSE = """
+import sys, modinspect
+try:
+    modinspect.params(sys.argv[1])
+except modinspect.InspectError as error:
+    sys.exit(0 if "over a limit" in str(error) else 2)
+sys.exit(2)
+"""
+BLOAT = {
+    "floats": b"G" + bytes(8),
+    "empty dicts": b"}",
+    "strings": b"X\1\0\0\0a",
+    "memo entries": b"\x94",
+    "calls": b"h\0)R",
+    "imports": b"ca\nb\n",
+}
 FILES = {
     "2 GB in 120 tensors": (120, 2048, 2048),
     "10,000 tensors": (10_000, 4, 4),
@@ -38,10 +54,19 @@ def main():
             ours, theirs = interleaved([params, ["-c", LOAD, path]], rounds=3)
             print(f"{name:22}{show(ours)}{show(theirs)}{theirs[0] / ours[0]:8.1f}x")
             if not taken:
-                stats = run(*params, "--stats")
-                print(f"{'  with --stats':22}{show(stats)}")
+                print(f"{'  with --stats':22}{show(run(*params, '--stats'))}")
+                convert = ["-m", "modinspect", "convert", path, "-o", f"{path}.safetensors"]
+                print(f"{'  convert':22}{show(run(*convert))}")
             taken.append(ours[0])
     print(f"Ten times the tensors take {taken[2] / taken[1]:.1f} times as long.")
+
+    print("Refusing a pickle that is bloated with")
+    for name, opcodes in BLOAT.items():
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "model.pt")).write_bytes(b"\x80\x02ca\nb\nq\0")
+            with path.open("ab") as file:
+                file.writelines([opcodes * 1000] * 6000)
+            print(f"  {name:20}{show(run('-c', REFUSE, path))}")
 
 
 def show(measured):

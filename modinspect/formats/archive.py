@@ -92,16 +92,17 @@ class Archive:
 
     def _read_directory(self, directory: bytes, count: int, data_end: int) -> None:
         at, taken, folder = 0, 0, ""
+        unpack, fixed, records = _CENTRAL.unpack_from, _CENTRAL.size, self._records
         for _ in range(count):
             magic, flags, method, crc, packed, size, name_length, extra_length, comment, header = (
-                _CENTRAL.unpack_from(directory, at)
+                unpack(directory, at)
             )
             if magic != b"PK\x01\x02":
                 raise struct.error
-            extra = at + _CENTRAL.size + name_length
-            name = directory[at + _CENTRAL.size : extra].decode(errors="surrogateescape")
+            extra = at + fixed + name_length
+            name = directory[at + fixed : extra].decode("utf-8", "surrogateescape")
             at = extra + extra_length + comment
-            if _SEE_ZIP64 in (size, packed, header):
+            if extra_length and _SEE_ZIP64 in (size, packed, header):
                 wide = directory[extra : extra + extra_length]
                 size, packed, header = _widen(wide, (size, packed, header))
             if flags & 1 or method not in (_STORED, _DEFLATED):
@@ -116,12 +117,15 @@ class Archive:
             folder = folder or name.partition("/")[0] + "/"
             self.all_names.append(name)
             if name.startswith(folder):
-                self._records[name[len(folder) :]] = header, size, packed, method, crc
+                records[name[len(folder) :]] = header, size, packed, method, crc
         if at != len(directory):
             raise struct.error
 
     def refuse_ambiguity(self) -> None:
         """torch finds a record whatever its case, and one of two with the same name."""
+        joined = "\0".join(self.all_names).lower().split("\0")
+        if len(set(joined)) == len(joined) == len(self.all_names):
+            return
         seen = set()
         for name in self.all_names:
             folded = name.lower()

@@ -1,5 +1,7 @@
 """What a state dict holds besides tensors, which only a faithful copy of it needs."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from modinspect.formats.inert import Global, Key, Object, as_bytes
@@ -13,15 +15,20 @@ _MAX_VALUES = 1_000_000
 _WHOLE = ("_extra_state", "_packed_params")
 
 
-def extras_of(node: Any, walker: Walker) -> Extras:
-    finder = _Finder(walker)
-    finder.search("", node)
+def extras_of(node: Any, walker: Walker) -> Callable[[], Extras]:
+    """Put off until it is asked for. A plain state dict is not kept alive for that."""
+    noted = noted_modules(node)
+    is_plain = isinstance(node, dict) and all(map(is_tensor, node.values()))
+    return partial(_extras, None if is_plain else node, noted, None if is_plain else walker)
+
+
+def _extras(node: Any, noted: dict[str, Any], walker: Walker | None) -> Extras:
     versions = {
         fqn: fields["version"]
-        for fqn, fields in noted_modules(node).items()
+        for fqn, fields in noted.items()
         if isinstance(fields, dict) and type(fields.get("version")) is int
     }
-    return Extras(values=finder.values, versions=versions)
+    return Extras(values=_Finder(walker).search("", node) if walker else {}, versions=versions)
 
 
 def noted_modules(node: Any) -> dict[str, Any]:
@@ -38,10 +45,10 @@ class _Finder:
         self._path: list[Any] = []
         self.values: dict[str, Any] = {}
 
-    def search(self, prefix: str, node: Any) -> None:
+    def search(self, prefix: str, node: Any) -> dict[str, Any]:
         """A container of tensors gives them dotted names, so its other items get such names too."""
         if is_single(node) or (type(node) is Object and self._walker.members(node)):
-            return
+            return self.values
         self._path.append(node)
         for key, value in children(node):
             name = prefix + label(key)
@@ -53,6 +60,7 @@ class _Finder:
             else:
                 self.search(f"{name}.", value)
         self._path.pop()
+        return self.values
 
     def _plain(self, name: str, node: Any, depth: int) -> Any:
         self._left -= 1

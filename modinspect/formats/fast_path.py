@@ -1,29 +1,69 @@
-"""Runs, in one match, the opcodes with which `torch.save` pickles a plain tensor.
+"""Runs many opcodes in one match: those of plain tensors, which are most of a state dict.
 
-They are most of a state dict. The stack and the memo end as if each had been run.
+The stack and the memo end as if each opcode had been run.
 """
 
 import re
 import struct
+from bisect import bisect_right
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import chain, islice, repeat
 from typing import Any
 
-from modinspect.formats.inert import Persistent
+from modinspect.formats.inert import Global, Object, Persistent, StateDict
 
 _INT = rb"(?:K.|M..|J....)"
-_INTS = rb"(%s\x85|%s{2}\x86|%s{3}\x87|\(%s{4,8}t)" % ((_INT,) * 4)
+_INTS = rb"(%s(?:\x85|%s(?:\x86|%s\x87))|\(%s{4,8}t)" % ((_INT,) * 4)
 _GET, _PUT = rb"(h.|j....)", rb"r(....)"
 _KEY = b"|".join(rb"X%s\0\0\0\d{%d}" % (re.escape(bytes([n])), n) for n in range(1, 8))
 
 # From just after the MARK that opens the arguments, to the call.
-TENSOR = re.compile(
+_TENSOR = (
     rb"\(%s%s(%s)%s%s(%s)t%sQ" % (_GET, _GET, _KEY, _PUT, _GET, _INT, _PUT)
     + rb"(%s)%s%s%s%s" % (_INT, _INTS, _PUT, _INTS, _PUT)
-    + rb"\x89%s\)R%st%sR%s" % (_GET, _PUT, _PUT, _PUT),
-    re.DOTALL,
+    + rb"\x89%s\)R%st%sR%s" % (_GET, _PUT, _PUT, _PUT)
 )
+# A name and its tensor. Anything else takes the rest of the data, so that a search stops there.
+_ITEM = rb"(X(.)\0\0\0([ -~]{1,255})%s%s\(%s)|.+" % (_PUT, _GET, _TENSOR)
+TENSOR = re.compile(_TENSOR, re.DOTALL)
 _SLOTS = struct.Struct("<7I").unpack
+_REBUILD, _HOOKS = Global("torch._utils._rebuild_tensor_v2"), Global("collections.OrderedDict")
+_RUN_BYTES = 1 << 15  # few enough that the columns stay in the processor's cache
+
+
+class Memo(dict[int, Any]):
+    """A run's eight places for each tensor are seldom read, so each is filled only when it is."""
+
+    __slots__ = ("_highest", "_known", "runs")
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[range, list[str], list[Object]]] = []  # in order of their places
+        self._highest = self._known = 0  # the highest of the first so many places to be filled
+
+    def __missing__(self, place: int) -> Any:
+        slots, names, tensors = self.runs[bisect_right(self.runs, place, key=_first_place) - 1]
+        row, column = divmod(slots.index(place), 8)
+        tensor = tensors[row]
+        storage, _, shape, strides, *_ = tensor.args
+        made = (names[row], storage.id[2], storage.id, shape, strides, StateDict(), tensor.args)
+        return self.setdefault(place, (*made, tensor)[column])
+
+    def fill(self) -> None:
+        """For an opcode that takes the next free place, and so needs the true length."""
+        for slots, _, _ in self.runs:
+            self.update({place: self[place] for place in slots})
+        self.runs.clear()
+
+    def has_room(self, slots: range) -> bool:
+        after = self.runs[-1][0].stop if self.runs else 0
+        self._highest = max([self._highest, *islice(reversed(self), len(self) - self._known)])
+        self._known = len(self)
+        return max(after, self._highest + 1) <= slots.start and slots.stop < 1 << 32
+
+
+def _first_place(run: tuple[range, Any, Any]) -> int:
+    return run[0].start
 
 
 def run(
@@ -44,6 +84,57 @@ def run(
     memo[f] = arguments = (storage, _number(offset), shape, strides, False, hooks)
     memo[g] = tensor = call(maker, arguments)
     return tensor, storage
+
+
+def run_items(
+    data: bytes, at: int, stack: list[Any], memo: Memo, storages: list[Persistent]
+) -> int | None:
+    """Runs of names and their tensors, a column at a time. Returns where they end.
+
+    None, with nothing done, if they are not as Python's pickler would have written them.
+    """
+    rows = _item_pattern().findall(data, at, at + _RUN_BYTES)
+    if rows and not rows[-1][0]:
+        rows.pop()
+    if not rows:
+        return at
+    (whole, length, name, s0, maker, tag, kind, key, s1, device, numel, s2, offset, shape, s3,
+     strides, s4, hooks, s5, s6, s7) = zip(*rows, strict=True)  # fmt: skip
+
+    first = int.from_bytes(s0[0], "little")
+    slots = range(first, first + 8 * len(rows))
+    columns = enumerate((s0, s1, s2, s3, s4, s5, s6, s7))
+    pack = struct.Struct(f"<{len(rows)}I").pack
+    fetched = {*maker, *tag, *kind, *device, *hooks}
+    if (
+        not memo.has_room(slots)
+        or any(b"".join(column) != pack(*slots[n::8]) for n, column in columns)
+        or b"".join(length) != bytes(map(len, name))
+        or any(_number(op) >= first for op in fetched)
+    ):
+        return None
+    earlier = {op: memo[_number(op)] for op in fetched}
+    for column, expected in ((maker, _REBUILD), (hooks, _HOOKS)):
+        if any(type(earlier[op]) is not Global or earlier[op] != expected for op in set(column)):
+            return None
+
+    names, keys = list(map(bytes.decode, name)), [each[5:].decode() for each in key]
+    tags, kinds, devices = (map(earlier.get, column) for column in (tag, kind, device))
+    stored = list(
+        map(Persistent, zip(tags, kinds, keys, devices, map(_number, numel), strict=True))
+    )
+    geometry = map(_number, offset), map(_numbers, shape), map(_numbers, strides)
+    arguments = zip(stored, *geometry, repeat(False), repeat(StateDict()))
+    tensors = list(map(Object, repeat(_REBUILD.name), arguments))
+    memo.runs.append((slots, names, tensors))
+    stack += chain.from_iterable(zip(names, tensors, strict=True))
+    storages += stored
+    return at + sum(map(len, whole))
+
+
+@cache
+def _item_pattern() -> re.Pattern[bytes]:
+    return re.compile(_ITEM, re.DOTALL)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,6 @@
 """The calls with which torch pickles each kind of tensor, read as entries instead of made."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from math import prod
 from typing import Any
 
@@ -10,11 +10,14 @@ from modinspect.formats import derived
 from modinspect.formats.inert import Global, Object
 from modinspect.formats.limits import damaged
 from modinspect.formats.references import Find
-from modinspect.formats.storages import Storage, checked_shape, place
+from modinspect.formats.storages import Dense, Storage, checked_shape, place, reach
 from modinspect.report.inventory import Entry, View
+from modinspect.tensors.dtypes import ITEMSIZE
 
 _PER_BYTE = {"quint4x2": 2, "quint2x4": 4}
+_MALFORMED = (IndexError, KeyError, ValueError, TypeError, AttributeError)
 _MAX_WRAPPING = 8
+PLAIN_TENSOR = "torch._utils._rebuild_tensor_v2"
 
 
 def is_tensor(node: Any) -> bool:
@@ -27,6 +30,8 @@ class Rebuilder:
     def __init__(self, find: Find) -> None:
         self._find = find
         self._depth = 0
+        # By the identity of a shape and of its strides, which the unpickler seldom makes twice.
+        self._checked: dict[tuple[int, int], Any] = {}
         self.sizes: dict[Hashable, int] = {}  # of the storages met so far
 
     def entry(self, name: str, node: Object) -> Entry:
@@ -36,10 +41,35 @@ class Rebuilder:
             if self._depth > _MAX_WRAPPING:
                 raise ValueError
             return _BUILDERS[node.maker](self, name, node)
-        except (IndexError, KeyError, ValueError, TypeError, AttributeError) as error:
+        except _MALFORMED as error:
             raise damaged(f"the tensor {name} is malformed") from error
         finally:
             self._depth -= 1
+
+    def plain_entries(self, names: Iterable[str], nodes: Iterable[Object]) -> list[Entry]:
+        """Of many nodes that PLAIN_TENSOR makes.
+
+        Most repeat a shape that has been checked, and so need less work.
+        """
+        entries, known, find, sizes = [], self._checked.get, self._find, self.sizes
+        for name, node in zip(names, nodes, strict=True):
+            try:
+                stored, offset, shape, strides, _, _ = node.args
+                shape, strides, elements = known((id(shape), id(strides)), ())
+                storage, dtype, skip = find(stored)
+                size = ITEMSIZE[dtype]
+            except _MALFORMED:
+                skip = 1
+            if skip or type(offset) is not int or offset or elements * size > storage.size:
+                entries.append(self.entry(name, node))
+                continue
+            sizes[storage.key] = storage.size
+            view = View(storage.key, 0, strides, size)
+            read = Dense(storage, dtype, shape, view)
+            entries.append(
+                Entry(name=name, kind="unknown", shape=shape, dtype=dtype, view=view, read=read)
+            )
+        return entries
 
     def _storage(self, node: Any) -> tuple[Storage, str, int]:
         found = self._find(node)
@@ -53,6 +83,8 @@ class Rebuilder:
             dtype = _dtype(args[6])
         offset = args[1] + skip if type(args[1]) is int else None
         dense = place(name, storage, dtype, args[2], args[3], offset)
+        if type(args[2]) is type(args[3]) is tuple:
+            self._checked[id(args[2]), id(args[3])] = args[2], args[3], reach(args[2], args[3])
         bits = args[-1] if len(args) > 6 and type(args[-1]) is dict else None
         read = derived.Signed(dense, "conj" in bits, "neg" in bits) if bits else dense
         return Entry(

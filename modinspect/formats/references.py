@@ -26,16 +26,21 @@ _DTYPE_OF_STORAGE = {
 
 def reference(node: Any) -> tuple[str, str, int, int]:
     """A storage's key, dtype and elements, and the offset of an old-style view of a storage."""
-    if type(node) is not Persistent or type(node.id) is not tuple or not 5 <= len(node.id) <= 6:
+    if type(node) is not Persistent or type(fields := node.id) is not tuple:
         raise ValueError
-    tag, kind, key, _device, numel = node.id[:5]
-    skip = node.id[5][1] if len(node.id) > 5 and node.id[5] else 0
-    if tag != "storage" or type(key) not in (str, int) or (type(numel), type(skip)) != (int, int):
+    if len(fields) == 5:
+        (tag, kind, key, _device, numel), skip = fields, 0
+    else:
+        tag, kind, key, _device, numel, view = fields
+        skip = view[1] if view else 0
+    if type(key) is int:
+        key = str(key)
+    if tag != "storage" or type(key) is not str or type(numel) is not int or type(skip) is not int:
         raise ValueError
     dtype = _DTYPE_OF_STORAGE.get(kind.name)
     if dtype is None:
         raise damaged(f"it has a storage of the unknown type {kind.name}")
-    return str(key), dtype, numel, skip
+    return key, dtype, numel, skip
 
 
 def find_nothing(node: Any) -> tuple[Storage, str, int]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Hashable
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -101,7 +100,7 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         section_path=tuple(label(p.key) if type(p.key) is Key else p.key for p in trail),
         sections=tuple(_section(part, stored.get(part.name)) for part in listed),
         saved_modules=tuple(noted_modules(checkpoint.nodes[-1])),
-        extras=partial(extras_of, checkpoint.nodes[-1], walker),
+        extras=extras_of(checkpoint.nodes[-1], walker),
         companions=tuple(checkpoint.companions),
         choice=checkpoint.choice,
         arguments=stored,
@@ -273,6 +272,6 @@ def own_storages(
 ) -> dict[Hashable, int]:
     """The storages that only the model's dense tensors use."""
     elsewhere = {entry.view.storage for entry in others if entry.view}
-    elsewhere.update(view.storage for entry in (*entries, *others) for view in entry.parts)
-    used = [entry.view.storage for entry in entries if entry.view]
-    return {storage: sizes[storage] for storage in used if storage not in elsewhere}
+    elsewhere.update(view.storage for e in (*entries, *others) if e.parts for view in e.parts)
+    used = {entry.view.storage for entry in entries if entry.view} - elsewhere
+    return sizes if len(used) == len(sizes) else {key: sizes[key] for key in sizes if key in used}

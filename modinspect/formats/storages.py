@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 
-class Storage(Struct, frozen=True):
+class Storage(Struct, frozen=True, gc=False):
     """`size` bytes. `locate(key)` finds them, which is put off until values are read."""
 
     key: Hashable
@@ -32,7 +32,7 @@ class Storage(Struct, frozen=True):
     big_endian: bool = False
 
 
-class Dense(Struct, frozen=True):
+class Dense(Struct, frozen=True, gc=False):
     """Called, it yields the tensor's values: it is an entry's `read`."""
 
     storage: Storage

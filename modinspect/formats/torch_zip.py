@@ -31,12 +31,12 @@ def saved_inside(source: Source) -> tuple[Any, Rebuilder]:
 
 
 def storages_in(archive: Archive, folder: str) -> Find:
-    locate, big_endian = archive.span, is_big_endian(archive)
+    locate, size_of, big_endian = archive.span, archive.size, is_big_endian(archive)
 
     def find(node: Any) -> tuple[Storage, str, int]:
         key, dtype, _, skip = reference(node)
         name = folder + key
-        size = archive.size(name)
+        size = size_of(name)
         if size is None:
             raise damaged(f"the storage {name} is missing from it")
         return Storage(name, size, locate, big_endian), dtype, skip

@@ -5,6 +5,7 @@ hang, crash or take gigabytes. This one imports nothing, calls nothing and hashe
 """
 
 import codecs
+import re
 import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from pathlib import Path
@@ -29,6 +30,8 @@ from modinspect.formats.spans import Span
 
 _UINT4, _INT4 = struct.Struct("<I").unpack_from, struct.Struct("<i").unpack_from
 _FLOAT8 = struct.Struct(">d").unpack_from
+_SLOW_STEPS = 4  # an opcode counts as more steps the longer it takes
+_MANY_TENSORS = 2000  # fewer do not repay the compiling of a second pattern
 _BATCH = range(20_000)  # steps between two looks at the budget
 
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
@@ -45,7 +48,7 @@ class Unpickler:
         self.storages: list[Persistent] = []
         self.globals: dict[str, None] = {}
         self.embedded: list[Object] = []  # calls that would unpickle their argument
-        self._steps = self._objects = self._tensors = self._protocol = 0
+        self._steps = self._objects = self._tensors = self._protocol = self._short_runs = 0
 
     def read(self, span: Span) -> Any:
         return self.load(span, 0)[0]
@@ -61,12 +64,13 @@ class Unpickler:
         # One loop on local variables, commonest opcodes first: it runs millions of times.
         stack: list[Any] = []
         marks: list[int] = []
-        memo: dict[int, Any] = {}
+        memo = fast_path.Memo()
         push, pop = stack.append, stack.pop
         data = window.data
         at = stop = self._protocol = 0
+        self._in_runs = True
         while True:
-            made = -len(memo)  # so that what the memo gains is counted
+            made, slow = -len(memo), 0  # so that what the memo gains is counted
             for step in _BATCH:
                 if at >= stop:
                     at, stop = window.advance(at)
@@ -82,81 +86,106 @@ class Unpickler:
                 elif op == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
-                elif op == 0x28:  # MARK
-                    twice = data[at] == 0x28 and window.frame_end == UNFRAMED
-                    if twice and (match := fast_path.TENSOR.match(data, at)):
-                        stack[-1], storage = fast_path.run(match, stack[-1], memo, self._call)
-                        self.storages.append(storage)
-                        at = match.end()
-                        made += 4
-                    else:
-                        marks.append(len(stack))
-                elif op == 0x58 and (size := _UINT4(data, at)[0]) < LONG_STRING:  # BINUNICODE
-                    at += 4 + size
-                    push(data[at - size : at].decode("utf-8", ESCAPED))
-                    made += 1
-                elif op == 0x74:  # TUPLE
-                    mark = marks.pop()
-                    stack[mark:] = [tuple(stack[mark:])]
-                    made += 1
-                elif op == 0x52:  # REDUCE
-                    args = pop()
-                    stack[-1] = self._call(stack[-1], args)
-                    made += 1
-                elif op == 0x86:  # TUPLE2
-                    second = pop()
-                    stack[-1] = (stack[-1], second)
-                    made += 1
-                elif op in _CONSTANTS:
-                    push(_CONSTANTS[op])
                 elif op == 0x94:  # MEMOIZE
+                    if memo.runs:
+                        memo.fill()
                     memo[len(memo)] = stack[-1]
-                elif op == 0x85:  # TUPLE1
-                    stack[-1] = (stack[-1],)
-                    made += 1
-                elif op == 0x51:  # BINPERSID
-                    stack[-1] = Persistent(stack[-1])
-                    self.storages.append(stack[-1])
-                    made += 1
+                elif op == 0x47:  # BINFLOAT
+                    push(_FLOAT8(data, at)[0])
+                    at += 8
+                elif op == 0x4A:  # BININT
+                    push(_INT4(data, at)[0])
+                    at += 4
                 elif op == 0x4D:  # BININT2
                     push(data[at] | data[at + 1] << 8)
                     at += 2
                 elif op == 0x6A:  # LONG_BINGET
                     push(memo[_UINT4(data, at)[0]])
                     at += 4
-                elif op == 0x4A:  # BININT
-                    push(_INT4(data, at)[0])
-                    at += 4
-                elif op == 0x47:  # BINFLOAT
-                    push(_FLOAT8(data, at)[0])
-                    at += 8
+                elif op in _CONSTANTS:
+                    push(_CONSTANTS[op])
                 elif op == 0x71:  # BINPUT
                     memo[data[at]] = stack[-1]
                     at += 1
-                elif op == 0x2E:  # STOP
-                    window.leave_frame(at)
-                    if window.frame_end != UNFRAMED:
-                        raise damaged("its pickle ends inside a frame")
-                    self._charge(step, made + len(memo))
-                    self.protocols.add(self._protocol or 1)
-                    return stack[-1], window.start + at
-                elif op == 0x95 and window.frame_end == UNFRAMED:  # FRAME
-                    at = stop = window.enter_frame(at)
+                elif op == 0x28:  # MARK
+                    twice = data[at] == 0x28 and window.frame_end == UNFRAMED
+                    if twice and (match := fast_path.TENSOR.match(data, at)):
+                        earlier = len(self.storages)
+                        at = self._run_tensors(match, stack, memo)
+                        made += 4 * (len(self.storages) - earlier)
+                        if len(self.storages) > earlier + 1:
+                            break  # to look at the budget
+                    else:
+                        marks.append(len(stack))
+                        slow += twice
                 else:
                     made += 1
-                    if op in COUNTED:
-                        value, at = window.counted(op, at)
-                        push(value)
-                    elif not self._assemble(op, stack, marks):
-                        at = self._parse(op, window, at, stack, marks, memo)
-            self._charge(len(_BATCH), made + len(memo))
+                    if op == 0x58 and (size := _UINT4(data, at)[0]) < LONG_STRING:  # BINUNICODE
+                        at += 4 + size
+                        push(data[at - size : at].decode("utf-8", ESCAPED))
+                    elif op == 0x8C:  # SHORT_BINUNICODE
+                        start, at = at + 1, at + 1 + data[at]
+                        push(data[start:at].decode("utf-8", ESCAPED))
+                    elif op == 0x74:  # TUPLE
+                        mark = marks.pop()
+                        stack[mark:] = [tuple(stack[mark:])]
+                    elif op == 0x52:  # REDUCE
+                        args = pop()
+                        stack[-1] = self._call(stack[-1], args)
+                        slow += 2
+                    elif op == 0x86:  # TUPLE2
+                        second = pop()
+                        stack[-1] = (stack[-1], second)
+                    elif op == 0x85:  # TUPLE1
+                        stack[-1] = (stack[-1],)
+                    elif op == 0x7D:  # EMPTY_DICT
+                        push({})
+                    elif op == 0x5D or op == 0x8F:  # EMPTY_LIST, EMPTY_SET
+                        push([])
+                    elif op == 0x51:  # BINPERSID
+                        stack[-1] = Persistent(stack[-1])
+                        self.storages.append(stack[-1])
+                    elif op == 0x2E:  # STOP
+                        window.leave_frame(at)
+                        if window.frame_end != UNFRAMED:
+                            raise damaged("its pickle ends inside a frame")
+                        self._charge(step + slow, made + len(memo))
+                        self.protocols.add(self._protocol or 1)
+                        return stack[-1], window.start + at
+                    else:
+                        slow += _SLOW_STEPS
+                        if op == 0x95 and window.frame_end == UNFRAMED:  # FRAME
+                            at = stop = window.enter_frame(at)
+                            slow += _SLOW_STEPS
+                        elif op in COUNTED:
+                            value, at = window.counted(op, at)
+                            push(value)
+                        elif not self._assemble(op, stack, marks):
+                            at = self._parse(op, window, at, stack, marks, memo)
+                            slow += _SLOW_STEPS
+            self._charge(step + slow, made + len(memo))
+
+    def _run_tensors(self, match: re.Match[bytes], stack: list[Any], memo: fast_path.Memo) -> int:
+        """The one that has matched and, in a large file, the named ones that follow it."""
+        stack[-1], storage = fast_path.run(match, stack[-1], memo, self._call)
+        self.storages.append(storage)
+        earlier = len(self.storages)
+        if earlier < _MANY_TENSORS or not self._in_runs:
+            return match.end()
+        end = fast_path.run_items(match.string, match.end(), stack, memo, self.storages)
+        self._tensors += len(self.storages) - earlier
+        # A run has a cost of its own, which a few tensors do not repay.
+        self._short_runs += 1 if len(self.storages) - earlier < 4 else -1
+        self._in_runs = end is not None and self._short_runs < 50
+        return end or match.end()
 
     def _charge(self, steps: int, objects: int) -> None:
         self._steps += steps
         self._objects += objects
         if self._tensors > limits.MAX_TENSORS:
             raise too_large("tensors", limits.MAX_TENSORS)
-        tensors = min(self._tensors, self.room // 40)
+        # Only tensors without values have no storage.
+        tensors = min(self._tensors, self.room // 40, 2 * len(self.storages) + 5000)
         if self._steps > limits.PICKLE_STEPS + limits.STEPS_PER_TENSOR * tensors:
             raise too_large("pickle steps besides its tensors", limits.PICKLE_STEPS)
         if self._objects > limits.PICKLE_OBJECTS + limits.OBJECTS_PER_TENSOR * tensors:
@@ -169,7 +198,7 @@ class Unpickler:
         if type(args) is not tuple:
             args = (args,)
         if name.startswith("torch._utils._rebuild"):
-            self._tensors += 1
+            self._tensors += len(args) > 2
             return Object(name, args)
         if name == "collections.OrderedDict":
             if not args:
@@ -188,10 +217,6 @@ class Unpickler:
     def _assemble(self, op: int, stack: list[Any], marks: list[int]) -> bool:
         """The opcodes without an argument. False if `op` is not one of them."""
         match op:
-            case 0x7D:  # EMPTY_DICT
-                stack.append({})
-            case 0x5D | 0x8F:  # EMPTY_LIST, EMPTY_SET
-                stack.append([])
             case 0x75:  # SETITEMS
                 items = pop_to_mark(stack, marks)
                 set_items(stack[-1], items)

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from modinspect.formats import limits, packed
 from modinspect.formats.inert import Key, Object, StateDict
 from modinspect.formats.limits import too_large
-from modinspect.formats.rebuild import Rebuilder, is_tensor, requires_grad
+from modinspect.formats.rebuild import PLAIN_TENSOR, Rebuilder, is_tensor, requires_grad
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Kind, ModuleInfo
 
 _BUFFER_NAMES = ("running_mean", "running_var", "num_batches_tracked")
 _GRAPH_MODULE = "torch.fx.graph_module.reduce_graph_module"
 _COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
-_CONTAINERS = (dict, StateDict, list, tuple, Object)
+_CONTAINERS = frozenset((dict, StateDict, list, tuple, Object))
 
 Child = tuple[Any, Any]
 
@@ -145,7 +145,9 @@ class Walker:
 
         members = self.members(node) if type(node) is Object else None
         held: Iterable[tuple[Any, Any, Kind | None]]
-        if members is None:
+        if members is None and not repeated and self._all_at_once(prefix, node):
+            held = ()
+        elif members is None:
             held = ((name, value, None) for name, value in children(node))
         else:
             held = members.children
@@ -155,11 +157,11 @@ class Walker:
         for part, value, kind in held:
             if repeated:
                 self._spend(1)
-            if type(value) in _CONTAINERS or type(value) is Entry:
+            if (of := type(value)) in _CONTAINERS or of is Entry:
                 name = prefix + (part if type(part) is str else label(part))
                 if len(name) > 200:
                     self._spend_on_name(name)
-                if is_single(value):
+                if of is Entry or is_tensor(value):
                     self._tensor(name, value, kind)
                     if members and part in members.unsaved:
                         self._entries[-1] = replace(self._entries[-1], is_state=False)
@@ -169,6 +171,26 @@ class Walker:
         self._path.remove(key)
         if found == self._found:
             self._barren.add(key)
+
+    def _all_at_once(self, prefix: str, node: Any) -> bool:
+        """Takes a large dict of nothing but tensors, which needs no decision for each of them."""
+        if not isinstance(node, dict) or not 100 < len(node) <= limits.MAX_TENSORS - self._found:
+            return False
+        if set(map(type, node)) != {str} or set(map(type, node.values())) != {Object}:
+            return False
+        if {value.maker for value in node.values()} != {PLAIN_TENSOR}:
+            return False
+        if len(prefix) + max(map(len, node)) > 200:
+            return False
+        names = [prefix + name for name in node] if prefix else node
+        self._found += len(node)
+        self._entries += [
+            replace(entry, kind="buffer")
+            if entry.name.endswith(_BUFFER_NAMES) and is_buffer_name(entry.name)
+            else entry
+            for entry in self.rebuilder.plain_entries(names, node.values())
+        ]
+        return True
 
     def _tensor(self, name: str, node: Object | Entry, kind: Kind | None) -> None:
         self._found += 1
@@ -185,7 +207,7 @@ class Walker:
             entry = replace(entry, kind=kind, identity=entry.identity or node, trainable=trainable)
         elif entry.trainable and "_packed_params." in name:  # no gradient reaches into C++
             entry = replace(entry, trainable=False)
-        elif entry.kind == "unknown" and is_buffer_name(name):
+        elif name.endswith(_BUFFER_NAMES) and entry.kind == "unknown" and is_buffer_name(name):
             entry = replace(entry, kind="buffer")
         self._entries.append(entry)
 

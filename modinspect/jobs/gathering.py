@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Collection
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -80,9 +81,12 @@ def gather(
     from modinspect.jobs.snapshot import run_for_baseline
     from modinspect.runtime.loading import WeightsOnly, load
     from modinspect.runtime.probes import examine
+    from modinspect.runtime.probes.behaviour.unfilled import marking_unfilled
 
+    marks = "unfilled" in questions and stored is None and not (subject.is_live or options.fake)
     try:
-        loaded = load(subject)
+        with marking_unfilled() if marks else nullcontext():
+            loaded = load(subject)
     except WeightsOnly as error:
         return unbuilt(stored or error.inventory, _WEIGHTS_ONLY)
     except InspectError as error:

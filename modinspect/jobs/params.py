@@ -16,6 +16,8 @@ from modinspect.tensors.sharing import Census
 from modinspect.tensors.summary import summarize
 from modinspect.text import some
 
+_MOST_RECOGNISED = 20_000  # tensors; a listing of more would spend time on a search in vain
+
 
 @launch.across_ranks
 def list_model(
@@ -36,7 +38,7 @@ def list_model(
     if (reads or by_range) and (inventory := subject.listed):
         with collector_paused():
             report = summarize(subject.name, inventory, subtrees=subtrees)
-            if _is_bare(subject):
+            if len(inventory.entries) <= _MOST_RECOGNISED and _is_bare(subject):
                 report = replace(report, recognised=recognise(subject.name, inventory, options.key))
     else:
         report, inventory = _built(subject, subtrees)

@@ -28,7 +28,7 @@ class View(Struct, frozen=True, gc=False):
     itemsize: int
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class Entry(Struct, frozen=True, kw_only=True, gc=False):
     """One name of one tensor."""
 
     name: str

@@ -22,7 +22,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     inf: int
 
 
-class TensorRow(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class TensorRow(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One distinct tensor."""
 
     name: str

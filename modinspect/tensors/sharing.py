@@ -5,15 +5,16 @@ view. A share group is every name that is connected by common elements, so a nam
 group, and the group has the loosest relation found in it.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from math import prod
 
 from msgspec import Struct
 
 from modinspect.report.inventory import Entry
 from modinspect.report.tensors import Relation, ShareGroup, Subtotal, TensorRow, Totals
-from modinspect.tensors.byte_ranges import Footprint, covered, pattern_of
+from modinspect.tensors.byte_ranges import Footprint, Pattern, covered, pattern_of
 from modinspect.tensors.dtypes import itemsize
 
 _WEIGHTS = ("parameter", "unknown")
@@ -28,6 +29,7 @@ class _Tensor(Struct, eq=False, gc=False):
     stored: int
     stored_bytes: int
     footprint: Footprint | None
+    names: list[Entry]
     group: int | None = None  # None while it has one name and meets no other tensor
 
 
@@ -38,21 +40,24 @@ class Census:
     """The count of one set of entries."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
-        self._names = _identify(list(entries))
-        self._tensors: dict[_Tensor, list[Entry]] = {}
-        for entry, tensor in self._names:
-            self._tensors.setdefault(tensor, []).append(entry)
+        self._names, self._tensors = _identify(list(entries))
+        self._totals: Totals | None = None
         self._assign_groups()
 
     def totals(self) -> Totals:
-        return _totals(self._names)
+        self._totals = self._totals or _totals(self._names)
+        return self._totals
 
     def trainable(self) -> int | None:
         """The stored elements that require gradients. None where that is not recorded."""
-        weights = [(entry, tensor) for entry, tensor in self._names if entry.kind in _WEIGHTS]
-        if any(entry.trainable is None or entry.kind == "unknown" for entry, _ in weights):
-            return None
-        return _union(dict.fromkeys(tensor for entry, tensor in weights if entry.trainable))[0]
+        trained = []
+        for entry, tensor in self._names:
+            if entry.kind == "parameter" and entry.trainable is not None:
+                if entry.trainable:
+                    trained.append(tensor)
+            elif entry.kind in _WEIGHTS:
+                return None
+        return _union(trained)[0]
 
     def count(self) -> int:
         return len(self._tensors)
@@ -62,7 +67,7 @@ class Census:
         return _union(self._tensors)
 
     def rows(self) -> tuple[TensorRow, ...]:
-        return tuple([_row(tensor, entries) for tensor, entries in self._tensors.items()])
+        return tuple(map(_row, self._tensors))
 
     def groups(self) -> tuple[ShareGroup, ...]:
         members = defaultdict(list)
@@ -77,6 +82,9 @@ class Census:
 
     def by_dtype(self) -> tuple[Subtotal, ...]:
         """Largest first."""
+        dtypes = {entry.dtype for entry, _ in self._names}
+        if len(dtypes) == 1 and (only := dtypes.pop()):
+            return (Subtotal(name=only, totals=self.totals()),)
         subtotals = self._subtotals(lambda entry: [entry.dtype] if entry.dtype else [])
         return tuple(sorted(subtotals, key=lambda subtotal: -subtotal.totals.bytes))
 
@@ -92,33 +100,52 @@ class Census:
         return tuple(Subtotal(name=label, totals=_totals(part)) for label, part in parts.items())
 
     def _assign_groups(self) -> None:
-        views = [tensor.entry.view for tensor in self._tensors]
-        users = Counter([view.storage for view in views if view])
         on_storage = defaultdict(list)
-        for number, (tensor, entries) in enumerate(self._tensors.items()):
-            if len(entries) > 1:
+        for number, tensor in enumerate(self._tensors):
+            if len(tensor.names) > 1:
                 tensor.group = number
-            if tensor.footprint and (view := views[number]) and users[view.storage] > 1:
-                on_storage[view.storage].append((number, tensor))
-        for numbered in on_storage.values():
-            if len(numbered) > 1:
-                for component in _overlapping([tensor for _, tensor in numbered]):
+        views = [tensor.entry.view for tensor in self._tensors]
+        storages = [view.storage for view in views if view]
+        if len(set(storages)) == len(storages):
+            return
+        for number, (tensor, view) in enumerate(zip(self._tensors, views, strict=True)):
+            if tensor.footprint and view:
+                start, pattern = tensor.footprint
+                on_storage[view.storage].append((start, start + pattern.extent, number))
+        for ranges in on_storage.values():
+            if numbers := _meeting(ranges) if len(ranges) > 1 else None:
+                for component in _overlapping([self._tensors[number] for number in numbers]):
                     for index in component:
-                        numbered[index][1].group = numbered[component[0]][0]
+                        self._tensors[numbers[index]].group = numbers[component[0]]
 
 
-def _identify(entries: list[Entry]) -> list[_Name]:
-    """Each entry with the tensor that it names."""
+def _meeting(ranges: list[tuple[int, int, int]]) -> list[int]:
+    """The numbers of the tensors whose range of bytes meets another's. Most do not."""
+    found = set()
+    furthest, holder = -1 << 64, 0
+    for start, end, number in sorted(ranges):
+        if start < furthest:
+            found.update((holder, number))
+        if end > furthest:
+            furthest, holder = end, number
+    return sorted(found)
+
+
+def _identify(entries: list[Entry]) -> tuple[list[_Name], list[_Tensor]]:
+    """Each entry with the tensor that it names, and the distinct tensors."""
     declared = any(entry.alias_of is not None for entry in entries)
     by_name = {entry.name: entry for entry in entries if entry.alias_of is None} if declared else {}
+    # Where every view has a storage to itself, that is enough to tell them apart.
+    storages = [entry.view.storage for entry in entries if entry.view and entry.identity is None]
+    alone = len(set(storages)) == len(storages)
     tensors: dict[Hashable, _Tensor] = {}
     names = []
     for entry in entries:
         stored = entry if entry.alias_of is None else by_name.get(entry.alias_of, entry)
         key: Hashable
         if stored.identity is not None:
-            key = ("object", stored.identity)
-        elif stored.view and stored.shape is not None and 0 not in stored.shape:
+            key = (stored.identity,)
+        elif stored.view and not alone and stored.shape is not None and 0 not in stored.shape:
             key = (stored.view, stored.shape, stored.dtype)
         elif stored.parts:
             key = (stored.parts, stored.shape, stored.dtype)
@@ -126,24 +153,32 @@ def _identify(entries: list[Entry]) -> list[_Name]:
             key = id(stored)
         tensor = tensors.get(key)
         if tensor is None:
-            tensor = tensors[key] = _measure(stored)
+            tensor = tensors[key] = _measure(stored, entry)
+        else:
+            tensor.names.append(entry)
         names.append((entry, tensor))
-    return names
+    return names, list(tensors.values())
 
 
-def _measure(entry: Entry) -> _Tensor:
+def _measure(entry: Entry, first_name: Entry) -> _Tensor:
     view, shape = entry.view, entry.shape
-    numel = 0 if shape is None else prod(shape)
-    if view is None or shape is None or numel == 0 or entry.stands_for is not None:
+    if view is None or shape is None or 0 in shape or entry.stands_for is not None:
+        numel = 0 if shape is None else prod(shape)
         count = numel if entry.stands_for is None else entry.stands_for
-        dense = numel * (itemsize(entry.dtype) or 0)
-        nbytes = dense if entry.nbytes is None else entry.nbytes
-        return _Tensor(entry, count, nbytes, count, nbytes, None)
-    pattern = pattern_of(shape, view.strides, view.itemsize)
-    footprint = (view.offset, pattern)
-    touched = pattern.extent if pattern.inner is None else covered([footprint])
-    nbytes = numel * view.itemsize
-    return _Tensor(entry, numel, nbytes, touched // view.itemsize, touched, footprint)
+        nbytes = numel * (itemsize(entry.dtype) or 0) if entry.nbytes is None else entry.nbytes
+        return _Tensor(entry, count, nbytes, count, nbytes, None, [first_name])
+    numel, nbytes, stored, touched, pattern = _geometry(shape, view.strides, view.itemsize)
+    return _Tensor(entry, numel, nbytes, stored, touched, (view.offset, pattern), [first_name])
+
+
+@lru_cache(maxsize=4096)
+def _geometry(
+    shape: tuple[int, ...], strides: tuple[int, ...], size: int
+) -> tuple[int, int, int, int, Pattern]:
+    """A view's elements and bytes, then the same without repeats, and where they lie."""
+    pattern = pattern_of(shape, strides, size)
+    touched = covered([(0, pattern)])
+    return prod(shape), prod(shape) * size, touched // size, touched, pattern
 
 
 def _overlapping(tensors: list[_Tensor]) -> list[list[int]]:
@@ -212,8 +247,8 @@ def _totals(names: Sequence[_Name]) -> Totals:
     return Totals(named=named, unique=unique, buffers=buffers, bytes=nbytes)
 
 
-def _row(tensor: _Tensor, entries: list[Entry]) -> TensorRow:
-    entry = tensor.entry
+def _row(tensor: _Tensor) -> TensorRow:
+    entry, entries = tensor.entry, tensor.names
     known, kind = entry.shape is not None, entry.kind
     aliases: tuple[str, ...] = ()
     if len(entries) > 1:

@@ -326,3 +326,27 @@ def test_odd_keys_give_distinct_printable_names(save, cli):
     rows = cli("params", path, "--stats", "--format", "json").model["tensors"]
     assert [(row["name"], row["stats"]["max"]) for row in rows[:2]] == [("1", 1), ("1#2", 0)]
     assert rows[2]["name"].isascii()
+
+
+def test_thousands_of_tensors_and_values_that_point_back_among_them(save):
+    """Past 2,000 tensors, whole runs of them are read at once."""
+    tensors = {f"t{n}": torch.full((n % 3 + 1, 2), n)[n % 2 :] for n in range(3200)}
+    tensors |= {"é": torch.ones(1), "half": torch.ones(2).half(), "long" * 70: torch.ones(1)}
+    tensors |= {"same": tensors["t2500"], "row": tensors["t3002"][1], "last": torch.ones(1)}
+    path = save({"model": tensors, "best": list(tensors)[3100]})
+    assert_same(entries_of(path), tensors)
+    report = report_on(path)
+    assert report.sections[1].value == "t3100"
+    assert groups_of(report) == {
+        (frozenset(["t2500", "same"]), "view"),
+        (frozenset(["t3002", "row"]), "overlap"),
+    }
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
+def test_a_pickle_of_megabytes_is_read_a_window_at_a_time(save, legacy, protocol):
+    texts = ["x" * (60_000 + 997 * n) for n in range(12)]
+    state = {f"t{n}": {"text": text, "w": torch.full((2,), n)} for n, text in enumerate(texts)}
+    path = save(state, legacy=legacy, protocol=protocol)
+    assert_same(entries_of(path), {f"{name}.w": part["w"] for name, part in state.items()})
