@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError, OwnFault
+from modinspect.report.findings import Finding
 from modinspect.report.loop import RunReport
 from modinspect.report.model import ModelReport
 from modinspect.rules.facts import Facts
@@ -135,11 +136,22 @@ def _judged(
             "The selected rules have to run the model again, which watch never does."
         )
     models = [linter.judge(_facts(watched, linter), rules) for watched in results.models]
+    models = _without_repeats(models)
     if not models:
         models = [ModelReport(target=name, error=results.error or _NO_MODEL)]
     return RunReport(
         models=linter.concluded(models), steps=results.steps, optimizers=results.optimizers
     )
+
+
+def _without_repeats(models: list[ModelReport]) -> list[ModelReport]:
+    """A fault of a class is told once, and not again for its target network or its average."""
+    told: set[Finding] = set()
+    kept = []
+    for model in models:
+        kept.append(replace(model, findings=tuple(f for f in model.findings if f not in told)))
+        told.update(model.findings)
+    return kept
 
 
 def _facts(watched: SeenModel, linter: Linter) -> Facts:

@@ -236,6 +236,10 @@ HEALTHY = {
         F.cross_entropy(model.head(model.body(x)), y).backward()
         optimizer.step()
     """,
+    "no module is ever called": """
+    model = nn.Linear(8, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP.replace("model(x)", "model.forward(x)"),
     "a head for later": """
     class Later(Net):
         def __init__(self):

@@ -183,6 +183,43 @@ PLANTED = {
     model = Spare()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     """ + LOOP, "unused-parameter", "error", "reads spare"),
+    "softmax into cross-entropy": (SGD + MARKED_CALL.replace("(x)", "(x).softmax(1)"),
+        "loss-input", "warning", "softmax"),
+    "a column against a row": ("""
+    model = mlp(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + MARKED_CALL.replace("F.cross_entropy(model(x), y)", "(model(x) - y).square().mean()"),
+        "loss-broadcast", "warning", "8×8"),
+    "no causal mask": ("""
+    class Attention(nn.Module):  # here
+        def __init__(self):
+            super().__init__()
+            self.qkv = nn.Linear(8, 24)
+        def forward(self, x):
+            return F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1))
+    model = nn.Sequential(nn.Embedding(20, 8), Attention(), nn.Linear(8, 20))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for ids in torch.randint(20, (9, 4, 13)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()).backward()
+        optimizer.step()
+    """, "future-leak", "warning", "later"),
+    **{
+        f"samples mix, called as {call}": (f"""
+    class Centred(Net):  # here
+        def forward(self, x):
+            return self.head(self.body(x) - self.body(x).mean(0))
+    class Task(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.average = Centred(), Centred().requires_grad_(False)
+        def predict(self, x):
+            return self.net(x)
+    model = {model}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP.replace("model(x)", call), "batch-mixing", "warning", "mix")
+        for model, call in [("Centred()", "model.forward(x)"), ("Task()", "model.predict(x)")]
+    },
     "layers in a list": ("""
     class Listed(Net):
         def __init__(self):

@@ -10,13 +10,16 @@ from modinspect.report.loop import Place
 from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.session import has_group
 from modinspect.runtime.model.summaries import norm_of
 from modinspect.runtime.private.watching import CHECK_FOR_OVERFLOW, unobserved
+from modinspect.runtime.probes.behaviour.losses import LossWatch
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.recording.recording import Recording
 from modinspect.runtime.watching import modes, stack
 from modinspect.runtime.watching.backward import Pass
+from modinspect.runtime.watching.batches import are_next_tokens
 from modinspect.runtime.watching.cuts import CHOOSING, CUTTING, Cuts
 from modinspect.runtime.watching.functions import tensors_among
 from modinspect.runtime.watching.ledger import Ledger
@@ -49,6 +52,7 @@ class Events:
         self.validations = modes.Validations()
         self.retention = Retention(self.uses)
         self.replicas = Replicas()
+        self.losses = LossWatch(self.recorder)
         self.running_pass: Pass | None = None
         self.backward_at: Place | None = None
         self.tried_backward = False
@@ -99,6 +103,8 @@ class Events:
     def ran(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         """A torch function has returned."""
         use = self.uses.running()
+        if function in LossWatch.FUNCTIONS:
+            self.losses.saw(function, args, kwargs, result)
         if use is None:
             self._ran_outside(function, name, args, kwargs, result)
         elif name in _DROPOUTS and kwargs.get("p"):
@@ -125,7 +131,9 @@ class Events:
         self.tried_backward = True
         backward = Pass(roots, self.recorder, self.uses, accumulates=accumulates)
         self.backward_at = backward.place
+        self._look_for_unseen_models(backward)
         self.take_stock(set(backward.leaves))
+        self.losses.before_backward(roots)
         self.steps.before_pass()
         self.ledger.before(backward, self.models.all)
         self.cuts.passing(backward.place, reaches_any=bool(backward.uses))
@@ -146,7 +154,10 @@ class Events:
         modes.mark_gradients(uses, reached)
         if has_group():
             self.replicas.passed(backward.uses)
+        first = {use.model for use in uses if not use.model.has_backward}
         self.uses.keep_traces(uses, backward.owners)
+        for model in first:
+            model.predicts_next_token = are_next_tokens(model.batch, self.losses.class_targets)
         self.recorder.failures.clear()  # a checkpoint ends its recomputing with an exception
         self.retention.passed(backward.uses, backward.place)
         self.steps.passes += 1
@@ -202,6 +213,16 @@ class Events:
             if has_group():
                 self.replicas.called(use, inputs)
             return use
+
+    def _look_for_unseen_models(self, backward: Pass) -> None:
+        fresh = (leaf for key, leaf in backward.leaves.items() if key not in self.ledger.entries)
+        strangers = {id(leaf): leaf for leaf in fresh if isinstance(leaf, nn.Parameter)}
+        for model in self.models.all if strangers else ():
+            self.models.refresh(model)
+            for key in (*map(id, model.parameters().values()), *stand_ins(model.tree)):
+                strangers.pop(key, None)
+        for model in self.models.add_owners(list(strangers.values())) if strangers else ():
+            self.uses.keep_unseen(model, backward.place)
 
     def _ran_outside(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if name == "is_leaf":

@@ -52,6 +52,9 @@ class Findings:
         checked = frozenset(self._checked - unseen.keys())
         return Loop(evidence=tuple(self._evidence[model]), checked=checked, unseen=unseen)
 
+    def home_of(self, module: int | None) -> Model:
+        return next((model for model in self._models if module in model.tree.names), self.main)
+
     def compare_ranks(self, heard: dict[int, Rank]) -> None:
         replicas = self._events.replicas
         own = heard[replicas.rank]

@@ -15,6 +15,8 @@ from modinspect.runtime.probes import examine
 from modinspect.runtime.watching.results import EXPERIMENTS, SeenModel
 from modinspect.settings.options import Options
 
+_PART = "modinspect_part"
+
 log = logging.getLogger("modinspect")
 
 
@@ -30,11 +32,22 @@ def experimented(
     model, asked = watched.model, [question for question in EXPERIMENTS if question in questions]
     if model.is_sharded:
         return without_experiments(watched, "a sharded model cannot run again on one rank")
-    if model.batch is None:
-        return without_experiments(watched, f"the script calls only parts of {model.type}")
-    options = replace(options, stats=False, autocast=model.autocast and dtype_name(model.autocast))
+    if (batch := model.batch) is None:
+        return without_experiments(watched, f"no call of {model.type} could be repeated")
+    options = replace(
+        options,
+        stats=False,
+        autocast=batch.autocast and dtype_name(batch.autocast),  # type: ignore[arg-type]
+        causal=options.causal or model.predicts_next_token,
+    )
+    if batch.module is not model.root:
+        # As a method of the model, so that all that is found has the model's names.
+        vars(model.root)[_PART] = lambda *args, **kwargs: batch.module(*args, **kwargs)
+        options, part = replace(options, method=_PART), model.tree.fqn(batch.module)
+        note = f"The script calls only parts of {model.type}. The experiments ran on {part}."
+        watched = replace(watched, trace=replace(watched.trace, notes=(*watched.trace.notes, note)))
     try:
-        found, trace = examine(Loaded.of(model.root, "module"), options, model.batch, asked)
+        found, trace = examine(Loaded.of(model.root, "module"), options, batch.inputs, asked)
     except Exception as error:
         log.debug("", exc_info=True)
         return without_experiments(watched, f"running it again failed: {describe(error)}")
@@ -46,6 +59,14 @@ def experimented(
         unanswered=seen.unanswered | unanswered,
         gradients=seen.gradients,
         held=seen.held,
+        behaviour=replace(
+            found.behaviour,
+            loss_inputs=seen.behaviour.loss_inputs,
+            broadcasts=seen.behaviour.broadcasts,
+            # The experiment put the whole model in train mode, and the script may not.
+            moving_norms=tuple(n for n in found.behaviour.moving_norms if n in model.active),
+            zero_gradients=found.behaviour.zero_gradients if model.has_backward else (),
+        ),
         without_ddp=seen.without_ddp,
         ddp_told=seen.ddp_told,
     )

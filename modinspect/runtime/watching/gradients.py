@@ -9,6 +9,7 @@ from modinspect.names import ancestors, lineage, parent
 from modinspect.report.observations import Cut, Gradients
 from modinspect.runtime.model.source import names_in_methods
 from modinspect.runtime.model.tree import is_container
+from modinspect.runtime.probes.experiment import is_own_code
 from modinspect.runtime.probes.idle import IdleParts
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.cuts import Reason
@@ -70,11 +71,12 @@ def _reason(model: Model, events: Events, name: str, tensor: Tensor) -> Reason |
     owner = modules[parent(name)]
     if reason is None and model.is_sharded and id(owner) in model.called:
         return Reason("other", id(owner))  # forward read a gathered copy, which we do not follow
-    if reason is not None and reason.cause == "ignored":
-        # Whose design it is: a library's pooler, or the user's own head.
-        around = (modules[fqn] for fqn in reversed(["", *ancestors(name)]))
-        designed = (m for m in around if not type(m).__module__.startswith("torch."))
-        return reason._replace(call=id(next(designed, model.root)))
+    # Whose design it is: a library's, as BERT's pooler is, or the user's own.
+    around = (modules[fqn] for fqn in reversed(["", *ancestors(name)]))
+    designer = next((m for m in around if not type(m).__module__.startswith("torch.")), model.root)
+    spare = reason is not None and reason.cause == "discarded" and not is_own_code(designer)
+    if reason is not None and (spare or reason.cause == "ignored"):
+        return reason._replace(cause="ignored", call=id(designer))
     return reason
 
 

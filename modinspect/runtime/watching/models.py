@@ -12,13 +12,13 @@ from modinspect.report.loop import Place
 from modinspect.report.trace import Trace
 from modinspect.runtime import private
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.tree import Tree, is_container, type_name, unwrap
 from modinspect.runtime.private.distributed import is_ddp, is_dtensor
 from modinspect.runtime.private.watching import Loss, is_compiled
 from modinspect.runtime.recording.naming import Names
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.batches import Batch
 
 # `nn.CrossEntropyLoss()(a, b)` is a new module in each step.
 _MOST_OTHERS = 1000
@@ -37,9 +37,10 @@ class Model:
         )
         self.is_sharded = any(map(is_dtensor, self.parameters().values()))
         self.called: set[int] = set()  # the ids of modules that ran
+        self.active: set[str] = set()  # the Dropout and BatchNorm layers that ran in train mode
         self.trace: Trace | None = None
-        self.batch: Inputs | None = None  # of a call of the root, in training if there was one
-        self.autocast: Any = None  # the dtype that this call ran under
+        self.batch: Batch | None = None  # of a call in training, if there was one
+        self.predicts_next_token = False
         self.inventory: Inventory | None = None  # taken early if it needs the process group
         self.used_with_grad = False
         self.called_at: Place | None = None  # in training, if it was
@@ -87,6 +88,19 @@ class Models:
             else:
                 self._add(root)
         return self._of.get(key)
+
+    def add_owners(self, tensors: list[Tensor]) -> list[Model]:
+        """The models of these parameters, which ran with no call, as in `model.forward(x)`."""
+        running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
+        named = [held for _, held in _module_variables()]
+        holders = [m for m in map(unwrap, running + named) if id(m) not in self._of]
+        missing, known = set(map(id, tensors)), len(self.all)
+        for holder in sorted(holders, key=lambda holder: -len(Tree(holder).modules)):
+            own = {id(tensor) for _, _, tensor in Tree(holder).tensors()}
+            if not own.isdisjoint(missing) and _is_model(holder):
+                missing -= own
+                self._add(holder)
+        return self.all[known:]
 
     def refresh(self, model: Model) -> None:
         """A script may add or replace layers at any time."""

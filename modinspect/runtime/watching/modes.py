@@ -36,6 +36,7 @@ def note_layer(use: Use, module: nn.Module, args: tuple[Any, ...]) -> None:
     fqn = tree.fqn(module)
     if module.training:
         use.active[fqn] = None
+        use.model.active.add(fqn)
     elif use.with_grad and _is_in_training(module, args):
         modules = dict(tree.named)
         around = (name for name in ("", *lineage(fqn)) if name in modules)

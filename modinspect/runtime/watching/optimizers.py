@@ -141,6 +141,11 @@ class Optimizers:
     def stepping(self) -> list[Tracked]:
         return [tracked for tracked in self.all if tracked.steps]
 
+    def distinct(self) -> list[Tracked]:
+        """Without one that only wraps, or is wrapped by, another that steps."""
+        stepped = set().union(*map(_ids, self.stepping()))
+        return [tracked for tracked in self.all if tracked.steps or not _ids(tracked) <= stepped]
+
     def idle(self) -> list[Tracked]:
         """Those that have not stepped, and have a trainable tensor that no other has stepped."""
         stepped = set().union(*map(_ids, self.stepping()))

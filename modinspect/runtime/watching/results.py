@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.errors import describe
+from modinspect.report.behaviour import Behaviour, Broadcast, LossInput
 from modinspect.report.inventory import Inventory
 from modinspect.report.loop import Loop, OptimizerInfo, ParameterGroup
 from modinspect.report.observations import Observations, Question
@@ -30,7 +31,8 @@ from modinspect.settings.options import Options
 from modinspect.text import plural, shape_text, some
 
 # Watching answers these. The others need an experiment.
-WATCHED: Collection[Question] = ("cycles", "held", "gradients")
+WATCHED: Collection[Question] = ("cycles", "held", "gradients", "loss_inputs", "broadcasts")
+_OF_BACKWARD: Collection[Question] = ("gradients", "loss_inputs", "broadcasts")
 EXPERIMENTS = tuple(question for question in get_args(Question) if question not in WATCHED)
 
 log = logging.getLogger("modinspect")
@@ -65,7 +67,8 @@ def results_of(
         events.had_its_chance = error is None
         events.uses.forget(force=True)
         events.uses.close()
-        models, replicas = events.models.distinct(), events.replicas
+        models = sorted(events.models.distinct(), key=lambda model: not model.has_backward)
+        replicas = events.replicas
         heard = {}
         if replicas.store is not None:
             own = replicas.own(models, events.ledger, events.steps.taken, error)
@@ -84,7 +87,7 @@ def results_of(
                 _seen(model, named[model], events, findings, error if model is failed else None)
                 for model in models
             ),
-            optimizers=tuple(_described(each, named) for each in events.optimizers.all),
+            optimizers=tuple(_described(each, named) for each in events.optimizers.distinct()),
             steps=events.steps.taken,
             error=error or None,
         )
@@ -97,10 +100,18 @@ def _seen(
     seen, _ = examine(loaded, Options(), None, ())
     excused = {id(tensor) for each in findings.holds_wrong_tensors for tensor in each.tensors()}
     gradients, awaited = gradients_of(model, events, excused)
+
+    def is_own(fault: LossInput | Broadcast) -> bool:
+        return findings.home_of(fault.site.producer_id) is model
+
     seen = replace(
         seen,
         gradients=gradients,
-        unanswered={} if events.steps.passes else {"gradients": NO_BACKWARD},
+        behaviour=Behaviour(
+            loss_inputs=tuple(filter(is_own, events.losses.loss_inputs())),
+            broadcasts=tuple(filter(is_own, events.losses.broadcasts())),
+        ),
+        unanswered={} if events.steps.passes else dict.fromkeys(_OF_BACKWARD, NO_BACKWARD),
         without_ddp=model.ddp is None,
         ddp_told=bool(model.ddp and (model.ddp.find_unused_parameters or model.ddp.static_graph)),
     )

@@ -16,8 +16,8 @@ from modinspect.report.loop import Place
 from modinspect.runtime.model.source import is_installed
 
 _MOST_ITEMS = 16  # a larger container is data
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-_NOT_THE_USERS = ("<frozen", "<string", "<eval", _OURS + os.sep, os.path.dirname(os.__file__))
+_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_NOT_THE_USERS = ("<frozen", "<string", "<eval", _OURS, os.path.dirname(os.__file__))
 
 # The script that `run` was given is the user's wherever it lies, also in an installed package.
 script_file: str | None = None
@@ -64,8 +64,9 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
 def selves() -> Iterator[tuple[FrameType, Any]]:
     """The object of each method that is running, from the innermost outward."""
     for frame in frames():
-        if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame, local_variables(frame).get("self")
+        code = frame.f_code
+        if code.co_argcount and "." in code.co_qualname and not code.co_filename.startswith(_OURS):
+            yield frame, local_variables(frame).get(code.co_varnames[0])
 
 
 def variables() -> Iterator[tuple[str, Any]]:

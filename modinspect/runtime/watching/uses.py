@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import nn
 
 from modinspect.report.calls import Call
 from modinspect.report.loop import Place
 from modinspect.report.trace import Run, Trace
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors
+from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.recording.recorder import Frame, Recorder
 from modinspect.runtime.recording.stats import CallValues
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.batches import Batch, batch_of, best_of
 from modinspect.runtime.watching.models import Model
 
 # Calls are forgotten beyond the first number if no backward pass can still need them, and beyond
@@ -34,8 +35,7 @@ class Use:
         self.frames: list[Frame] = []
         self.with_grad = torch.is_grad_enabled()
         self.training: bool = getattr(model.root, "training", False)
-        self.batch: Inputs | None = None
-        self.autocast: Any = None
+        self.batch: Batch | None = None
         self.sites: frozenset[Any] = frozenset()  # the validations that its inputs came from
         self.mark: weakref.ref[Mark] | None = None
         # Dropout and BatchNorm: those in train mode, and those in eval mode under each module.
@@ -72,12 +72,8 @@ class Uses:
         self._open[get_ident()] = use
         self._recent.append(use)
         model.used_with_grad |= use.with_grad
-        if use.is_whole and not model.has_backward and not frame.recompute:
-            args, kwargs = map_tensors(Tensor.detach, (given.args, given.kwargs))
-            use.batch = Inputs(args=args, kwargs=kwargs, movable=False)
-            device = next((t.device.type for t in all_tensors((args, kwargs))), "cpu")
-            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                use.autocast = torch.get_autocast_dtype(device)
+        if not (model.has_backward or frame.recompute) and (use.with_grad or not model.batch):
+            use.batch = batch_of(model.root, module, given)
         return use
 
     def end(self, use: Use, output: Any) -> None:
@@ -89,10 +85,10 @@ class Uses:
             for node in (tensor.grad_fn, getattr(view_base(tensor), "grad_fn", None)):
                 if node is not None:
                     node.metadata.setdefault(self._key, []).append(mark)
-        model = use.model
-        if model.batch is None:
-            model.batch, model.autocast = use.batch, use.autocast
-        if not use.graph_is_alive or not use.with_grad:
+        if use.model.batch is None and use.batch is not None:
+            use.model.batch = best_of(use.model.root, [use.batch])
+        del mark
+        if not use.graph_is_alive:
             use.batch = None
 
     def behind(self, nodes: Iterable[Any]) -> list[Use]:
@@ -111,9 +107,18 @@ class Uses:
             shown = {*own, *(use for source, use in beside.items() if source not in reached)}
             if uses := [use for use in self._recent if use in shown]:
                 model.trace = self._trace(model, uses, backward)
-            if first := next((use for use in own if use.batch is not None), None):
-                model.batch, model.autocast = first.batch, first.autocast
+            batches = [use.batch for use in own if use.batch is not None]
+            model.batch = best_of(model.root, batches) or model.batch
         self.forget(force=False)
+
+    def keep_unseen(self, model: Model, place: Place | None) -> None:
+        """For a model that was trained without any call of a module."""
+        run = Run(
+            mode="train" if model.root.training else "eval", backward=True, fake=False, guess=None
+        )
+        model.trace = Trace(calls=(_unseen_root(model, 0),), backward=(0,), run=run)
+        model.used_with_grad, model.called_at = True, place
+        model.called.add(id(model.root))
 
     def keep_failure(self, failed: Frame, cause: str, backward: list[Frame | None]) -> Model | None:
         """Show the use that holds this call, and return its model."""
@@ -182,6 +187,10 @@ def _first_round(uses: list[Use]) -> list[Use]:
     return list(first.values())
 
 
+def _unseen_root(model: Model, number: int) -> Call:
+    return replace(Frame(number, None, "", model.type, id(model.root), False).call(), inferred=True)
+
+
 def trace_of(
     model: Model, uses: list[Use], recorded: Iterable[Call], backward: list[Frame | None]
 ) -> Trace:
@@ -193,8 +202,7 @@ def trace_of(
     for use in uses:
         if not use.is_whole and unseen_root is None:
             unseen_root = len(calls)
-            root = Frame(unseen_root, None, "", model.type, id(model.root), False)
-            calls.append(replace(root.call(), inferred=True))
+            calls.append(_unseen_root(model, unseen_root))
         outside = None if use.is_whole else unseen_root
         for frame in use.frames:
             ids[frame] = len(calls)
