@@ -120,3 +120,12 @@ def test_summaries_match_torch_in_double_precision(numbers, repeats):
     assert norm_of(tensor) == (
         pytest.approx(norm, rel=1e-3, abs=0) if math.isfinite(norm) else None
     )
+
+
+def test_a_weight_that_is_quantized_by_channel_has_values():
+    model, weight = nn.Identity(), torch.tensor([[1.0, 2.0], [-4.0, 8.0]])
+    scales, zeros = torch.tensor([0.5, 2.0]), torch.zeros(2, dtype=torch.int64)
+    model.register_buffer(
+        "weight", torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+    )
+    assert_describes(modinspect.params(model, stats=True).tensors[0].stats, weight)

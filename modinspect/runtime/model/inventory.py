@@ -135,8 +135,9 @@ def _packed(fqn: str, module: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    for part in tensor.detach().reshape(-1).split(CHUNK_ELEMENTS):
-        chunk = (part.dequantize() if part.is_quantized else part).cpu().resolve_conj()
+    whole = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
+    for part in whole.reshape(-1).split(CHUNK_ELEMENTS):
+        chunk = part.cpu().resolve_conj()
         if chunk.dtype not in _NUMPY_FLOATS and is_inexact(chunk):
             chunk = chunk.to(torch.complex64 if chunk.is_complex() else torch.float32)
         yield chunk.numpy()
