@@ -1,5 +1,6 @@
 """Which of the names that went are the names that came."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
@@ -15,6 +16,7 @@ _Held = dict[Parts, dict[str, Hashable]]  # module -> attribute -> shape
 
 # Replacements tried for one run of parts. The bound keeps the search linear.
 _TRIES = 8
+_SUFFIX = re.compile(r"(?<=_)\d+")  # as in layer_3
 
 
 class Renames:
@@ -33,7 +35,8 @@ class Renames:
 
         def accept(old: str, new: str, rewrite: Rewrite) -> None:
             self.new_name[old] = new
-            self._pairs[tuple(pattern(".".join(run)) for run in rewrite)].append((old, new))
+            kind = tuple(_SUFFIX.sub("*", pattern(".".join(run))) for run in rewrite)
+            self._pairs[kind].append((old, new))
             del gone[old], came[new]
 
         def learn(old: Parts, new: Parts) -> None:

@@ -84,7 +84,7 @@ class Causes:
         operators = [*self._operators(old, new, is_exit=True, place=place)]
         if old.is_leaf and new.is_leaf and old.type != new.type and operators and not found:
             return [f"A has {old.type} where B has {new.type}."]
-        return found if found and old.is_leaf else found + operators
+        return found if found and (old.is_leaf or new.is_leaf) else found + operators
 
     def settings(self, old: Called, new: Called) -> list[str]:
         was, now = (

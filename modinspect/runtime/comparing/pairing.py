@@ -81,7 +81,8 @@ def _scores(
     def each(test: Callable[[Called], bool]) -> tuple[Table, Table]:
         return np.array([*map(test, olds)])[:, None], np.array([*map(test, news)])[None, :]
 
-    marks = [{fqn: mark_of(held[0]) for fqn, held in side.items() if held} for side in weights]
+    marks = [{fqn: [*map(mark_of, held)] for fqn, held in side.items()} for side in weights]
+    inside = _marks_inside(olds, marks[0]) | _marks_inside(news, marks[1])
     totals = _totals(olds, weights[0]) | _totals(news, weights[1])
     # A number is only a place in a Sequential, which one layer less would shift.
     named = sharing(
@@ -90,7 +91,8 @@ def _scores(
     typed = sharing(lambda call, _: [call.type])
     sized = sharing(lambda call, _: [seen.shape.numel() for seen in call.outputs])
     fed = sharing(lambda call, _: [n for seen in call.inputs[:1] for n in seen.twins])
-    weighted = sharing(lambda call, side: [m] if (m := marks[side].get(call.fqn)) else [])
+    weighted = sharing(lambda call, side: [m for m in marks[side].get(call.fqn, [])[:1] if m])
+    holding = sized & sharing(lambda call, _: [frozenset(inside[call])] if inside[call] else [])
     as_large = sharing(lambda call, _: [totals[call]])
     as_heavy = as_large & each(lambda call: totals[call] > 0)[0]
     leaves, passing = each(lambda call: call.is_leaf), each(lambda call: call.passes_through)
@@ -105,13 +107,23 @@ def _scores(
     # Two layers whose weights were swapped still stand for their namesakes.
     swapped = named & typed & fed & (equal & fed).any(0)[None, :]
     similar = as_active & as_deep & ((typed & fed & as_large) | (sized & (typed | fed | as_heavy)))
-    plausible = named | weighted | similar
+    weighted &= sized | typed
+    plausible = named | weighted | holding | similar
     idle = named & (passing[0] | passing[1])
     refused = (spoken_for(equal) & ~idle) | (spoken_for(weighted) & ~(named & typed))
     allowed = equal | swapped | (plausible & ~refused)
-    evidence = ((swapped, 30), (equal, 12), (weighted, 8), (named, 6), (fed, 3), (typed, 2))
-    scores = 1 + sum(table * np.int32(n) for table, n in (*evidence, (as_heavy, 2), (as_deep, 1)))
+    evidence = (swapped, equal, weighted, named, holding, fed, typed, as_heavy, as_deep)
+    points = np.array([30, 12, 8, 6, 4, 3, 2, 2, 1], np.int32)
+    scores = 1 + sum(table * worth for table, worth in zip(evidence, points, strict=True))
     return scores * allowed, allowed & (named | weighted | (equal & ~passing[0]))
+
+
+def _marks_inside(calls: list[Called], marks: dict[str, list[Hashable]]) -> dict[Called, set[Any]]:
+    inside = {call: set(filter(None, marks.get(call.fqn, ()))) for call in calls}
+    for call in calls:
+        if call.parent in inside:
+            inside[call.parent] |= inside[call]
+    return inside
 
 
 def _totals(calls: list[Called], weights: Weights) -> dict[Called, int]:

@@ -188,7 +188,9 @@ class Run:
         operands = operation.operands()
         idle = "dropout" in operation.name and operation.result is operands[0]
         if results and operands and operation.name not in LAYOUT and not idle:
-            self.operations.append(Ran(operation.name, operation.settings()))
+            self.operations.append(
+                Ran(operation.name.removesuffix("_dynamic"), operation.settings())
+            )
 
 
 def _numbers_as_tensors(output: Any) -> Any:
