@@ -14,8 +14,8 @@ from modinspect.report.model import ModelReport
 class CallTree:
     """The calls of one phase. `children[None]` holds the roots.
 
-    Calls outside `only` are left out, but still tell otherwise identical blocks apart. With
-    `by_values`, so do values that are dead or not finite, and `outliers` from a run's trend.
+    Calls outside `only` are left out, but still tell otherwise identical blocks apart. So do values
+    that are dead or not finite in the phases of `by_values`, and with those, `outliers` of a trend.
     """
 
     def __init__(
@@ -24,7 +24,7 @@ class CallTree:
         phase: Phase,
         only: set[int] | None = None,
         *,
-        by_values: bool = False,
+        by_values: Sequence[Phase] = (),
     ) -> None:
         self.calls, self.phase, self._by_values = model.calls, phase, by_values
         self.outliers: dict[int, float] = {}  # filled by `runs`
@@ -87,7 +87,7 @@ class CallTree:
                 (_relative(self.calls[child].fqn, call), kinds[child], child in self._only)
                 for child in self.children.get(id, ())
             )
-            state = self._by_values and condition(stats_in(call, self.phase))
+            state = tuple(condition(stats_in(call, phase)) for phase in self._by_values)
             key = (_facts(call), state, held.get(call.fqn), inside)
             kinds[id] = numbers.setdefault(key, len(numbers))
         return kinds

@@ -191,3 +191,11 @@ def test_values_are_plotted_against_depth(visit):
     assert selected(page) == "Sequential.1"
     assert activations.locator(".readout").inner_text() == "100 · Sequential.1"
     assert "dead gradient" in page.inner_text(".details")
+
+
+def test_a_fold_does_not_hide_a_dead_gradient(visit):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(7)))
+    nn.init.zeros_(model[3].weight)
+    page = visit(modinspect.trace(model, torch.ones(1, 64), stats=True))
+    assert rows(page, ":has(.tag.error)") == ["0"]
+    assert page.locator(".row", has_text="dead gradient").locator(".fold").inner_text() == "×3"

@@ -103,7 +103,7 @@ def model_verdict(model: ModelReport) -> Verdict:
 
 def _call_runs(model: ModelReport, phase: Phase) -> dict[int, list[Run]]:
     """Each call's children in runs of identical ones. The roots are under -1."""
-    tree = CallTree(model, phase, by_values=True)
+    tree = CallTree(model, phase, by_values=("forward", "backward"))
     parents = [parent for parent, children in tree.children.items() if children]
     return {-1 if parent is None else parent: tree.runs(parent) for parent in parents}
 

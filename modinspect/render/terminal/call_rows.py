@@ -31,7 +31,7 @@ class CallRows:
     ) -> None:
         self.model, self.display, self.paint = model, display, painter(display)
         self.root = root_class(model)
-        self.tree = CallTree(model, phase, _shown(model, display), by_values=by_values)
+        self.tree = CallTree(model, phase, _shown(model, display), by_values=[phase] * by_values)
         self.total = len(model.calls if phase == "forward" else model.backward)
         self.folded = False
 
