@@ -157,6 +157,29 @@ def test_a_guessed_mask_pads_one_sample(finding, findings):
     assert findings(Encoder(torch.logical_not)) == []
 
 
+def test_an_optional_mask_is_guessed_too(finding, findings):
+    class Optional(Encoder):
+        def forward(self, input_ids, attention_mask=None):
+            everything = torch.ones_like(input_ids)
+            return super().forward(
+                input_ids, everything if attention_mask is None else attention_mask
+            )
+
+    finding("padding-leak", "warning", Optional(lambda kept: None))
+    assert findings(Optional(torch.logical_not)) == []
+
+
+def test_a_model_that_fails_on_other_ids_is_a_skip():
+    class Checking(NextToken):
+        def forward(self, ids):
+            assert torch.equal(ids, IDS[: len(ids)])
+            return super().forward(ids)
+
+    report = modinspect.lint(Checking(nn.Identity()), IDS)
+    assert report.error is None
+    assert "future-leak" in [each.rule for each in report.skipped]
+
+
 def test_a_decoder_that_drops_its_mask(finding):
     class Dropping(Decoder):
         def forward(self, input_ids, attention_mask):

@@ -14,9 +14,10 @@ from modinspect.runtime.probes.behaviour import (
     unfilled,
     zero_gradients,
 )
+from modinspect.runtime.probes.behaviour.forgiving import skipped_on_error
 from modinspect.runtime.probes.runs import Probe
 
-PROBES: dict[str, Probe] = {
+_PROBES = {
     "loss_inputs": Probe(losses.loss_inputs, ("train",), losses.watching),
     "broadcasts": Probe(losses.broadcasts, ("train",), losses.watching),
     "zero_gradients": Probe(zero_gradients.answer, ("train",), zero_gradients.watching),
@@ -26,4 +27,8 @@ PROBES: dict[str, Probe] = {
     "rounded": Probe(rounding.answer, ("eval",), rounding.watching),
     "moving_norms": Probe(frozen_norms.answer, ("train",), frozen_norms.watching),
     "scale": Probe(scale.answer, ("train",), scale.watching),
+}
+PROBES = {
+    question: probe._replace(answer=skipped_on_error(probe.answer))
+    for question, probe in _PROBES.items()
 }

@@ -18,6 +18,7 @@ from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.source import user_line
 from modinspect.runtime.private.operators import view_base
+from modinspect.runtime.probes.behaviour.forgiving import Watcher, forgiven, watched
 from modinspect.runtime.probes.behaviour.nodes import (
     inputs_of,
     is_move,
@@ -55,7 +56,7 @@ def _watched_functions() -> dict[Any, str]:
     return found
 
 
-class LossWatch:
+class LossWatch(Watcher):
     """Tell it of each call of one of `FUNCTIONS`, and of each backward pass before it starts."""
 
     FUNCTIONS = _watched_functions()
@@ -65,6 +66,7 @@ class LossWatch:
         self._inputs: dict[LossInput, None] = {}
         self._broadcasts: dict[Broadcast, None] = {}
         self._has_suspects = False
+        self._unrecorded: set[torch.Size] = set()  # of broadcasts with no gradient, as in a target
         self.saw_loss = False
         self.class_targets: Tensor | None = None  # of the last loss over classes
 
@@ -74,6 +76,7 @@ class LossWatch:
     def broadcasts(self) -> tuple[Broadcast, ...]:
         return tuple(self._broadcasts)
 
+    @forgiven
     def saw(self, function: Any, args: Any, kwargs: dict[str, Any] | None, result: Any) -> None:
         name, named = self.FUNCTIONS[function], kwargs or {}
         first = args[0] if args else named.get("input")
@@ -83,15 +86,14 @@ class LossWatch:
         if name in ("cross_entropy", "nll_loss") and not second.is_floating_point():
             self.class_targets = second
         self.saw_loss |= name not in (*_ARITHMETIC, "log_softmax")
-        if result.grad_fn is None:
-            return
         if name in _OF_LOGITS:
             self._check_logits(name, first)
         elif name in _OF_LOG_PROBABILITIES:
             self._check_log_probabilities(name, first)
-        elif isinstance(second, Tensor) and first.shape != second.shape and not second.is_nested:
+        elif isinstance(second, Tensor) and not second.is_nested and first.shape != second.shape:
             self._check_shapes(name, first, second, result)
 
+    @forgiven
     def before_backward(self, roots: Iterable[Tensor]) -> None:
         """A broadcast in plain arithmetic is a fault only if it goes straight into a loss."""
         if not self._has_suspects:
@@ -130,9 +132,14 @@ class LossWatch:
         is_loss = name in _ELEMENTWISE
         reduced = is_loss and result.dim() == 0
         if _differ_by_an_axis_of_one(first, second):
-            if not reduced and _pairs_are_meant(name, first, second):
-                return
-        elif not (reduced and _is_square_of(second, first)):
+            suspect = reduced or not _pairs_are_meant(name, first, second)
+        else:
+            square = _is_square_of(second, first) or _is_square_of(first, second)
+            suspect = square and (reduced or result.shape in self._unrecorded)
+        if not suspect:
+            return
+        if result.grad_fn is None:
+            self._unrecorded.add(result.shape)
             return
         broadcast = Broadcast(
             site=self._site(name, first if first.grad_fn else second),
@@ -141,7 +148,7 @@ class LossWatch:
         )
         if is_loss:
             self._broadcasts[broadcast] = None
-        elif result.grad_fn is not None:
+        else:
             result.grad_fn.metadata[Broadcast] = broadcast
             self._has_suspects = True
 
@@ -177,7 +184,8 @@ def _differ_by_an_axis_of_one(first: Tensor, second: Tensor) -> bool:
 def _is_square_of(target: Tensor, prediction: Tensor) -> bool:
     """An N×N target for N predictions was broadcast earlier, where no gradient is recorded."""
     count = prediction.numel()
-    return count > 1 and prediction.shape[:1] == (count,) and target.shape == (count, count)
+    is_column = count > 1 and prediction.shape[:1] == (count,)
+    return is_column and target.shape == (count, count) and not target.requires_grad
 
 
 def _pairs_are_meant(name: str, first: Tensor, second: Tensor) -> bool:
@@ -190,7 +198,7 @@ def _pairs_are_meant(name: str, first: Tensor, second: Tensor) -> bool:
     if "Unsqueeze" in moves or (base is not None and 1 not in base.shape and "Slice" not in moves):
         return True
     sources = [producer(tensor.grad_fn) for tensor in (first, second)]
-    if sources[0] is sources[1]:
+    if sources[0] is not None and sources[0] is sources[1]:
         return True
     # The squared norms of a distance matrix: (a**2).sum(1, keepdim=True) + (b**2).sum(1).
     return name == "add" and "Sum" in moves
@@ -203,17 +211,17 @@ class _InForward(TorchFunctionMode):
         super().__init__()
         self.watch = LossWatch(recorder)
         self.active = ExitStack()
-        self._recorder = recorder
+
+    @property
+    def failure(self) -> str | None:
+        return self.watch.failure
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs) if kwargs else function(*args)
         if function in LossWatch.FUNCTIONS:
-            try:
-                self.watch.saw(function, args, kwargs, result)
-            except Exception as error:
-                self._recorder.blame_observer(error)
+            self.watch.saw(function, args, kwargs, result)
         return result
 
     def before_backward(self, output: Any, roots: list[Tensor]) -> None:
@@ -239,7 +247,7 @@ def broadcasts(runs: Runs) -> tuple[Broadcast, ...]:
 
 def _watch_of(runs: Runs, question: str) -> LossWatch:
     first = runs.ran("train")
-    watch: LossWatch = first.observed[question].watch
+    watch: LossWatch = watched(first, question).watch
     ran_loss = any(_LOSS_OPERATORS.fullmatch(each.name) for each in first.flow.operations)
     if ran_loss and not watch.saw_loss and runs.experiment.has_graphs:
         raise CannotCheck("the arguments of a loss inside a saved graph cannot be seen")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from modinspect.report.behaviour import Leak, LeakTest
 from modinspect.report.observations import CannotCheck
 from modinspect.runtime.model.equality import differ
 from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.tree import unwrap
 from modinspect.runtime.probes.behaviour.positions import (
     BATCH_FIRST,
     CHANNELS_FIRST,
@@ -22,7 +24,7 @@ from modinspect.runtime.probes.behaviour.positions import (
     named_inputs,
     with_other_values,
 )
-from modinspect.runtime.probes.experiment import Experiment
+from modinspect.runtime.probes.experiment import Experiment, is_own_code
 from modinspect.runtime.probes.runs import Runs
 
 _SURELY_PADDING = re.compile(r"(^|[._])(?<!global_)(attention|padding|pad)_masks?$")
@@ -39,9 +41,16 @@ class _Masked(NamedTuple):
 
 def answer(runs: Runs) -> LeakTest | None:
     experiment = runs.experiment
-    if not any("mask" in name for name in named_inputs(experiment)):
-        return None
-    experiment = _with_labels_apart(experiment)
+    if any("mask" in name for name in named_inputs(experiment)):
+        return _tested(runs, _with_labels_apart(experiment))
+    # The mask is ours, so a model that cannot run with it has not failed.
+    with suppress(CannotCheck):
+        if masked := _with_guessed_mask(experiment):
+            return _tested(runs, masked)
+    return None
+
+
+def _tested(runs: Runs, experiment: Experiment) -> LeakTest | None:
     inputs = named_inputs(experiment)
     masks = {name: list(_masked_by(name, inputs)) for name in inputs if _is_mask(name, inputs)}
     masks = {name: masked for name, masked in masks.items() if masked}
@@ -124,6 +133,18 @@ class _MaskTest:
         return Sketch(self._experiment, self._data, self._layout, changes)
 
 
+def _with_guessed_mask(experiment: Experiment) -> Experiment | None:
+    """For the user's own model, where a guess has left an optional padding mask out."""
+    given, leading = experiment.inputs, experiment.leading
+    name = next(filter(_SURELY_PADDING.search, given.left_out), None)
+    own = is_own_code(unwrap(experiment.loaded.module))
+    if not (name and own and given.guess and leading is not None and leading.dim() > 1):
+        return None
+    dtype = torch.int64 if name.endswith("attention_mask") else torch.bool
+    mask = torch.ones(leading.shape[:2], dtype=dtype)
+    return experiment.with_inputs(replace(given, kwargs=given.kwargs | {name: mask}))
+
+
 def _with_labels_apart(experiment: Experiment) -> Experiment:
     """`labels=input_ids` is one tensor, and an encoder's padding must not change the labels."""
 
@@ -151,7 +172,7 @@ def _rows(mask: Tensor) -> Tensor:
 
 
 def _readings(name: str, mask: Tensor, synthetic: bool) -> list[bool]:
-    """The values that may stand for a kept position. None if this is no padding mask."""
+    """The values that may stand for a kept position. Empty if this is no padding mask."""
     rows, sure = _rows(mask), bool(_SURELY_PADDING.search(name))
     if not synthetic and not ((rows == 0) | (rows == 1)).all():
         return []  # it is added to the scores, or numbers the documents

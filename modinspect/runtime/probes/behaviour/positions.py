@@ -41,8 +41,12 @@ BATCH_FIRST, TIME_FIRST, CHANNELS_FIRST = Layout(0, 1), Layout(1, 0), Layout(0, 
 def named_inputs(experiment: Experiment) -> dict[str, Tensor]:
     """The plain tensors among the inputs, each by its argument's name or its key."""
     signature = signature_of(unwrap(experiment.loaded.module), experiment.options.method)
-    tensors = named_tensors(signature.name_all(experiment.inputs))
-    return {str(name): tensor for name, tensor in tensors if is_plain(tensor)}
+    found: dict[str, Tensor] = {}
+    for name, tensor in named_tensors(signature.name_all(experiment.inputs)):
+        if is_plain(tensor):
+            # The members of a tuple all have its name.
+            found[f"{name}[{len(found)}]" if name in found else str(name)] = tensor
+    return found
 
 
 def with_other_values(tensor: Tensor, layout: Layout, where: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from modinspect.report.observations import CannotCheck
 from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import dtype_name
+from modinspect.runtime.probes.behaviour.forgiving import Watcher, forgiven, watched
 from modinspect.runtime.probes.runs import Runs
 from modinspect.runtime.recording.operators import OperatorWatch, operator_name
 from modinspect.runtime.recording.recorder import Frame
@@ -23,10 +24,11 @@ _CASTING = {f"aten.{name}" for name in ("_to_copy", "copy_", "arange", "mul", "d
 _FEWEST = 4
 
 
-class _Casts:
+class _Casts(Watcher):
     def __init__(self) -> None:
         self.found: dict[str, Rounded] = {}
 
+    @forgiven
     def ran(
         self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
     ) -> None:
@@ -53,7 +55,7 @@ class _Casts:
 @contextmanager
 def watching(step: Step, prepared: Inputs) -> Iterator[_Casts]:
     casts = _Casts()
-    with private.unwatched():
+    with casts.forgiving(), private.unwatched():
         for name, role, tensor in step.tree.tensors():
             if role == "buffer" and _is_rounded_range(tensor):
                 casts.note(name, tensor.dtype, tensor.numel() - 1, in_buffer=True)
@@ -64,7 +66,7 @@ def watching(step: Step, prepared: Inputs) -> Iterator[_Casts]:
 def answer(runs: Runs) -> tuple[Rounded, ...]:
     if not runs.experiment.has_values:
         raise CannotCheck("--fake has no values")
-    return tuple(runs.ran("eval").observed["rounded"].found.values())
+    return tuple(watched(runs.ran("eval"), "rounded").found.values())
 
 
 def _largest_merged(source: Tensor, dtype: torch.dtype) -> int | None:

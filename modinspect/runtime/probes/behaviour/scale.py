@@ -13,6 +13,7 @@ from modinspect.report.behaviour import ScaleChange
 from modinspect.report.observations import CannotCheck
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.summaries import norm_of
+from modinspect.runtime.probes.behaviour.forgiving import Watcher, forgiven, watched
 from modinspect.runtime.probes.runs import Runs
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
@@ -22,7 +23,7 @@ _EXTREME = 1e6
 Sizes = list[tuple[str, float]]  # by call, in the order in which the values flow
 
 
-class _Sizes:
+class _Sizes(Watcher):
     """A recorder's listener, for the calls of layers with a matrix or a kernel of their own."""
 
     def __init__(self, step: Step, hooks: ExitStack) -> None:
@@ -35,6 +36,7 @@ class _Sizes:
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         pass
 
+    @forgiven
     def exited(self, frame: Frame, output: Any) -> None:
         if frame.fqn not in self._layers or frame.recompute or type(output) is not Tensor:
             return
@@ -43,6 +45,7 @@ class _Sizes:
         if output.grad_fn is not None:
             self._hooks.enter_context(output.register_hook(partial(self._reached, frame.fqn)))
 
+    @forgiven
     def _reached(self, fqn: str, gradient: Tensor | None) -> None:
         if gradient is not None and (norm := norm_of(gradient)):
             self.gradients.append((fqn, norm))
@@ -62,7 +65,7 @@ def answer(runs: Runs) -> ScaleChange | None:
     if not runs.experiment.has_values:
         raise CannotCheck("--fake has no values")
     first = runs.ran("train")
-    sizes: _Sizes = first.observed["scale"]
+    sizes: _Sizes = watched(first, "scale")
     if first.experiment.norms_in_eval:
         return None  # fresh statistics normalise nothing, so this is not how the model trains
     return _change("activations", sizes.activations) or _change("gradients", sizes.gradients)

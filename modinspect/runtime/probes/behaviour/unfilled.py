@@ -17,6 +17,7 @@ from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.probes.behaviour.forgiving import Watcher, forgiven, watched
 from modinspect.runtime.probes.dataflow import tensors_in
 from modinspect.runtime.probes.runs import Runs
 from modinspect.runtime.recording.operators import OperatorWatch
@@ -66,17 +67,20 @@ def marking_unfilled() -> Iterator[None]:
         yield
 
 
-class _Unfilled:
+class _Unfilled(Watcher):
     def __init__(self, tree: Tree) -> None:
         self.was_marked = any(
             type(module).__hash__ is not None and module in _seen_built
             for module in tree.modules
             if isinstance(module, nn.Module)
         )
-        self.before = _marked(tree) if self.was_marked else {}
+        self.before: dict[str, Tensor] = {}
+        with self.forgiving():
+            self.before = _marked(tree) if self.was_marked else {}
         self.read: set[Any] = set()
         self.names: list[str] = []
 
+    @forgiven
     def reading(self, operator: Any, args: Any, *_: Any) -> None:
         self.read.update(id(each) for t in tensors_in(args) for each in storages_of(t))
 
@@ -88,9 +92,8 @@ def watching(step: Step, prepared: Inputs) -> Iterator[_Unfilled]:
     has_buffers = not all(isinstance(tensor, nn.Parameter) for tensor in found.before.values())
     with OperatorWatch(step.recorder, before=[found.reading]) if has_buffers else nullcontext():
         yield found
-    after = _marked(step.tree) if found.before else {}
-    with private.unwatched():
-        for name, tensor in after.items():
+    with found.forgiving(), private.unwatched():
+        for name, tensor in _marked(step.tree).items() if found.before else ():
             is_read = id(tensor.untyped_storage()) in found.read and (tensor == _MARKER).all()
             if name in found.before and (isinstance(tensor, nn.Parameter) or is_read):
                 found.names.append(name)
@@ -99,10 +102,8 @@ def watching(step: Step, prepared: Inputs) -> Iterator[_Unfilled]:
 
 def answer(runs: Runs) -> tuple[str, ...] | None:
     """None where the model was not built under `marking_unfilled`, or has no values."""
-    seen: list[_Unfilled] = [first.observed["unfilled"] for first in runs.whose_forward_ran()]
-    if not (seen[0].was_marked and runs.experiment.has_values):
-        return None
-    return tuple(seen[0].names)
+    found: _Unfilled = watched(runs.whose_forward_ran()[0], "unfilled")
+    return tuple(found.names) if found.was_marked and runs.experiment.has_values else None
 
 
 def _marked(tree: Tree) -> dict[str, Tensor]:

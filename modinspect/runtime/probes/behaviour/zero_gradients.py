@@ -21,6 +21,7 @@ from modinspect.runtime.model.equality import plain
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.probes.behaviour.forgiving import Watcher, watched
 from modinspect.runtime.probes.behaviour.nodes import inputs_of, kind, producer
 from modinspect.runtime.probes.first_step import FirstStep, trainable
 from modinspect.runtime.probes.runs import Runs
@@ -38,7 +39,7 @@ _LAYERS = ("Addmm", "Mm", "Convolution")
 _WIDE, _FAR_BELOW = 16, -1.0
 
 
-class _Gradients:
+class _Gradients(Watcher):
     """Of one step: the parameters that are all zero, and those whose gradient is."""
 
     def __init__(self) -> None:
@@ -56,12 +57,13 @@ class _Gradients:
 def watching(step: Step, prepared: Inputs) -> Iterator[_Gradients]:
     yield (gradients := _Gradients())
     if step.fake_mode is None:
-        gradients.read(step)
+        with gradients.forgiving():
+            gradients.read(step)
 
 
 def answer(runs: Runs) -> tuple[ZeroGradient, ...]:
     first = runs.ran("train")
-    experiment, gradients = first.experiment, first.observed["zero_gradients"]
+    experiment, gradients = first.experiment, watched(first, "zero_gradients")
     if not experiment.has_values:
         raise CannotCheck("--fake has no values")
     if not on_any_rank(bool(gradients.zero)):
