@@ -35,13 +35,17 @@ def table(
     """
     paint = painter(display)
     # Long tables repeat themselves after the name, so each distinct rest is laid out once.
-    rests = {row[1:] for row in rows} - {()}
+    numbering: dict[tuple[str, ...], int] = {}
+    numbers = [numbering.setdefault(row[1:], len(numbering)) for row in rows]
+    rests = numbering.keys() - {()}
     values = [{rest[i] for rest in rests} for i in range(len(columns) - 1)]
     used = [i for i, found in enumerate(values, start=1) if any(found)]
     heading = tuple(paint(column.title, "bold") for column in columns)
-    name_sizes = [cells(row[0]) if len(row) > 1 else 0 for row in (heading, *rows)]
+    names = [row[0] if len(row) > 1 else "" for row in rows]
+    joined = "".join(names)
+    name_sizes = list(map(len if joined.isascii() and joined.isprintable() else cells, names))
     widths = {i: max(map(cells, (heading[i], *values[i - 1]))) for i in used}
-    name_width = max(name_sizes)
+    name_width = max(cells(heading[0]), max(name_sizes, default=0))
 
     if _span([name_width, *widths.values()]) > display.width:
         same = [i for i in used if columns[i].optional and len(values[i - 1]) == 1 < len(rows) - 1]
@@ -62,15 +66,13 @@ def table(
             line += " " * GAP + (room + text if column.right else text + room)
         return line.rstrip()
 
-    drawn = {rest: lay_out(rest) for rest in rests} | {
-        heading[1:]: lay_out(heading[1:], False),
-        (): "",
-    }
+    drawn = [lay_out(rest) if rest else "" for rest in numbering]
     lines = [
-        row[0] + " " * (name_width - size) + rest if (rest := drawn[row[1:]]) else row[0]
-        for row, size in zip((heading, *rows), name_sizes, strict=True)
+        row[0] + " " * (name_width - size) + rest if (rest := drawn[number]) else row[0]
+        for row, size, number in zip(rows, name_sizes, numbers, strict=True)
     ]
-    return lines if lines[0] else lines[1:]
+    top = heading[0] + " " * (name_width - cells(heading[0])) + lay_out(heading[1:], styled=False)
+    return [top.rstrip(), *lines] if top.strip() else lines
 
 
 def _span(widths: Sequence[int]) -> int:

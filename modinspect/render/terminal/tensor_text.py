@@ -1,15 +1,14 @@
 """The tables of tensors and of share groups."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import repeat
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from msgspec.structs import astuple, replace
 
 from modinspect.render import Display, numbers
 from modinspect.render.folding import Fold, FoldedRow, fold_rows, run_label
 from modinspect.render.names import common_owner, matcher, root_class
-from modinspect.render.tensor_rows import Listed, listed, remarks
+from modinspect.render.tensor_rows import listed, remarks
 from modinspect.render.terminal.page import Block, hidden, sentence
 from modinspect.render.terminal.style import Paint, cells, painter
 from modinspect.render.terminal.table import GAP, Column, table
@@ -35,48 +34,59 @@ def tensor_table(model: ModelReport, display: Display) -> Block:
     shown, total = listed(model, display)
     if not total:
         return ["No tensors."]
-    entries = list(_folded(shown, display))
-    # A large model has many tensors but few kinds of them.
-    kinds: dict[Hashable, int] = {}
-    described: list[tuple[str, ...]] = []
-    kind_of: dict[int, int] = {}
-    paint = painter(display)
-    for _, entry in entries:
-        if isinstance(entry, int):
-            tensor = shown[entry].tensor
-            kind_of[entry] = kinds.setdefault(_kind(tensor), len(kinds))
-            if len(kinds) > len(described):
-                described.append(_describe(tensor, paint))
-    longest = max((2 * i + len(shown[e].name) for i, e in entries if isinstance(e, int)), default=0)
+    # A large model has many tensors but few kinds of them, and each kind is described once.
+    numbering: dict[Hashable, int] = {}
+    kinds = [numbering.setdefault(_kind(item.tensor), len(numbering)) for item in shown]
+    samples = dict(zip(kinds, shown, strict=True)).values()
+    paint, names = painter(display), [item.name for item in shown]
+    described = [_describe(item.tensor, paint) for item in samples]
+    remarkable = [bool(item.tensor.aliases or remarks(item)) for item in samples]
+    folds = display.dedupe and not display.all and display.sort not in ("size", "bytes")
+    entries = list(fold_rows(names, kinds)) if folds else None
+
+    longest = max(map(len, names), default=0) + 2 * max((n for n, _ in entries or ()), default=0)
     marks, footnote = [""] * len(described), ""
-    if tight := bool(described) and longest > _room(described, display):
-        described, marks, footnote = _by_exception(described, Counter(kind_of.values()))
+    if tight := bool(shown) and longest > _room(described, display):
+        described, marks, footnote = _by_exception(described, Counter(kinds))
     short = display.names == "short" or (tight and not display.names)
-    title, start = "Unique tensors" if display.dedupe else "Tensors", ""
-    if short and not (display.all or display.dedupe) and longest > _room(described, display):
-        start = common_owner(item.name for item in shown)
+    title = "Unique tensors" if display.dedupe else "Tensors"
+    if short and not (display.all or folds) and longest > _room(described, display):
+        start = common_owner(names)
         title += f" in {printable(start)}" if start else ""
+        names = [name.removeprefix(start and f"{start}.") for name in names]
 
     rows: list[tuple[str, ...]] = []
-    # At each level, the start of a name that a heading has shown.
-    blocks = [start and f"{start}."]
-    for level, entry in entries:
-        known = blocks[level]
-        lead = "  " * level + (paint(printable(known), "dim") if known and not short else "")
-        if isinstance(entry, Fold):
-            blocks[level + 1 :] = [entry.first + "."]
-            first, last = (printable(name[len(known) :]) for name in (entry.first, entry.last))
-            rows.append((lead + first + paint(run_label(first, last, entry.times), "magenta"),))
+    labels = _labels(names, entries, paint, short) if entries else enumerate(map(printable, names))
+    for at, label in labels:
+        if at is None:
+            rows.append((label,))
             continue
-        item, kind = shown[entry], kind_of[entry]
-        own = item.name[len(known) :]
-        name = lead + printable(own) if own else "  " * level + printable(item.name)
-        rows.append((name + marks[kind], *described[kind]))
-        if about := remarks(item):
-            rows.append((paint(f"{'  ' * level}  {printable(', '.join(about))}", "dim"),))
+        kind = kinds[at]
+        rows.append((label + marks[kind], *described[kind]))
+        if remarkable[kind] and (about := remarks(shown[at])):
+            indent = " " * (len(label) - len(label.lstrip(" ")) + 2)
+            rows.append((paint(indent + printable(", ".join(about)), "dim"),))
     lines = table([Column(title), *_COLUMNS], rows, display)
     lines += sentence(footnote, display, "dim") if footnote else []
     return lines + hidden(len(shown), total, "tensor", display, depth=False)
+
+
+def _labels(
+    names: Sequence[str], entries: Iterable[FoldedRow], paint: Paint, short: bool
+) -> Iterator[tuple[int | None, str]]:
+    """Each row's place in `names`, or None for a fold's heading, with its indented name."""
+    shown = [""]  # at each level, the start of a name that a heading has shown
+    for level, entry in entries:
+        known, indent = shown[level], "  " * level
+        lead = indent + ("" if short else paint(printable(known), "dim"))
+        if isinstance(entry, Fold):
+            shown[level + 1 :] = [entry.first + "."]
+            first, last = (printable(name[len(known) :]) for name in (entry.first, entry.last))
+            yield None, lead + first + paint(run_label(first, last, entry.times), "magenta")
+        elif own := names[entry][len(known) :]:
+            yield entry, lead + printable(own)
+        else:
+            yield entry, indent + printable(names[entry])
 
 
 def _room(described: Sequence[tuple[str, ...]], display: Display) -> int:
@@ -173,13 +183,6 @@ def name_list(
         elif (name := printable(spell(names[entry]))) != heading:
             lines.append("  " * level + name)
     return lines
-
-
-def _folded(shown: list[Listed], display: Display) -> Iterable[FoldedRow]:
-    if display.all or display.sort in ("size", "bytes") or not display.dedupe:
-        return zip(repeat(0), range(len(shown)))
-    keys = [_kind(item.tensor) for item in shown]
-    return fold_rows([item.name for item in shown], keys)
 
 
 def _kind(tensor: TensorRow) -> Hashable:
