@@ -26,7 +26,7 @@ class Repository:
             info = huggingface_hub.HfApi().model_info(
                 hub.repo, revision=hub.revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
             )
-        self.commit: str = info.sha  # so that a push cannot come between two reads
+        self.commit = info.sha or hub.revision  # so that a push cannot come between two reads
         self.names = {file.rfilename for file in info.siblings or ()}
 
     def place_of(self, name: str) -> Hub:
@@ -107,6 +107,7 @@ def _explained(hub: Hub) -> Iterator[None]:
         raise InspectError(f"{hub.repo} has no branch, tag or commit {hub.revision}.") from error
     except errors.HfHubHTTPError as error:
         status = f"{error.response.status_code} {error.response.reason_phrase}"
-        raise InspectError(f"Cannot read {hub}: the hub answered {status}.") from error
+        kind = Unreachable if error.response.status_code >= 429 else InspectError
+        raise kind(f"Cannot read {hub}: the hub answered {status}.") from error
     except Exception as error:  # the HTTP library, and so its errors, differ between releases
         raise Unreachable(f"Cannot read {hub}: {describe(error)}") from error

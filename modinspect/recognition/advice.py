@@ -40,6 +40,9 @@ def own_commands(target: str, path: Path | None, stored: Inventory, key: str | N
     commands = []
     for own in own_classes(shapes_of(stored), path)[:_MOST_CLASSES]:
         unknown = (name for name in own.needs if name not in known and name not in stored.arguments)
-        init = own.init | dict.fromkeys(unknown, "VALUE")
+        init: dict[str, object] = {
+            n: size for n, size in own.init.items() if n.rpartition(".")[2] not in known
+        }
+        init |= dict.fromkeys(unknown, "VALUE")
         commands.append(command(target, f"{shown(own.path)}:{own.name}", init, key))
     return commands

@@ -39,18 +39,22 @@ def own_classes(stored: Shapes, weights: Path | None) -> list[OwnClass]:
         words = {key.partition(".")[0].rstrip("0123456789") or "Sequential" for key in shapes}
         for candidate in project.classes_mentioning(words):
             fit = _Fit(project, candidate, 0)
-            if fit.is_module() and fit.takes(shapes) and fit.agreed > fit.clashed:
+            if fit.is_module() and fit.takes(shapes) and fit.agreed > 2 * fit.doubted:
                 fits.append(fit)
     best = min((fit.rank() for fit in fits), default=None)
     return [fit.own_class() for fit in fits if fit.rank() == best]
 
 
 class _Fit:
-    """Counts what a class's source and the stored shapes agree on, and what they do not."""
+    """Counts what a class's source and the stored shapes agree on.
+
+    What a branch or a computed name could explain is doubted. A size that differs refutes it.
+    """
 
     def __init__(self, project: Project, cls: Class, depth: int) -> None:
         self.project, self.cls, self.depth = project, cls, depth
-        self.agreed = self.clashed = 0
+        self.agreed = self.doubted = 0
+        self.refuted = False
         self.sizes: dict[str, int] = {}
         self.lineage = [cls]
         for each in self.lineage:
@@ -65,9 +69,9 @@ class _Fit:
         return has_forward or any(base.endswith(_MODULE_BASES) for base in bases)
 
     def takes(self, shapes: Shapes) -> bool:
-        """Whether every key begins with one of its attributes."""
+        """Whether every key begins with one of its attributes, and no shape refutes it."""
         children = _children(shapes)
-        starts = tuple(name[:-1] for name in self.attributes if name.endswith("*"))
+        starts = tuple(name[:-1] for name in self.attributes if name[1:].endswith("*"))
         is_list = any(b in ("Sequential", "ModuleList") for c in self.lineage for b in c.bases)
         for name, inner in children.items():
             if name in self.attributes:
@@ -75,20 +79,26 @@ class _Fit:
                 # With several assignments, a branch decides what it is.
                 if len(values := self.attributes[name]) == 1:
                     self._compare(values[0], inner)
-            elif not (name.startswith(starts) or (is_list and name.isdigit())):
+            elif name.startswith(starts):
+                self.agreed += 1
+            elif "*" in self.attributes or (is_list and name.isdigit()):
+                self.doubted += 1
+            else:
                 return False
         for name, values in self.attributes.items():
             is_layer = all(isinstance(v, ast.Call) and _places(v) for v in values)
-            self.clashed += is_layer and name not in children and not name.endswith("*")
-        return True
+            self.doubted += is_layer and name not in children and not name.endswith("*")
+        return not self.refuted
 
     def rank(self) -> tuple[int, int]:
-        return self.clashed, -self.agreed
+        return self.doubted, -self.agreed
 
     def own_class(self) -> OwnClass:
         defaults = {name: getattr(value, "value", None) for name, value in self.parameters.items()}
         init = {n: self.sizes[n] for n in defaults if self.sizes.get(n, defaults[n]) != defaults[n]}
-        needs = (n for n, value in self.parameters.items() if value is None and n not in init)
+        init |= {name: size for name, size in self.sizes.items() if "." in name}
+        told = {name.partition(".")[0] for name in init}
+        needs = (n for n, value in self.parameters.items() if value is None and n not in told)
         return OwnClass(self.cls.path, self.cls.name, init, tuple(needs))
 
     def _compare(self, value: ast.expr, shapes: Shapes) -> None:
@@ -97,19 +107,31 @@ class _Fit:
         kind = last_name(value.func)
         if kind in ("Sequential", "ModuleList"):
             self._compare_list(value.args, _children(shapes))
+        elif kind == "ModuleDict":
+            children = _children(shapes)
+            for name, item in _items(value.args):
+                self._compare(item, children.get(name, {}))
         elif places := _places(value):
+            self.doubted += places[0][1] not in shapes
+            self.refuted |= "weight" in shapes and _rank(kind) not in (None, len(shapes["weight"]))
             grouped = len(value.args) > 6 or any(k.arg == "groups" for k in value.keywords)
             for at, (name, tensor, axis) in enumerate(places):
                 if axis < len(shapes.get(tensor, ())) and not (grouped and axis == 1):
                     self._compare_size(_argument(value, at, name), shapes[tensor][axis])
         elif child := self.project.named(kind, self.cls):
             fit = _Fit(self.project, child, self.depth + 1)
-            # Of a class that inherits from a library's, the attributes are not all known.
-            if fit.takes(shapes):
-                self.agreed, self.clashed = self.agreed + fit.agreed, self.clashed + fit.clashed
-                for at, name in enumerate(fit.parameters):
-                    if name in fit.sizes:
-                        self._compare_size(_argument(value, at, name), fit.sizes[name])
+            if not fit.takes(shapes):
+                # It may inherit from a library's class, or be a namesake of the one that is meant.
+                self.doubted += 1
+                self.refuted |= fit.refuted and child.path == self.cls.path
+            else:
+                self.agreed, self.doubted = self.agreed + fit.agreed, self.doubted + fit.doubted
+                for name, size in fit.sizes.items():
+                    parameter, _, field = name.partition(".")
+                    given = _argument(value, list(fit.parameters).index(parameter), parameter)
+                    self._compare_size(
+                        ast.Attribute(given, field) if given and field else given, size
+                    )
 
     def _compare_list(self, items: list[ast.expr], children: dict[str, Shapes]) -> None:
         match items:
@@ -127,12 +149,24 @@ class _Fit:
                     self._compare(item, children.get(str(at), {}))
 
     def _compare_size(self, written: ast.expr | None, size: int) -> None:
+        if isinstance(written, ast.Constant) and type(written.value) is int:
+            self.agreed += written.value == size
+            self.refuted |= written.value != size
+        elif name := self._parameter(written):
+            self.sizes.setdefault(name, size)
+
+    def _parameter(self, written: ast.expr | None) -> str | None:
+        """The argument, or the field of one, that an expression stands for unchanged."""
         match written:
-            case ast.Constant(int(number)):
-                self.agreed += number == size
-                self.clashed += number != size
-            case ast.Name(name) | ast.Attribute(ast.Name("self"), name) if name in self.parameters:
-                self.sizes.setdefault(name, size)
+            case ast.Name(name) if name in self.parameters:
+                return None if any(name in each.changed for each in self.lineage) else name
+            case ast.Attribute(ast.Name("self"), name):
+                match self.attributes.get(name):
+                    case [ast.Name() as value]:
+                        return self._parameter(value)
+            case ast.Attribute(owner, field) if outer := self._parameter(owner):
+                return f"{outer}.{field}"
+        return None
 
 
 def _children(shapes: Shapes) -> dict[str, Shapes]:
@@ -143,9 +177,27 @@ def _children(shapes: Shapes) -> dict[str, Shapes]:
     return children
 
 
+def _items(arguments: list[ast.expr]) -> list[tuple[str, ast.expr]]:
+    """Of `{"a": x}` or `dict(a=x)`."""
+    match arguments:
+        case [ast.Dict(keys, values)]:
+            pairs = zip(keys, values, strict=True)
+            return [(str(key.value), item) for key, item in pairs if isinstance(key, ast.Constant)]
+        case [ast.Call(ast.Name("dict"), [], keywords)]:
+            return [(keyword.arg, keyword.value) for keyword in keywords if keyword.arg]
+    return []
+
+
 def _places(call: ast.Call) -> tuple[tuple[str, str, int], ...]:
     kind = last_name(call.func)
     return next((places for name, places in _LAYERS.items() if re.fullmatch(name, kind)), ())
+
+
+def _rank(layer: str) -> int | None:
+    """The dimensions of its weight, where they are fixed."""
+    if convolution := re.fullmatch(r"Conv(Transpose)?(\d)d", layer):
+        return 2 + int(convolution[2])
+    return 2 if layer in ("Linear", "Embedding") else None
 
 
 def _argument(call: ast.Call, at: int, name: str) -> ast.expr | None:

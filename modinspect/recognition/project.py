@@ -19,6 +19,7 @@ _NOT_THE_PROJECT = ("site-packages", "dist-packages", "node_modules", "__pycache
 _ENVIRONMENTS = {"pyvenv.cfg", "conda-meta"}
 _ROOTS = (".git", "pyproject.toml", "setup.py")
 _DEFINES_A_MODULE = re.compile(rb"class |Sequential")
+_DEFINITION = re.compile(rb"\n(?:class|def) +(\w+)")
 _REGISTERS = ("register_buffer", "register_parameter", "register_module", "add_module")
 
 
@@ -29,6 +30,7 @@ class Class(Struct, frozen=True, eq=False):
     has_forward: bool
     parameters: dict[str, ast.expr | None] | None  # of its own __init__, with their defaults
     attributes: dict[str, list[ast.expr]]  # what is assigned; `*` stands for a computed part
+    changed: frozenset[str]  # the variables that its constructor assigns to
 
 
 class Project:
@@ -39,13 +41,15 @@ class Project:
         is_root = (f for f in (folder, *folder.parents) if any((f / r).exists() for r in _ROOTS))
         self._texts: dict[Path, bytes] = {}
         self._classes: dict[Path, list[Class]] = {}
-        self._homes: dict[str, list[Path]] = {}  # the files that define each name
+        self._homes: dict[bytes, list[Path]] = {}  # the files that define each name
         self._budget = _MOST_BYTES_PARSED
         for path in islice(_python_files([Path.cwd(), next(is_root, folder)]), _MOST_FILES):
             with suppress(OSError):
                 small = path.stat().st_size <= _MOST_BYTES_A_FILE
                 if small and _DEFINES_A_MODULE.search(text := path.read_bytes()):
                     self._texts[path] = text
+                    for name in set(_DEFINITION.findall(b"\n" + text)):
+                        self._homes.setdefault(name, []).append(path)
 
     def classes_mentioning(self, words: Iterable[str]) -> Iterator[Class]:
         """Those of the files with the most of these words come first."""
@@ -56,11 +60,7 @@ class Project:
 
     def named(self, name: str, user: Class) -> Class | None:
         """The class that `user` probably means by a name."""
-        if name not in self._homes:
-            forms = f"class {name}(".encode(), f"def {name}(".encode()
-            texts = self._texts.items()
-            self._homes[name] = [path for path, text in texts if any(f in text for f in forms)]
-        paths = self._homes[name]
+        paths = self._homes.get(name.encode(), [])
         paths.sort(key=lambda path: (path != user.path, path.parent != user.path.parent))
         found = (each for path in paths for each in self._classes_in(path))
         return next((each for each in found if each.name == name and each is not user), None)
@@ -117,7 +117,10 @@ def _as_class(path: Path, function: ast.FunctionDef) -> Class | None:
         case ast.Return(ast.Call(maker, layers)) if last_name(maker) == "Sequential":
             attributes = {name: [layer] for name, layer in _numbered(layers)}
             parameters = _parameters(function.args, skipped=0)
-            return Class(path, function.name, ("Sequential",), False, parameters, attributes)
+            changed = _changed(function)
+            return Class(
+                path, function.name, ("Sequential",), False, parameters, attributes, changed
+            )
     return None
 
 
@@ -140,7 +143,13 @@ def _class(path: Path, node: ast.ClassDef) -> Class:
         has_forward="forward" in methods,
         parameters=_parameters(methods["__init__"].args, 1) if "__init__" in methods else None,
         attributes=attributes,
+        changed=_changed(methods["__init__"]) if "__init__" in methods else frozenset(),
     )
+
+
+def _changed(function: ast.FunctionDef) -> frozenset[str]:
+    names = (node for node in ast.walk(function) if isinstance(node, ast.Name))
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
 def _parameters(arguments: ast.arguments, skipped: int) -> dict[str, ast.expr | None]:

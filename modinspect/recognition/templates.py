@@ -54,7 +54,7 @@ class Template(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def expected(self, sizes: dict[str, int], stored: Shapes) -> Shapes:
         """What the class saves with these sizes, less the tied names that the file leaves out."""
-        shapes = {}
+        shapes: Shapes = {}
         for key, dims in self.tensors.items():
             shape = tuple(self._size(dim, sizes) for dim in dims)
             prefix, star, rest = key.partition("*")

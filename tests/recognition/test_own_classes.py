@@ -122,7 +122,35 @@ def test_a_sequential(cli, source):
     assert commands(cli) == ["modinspect trace model.pt --model small.py:mlp --init n=4"]
 
 
+def test_the_fields_of_a_config_and_an_argument_that_the_constructor_changes(cli):
+    source = """
+    from dataclasses import dataclass
+
+    @dataclass
+    class Config:
+        width: int = 4
+
+    class Model(nn.Module):
+        def __init__(self, config: Config, extra=1):
+            super().__init__()
+            extra += 1
+            self.body = nn.ModuleDict(dict(out=nn.Linear(config.width, extra)))
+
+        def forward(self, x):
+            return self.body.out(x)
+    """
+    write("configured.py", source)
+    save("configured.py", "Model", runpy.run_path("configured.py")["Config"](width=6))
+    (command,) = commands(cli)
+    assert command.endswith("--model configured.py:Model --init config.width=6")
+    assert cli(*shlex.split(command)[1:]).code == 0
+
+
 def test_weights_that_fit_nothing_get_no_guess(cli):
     write("own_net.py", NET)
     torch.save({"stem.0.weight": torch.zeros(2, 2), "other.weight": torch.zeros(2)}, "model.pt")
     assert commands(cli) == []
+    save("own_net.py", "Net", 5)
+    for other in (NET.replace("16", "32"), NET.replace("Linear(features", "Conv1d(features")):
+        write("own_net.py", other)
+        assert commands(cli) == []
