@@ -40,7 +40,9 @@ def graph_of(subject: Subject, given: Inputs | None = None) -> fx.GraphModule:
 
 
 def load_with_inputs(subject: Subject, given: Inputs | None) -> tuple[Loaded, Inputs]:
-    loaded, _ = load_or_recognise(subject)
+    loaded, recognised = load_or_recognise(subject)
+    if recognised:
+        loaded = replace(loaded, notes=(*recognised.notes, *loaded.notes))
     if problem := misfit(loaded):
         raise InspectError(problem)
     return loaded, resolve_inputs(loaded, subject.options, given)
