@@ -82,8 +82,9 @@ def test_no_guess_runs(cli, samples):
     spec = f"{samples}/shapes.py:Impossible"
     result = cli("trace", spec, "--init", "in_features=3", "--init", "out_features=2")
     assert result.code == 2
-    for text in ("forward(x, scale)", "2x3: ValueError: needs a full deck", "--input 2x3 --value"):
+    for text in ("forward(x, scale)", "2x3: ValueError: needs a full deck", "x=SHAPE --value"):
         assert text in result.err
+    assert "--input 2x3" not in result.err
 
 
 @pytest.mark.parametrize(

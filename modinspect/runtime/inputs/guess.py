@@ -1,35 +1,33 @@
 """Filling in what the user left open: shapes, dtypes and plain values."""
 
-import re
-import warnings
+import shlex
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import nn
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
+from modinspect.names import ancestors
 from modinspect.runtime import libraries
-from modinspect.runtime.inputs.layers import BATCH, FALLBACKS, Layers
-from modinspect.runtime.inputs.search import Attempt, Search, Specs
+from modinspect.runtime.inputs.arguments import Arguments
+from modinspect.runtime.inputs.attempts import Attempt, attempt
+from modinspect.runtime.inputs.repair import Repairer
+from modinspect.runtime.inputs.roles import REAL_NUMBERS, TARGETS, WHOLE_NUMBERS, in_batch
+from modinspect.runtime.inputs.search import Search
 from modinspect.runtime.inputs.signature import Signature
-from modinspect.runtime.inputs.specs import Spec
-from modinspect.runtime.inputs.tensors import LENGTHS, MASK, WHOLE_NUMBERS, make_tensors
+from modinspect.runtime.inputs.tensors import make_tensors, safe_ids
 from modinspect.runtime.loading import Loaded
-from modinspect.runtime.model import fake
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, dtype_name, shape_of
+from modinspect.runtime.model.nested import all_tensors, dtype_name
+from modinspect.runtime.model.specs import Spec, Specs
 from modinspect.runtime.model.tree import Tree, unwrap
-from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
+from modinspect.text import some
 
-_PLAIN_VALUES: dict[str, object] = {"int": 1, "float": 1.0, "bool": False}
-_ONE_A_SAMPLE = re.compile(r"^(t|times?|timesteps?|labels?|y|targets?|class_labels|offsets)$")
-_REAL_NUMBERS = re.compile(r"^z$|noise|latent|image|img|pixel|feat|cont")
-_SAMPLE_RATE = re.compile(r"^sr$|sampl\w*_rate")
-_STATE = re.compile(r"^(h|h0|hx|hidden|hidden_state|state)$")
 _TRIES_SHOWN = 6
+_MOST_OPTIONAL, _TRIES_FOR_OPTIONAL = 6, 12
+_LARGE_SHARE = 0.25  # of the parameters, to be idle
 
 
 class Guesser:
@@ -49,174 +47,195 @@ class Guesser:
         self._float, *self._other_floats = map(dtype_name, floats)
         self._root = unwrap(loaded.module)
         self._library, self._model = libraries.behind(self._root)
-        self._tree = Tree(self._root)
-        self._layers = Layers(self._tree)
+        self._described = described_inputs(self._root, options.method, signature)
+        self._arguments = Arguments(self._root, options.method, signature, [*fixed, *given])
         self._ids = safe_ids(self._root)
-        self._unset = [
-            argument
-            for argument in signature.arguments
-            if argument.required and argument.name not in fixed and argument.name not in given
-        ]
-        self._plain = {
-            a.name: _PLAIN_VALUES[a.kind] for a in self._unset if a.kind in _PLAIN_VALUES
+        self._has_tensor = bool(given or all_tensors(fixed))
+        self._weights = {
+            id(t): t for _, kind, t in Tree(self._root).tensors() if kind == "parameter"
         }
-        self._plain |= {name: 16_000 for name in self._plain if _SAMPLE_RATE.search(name)}
-        if self._layers.is_recurrent and not isinstance(self._root, torch.jit.ScriptModule):
-            # A recurrent layer makes its own first state.
-            self._plain |= {a.name: None for a in self._unset[1:] if _STATE.search(a.name)}
-        self._notes: tuple[str, ...] = ()
+        self._notes: dict[str, None] = {}
 
     def inputs(self) -> Inputs:
-        if odd := [
-            argument.name
-            for argument in self._unset
-            if argument.kind == "other" and argument.name not in self._plain
-        ]:
+        if odd := self._arguments.unguessable:
             raise InspectError(
                 f"Cannot guess {', '.join(odd)} for {self._signature.text}.\n"
                 "Pass it with --value NAME=VALUE or --input-file, or name a function that "
                 "returns (model, inputs)."
             )
         starts = self._starts()
-        specs = starts[0]
-        search = Search(self._attempt, self._layers, self._given, self._other_floats)
-        guessed = any(spec.name not in self._given for spec in specs)
-        lazy = any(is_lazy(tensor) for _, _, tensor in self._tree.tensors())
-        if guessed and lazy and self._loaded.format == "module":
+        specs, advice = starts[0], None
+        lazy = any(map(is_lazy, self._weights.values()))
+        if self._guessed(specs) and lazy and self._loaded.format == "module":
             raise InspectError(
                 "A lazy module takes its sizes from its first input: pass real inputs."
             )
-        advice = None
-        if guessed or any(spec.dtype is None for spec in self._given.values()):
+        if self._guessed(specs) or any(spec.dtype is None for spec in self._given.values()):
+            search = self._search(self._given)
             best = search.best(starts)
+            if best.error is None and not self._has_tensor:
+                best = self._with_optional(best)
+                self._note_idle(best)
+            if best.blames_inputs and not self._guessed(specs):
+                # What was added in vain would only hide the error that the user's inputs give.
+                best = max(search.tried, key=lambda a: (not self._guessed(a.specs), a.reach))
             specs = best.specs
-            advice = self._advice(best, search.tried) if guessed and best.blames_inputs else None
-        inputs = self._make(specs)
-        if not guessed and not self._plain:
-            return replace(inputs, synthetic=bool(specs), notes=self._notes)
-        passed = self._signature.name_all(inputs)
-        optional = (a.name for a in self._signature.arguments if a.may_be_tensor or a.is_switch)
+            if best.blames_inputs and self._guessed(specs):
+                advice = self._advice(best, search.tried)
+        is_guess = self._guessed(specs) or self._arguments.plain
         return replace(
-            inputs,
-            guess=self._as_options(specs),
-            synthetic=True,
-            left_out=tuple(name for name in optional if name not in passed),
+            self._make(specs)[0],
+            guess=self._as_options(specs) if is_guess and (specs or not self._has_tensor) else None,
+            synthetic=bool(specs),
             advice=advice,
-            notes=self._notes,
+            notes=tuple(self._notes),
         )
+
+    def _guessed(self, specs: Specs) -> bool:
+        return any(spec.name not in self._given for spec in specs)
+
+    def _search(self, fixed: dict[str, Spec]) -> Search:
+        return Search(self._attempt, Repairer(self._arguments, fixed, self._other_floats))
 
     def _starts(self) -> list[Specs]:
         """Sets of specs to begin from, the likeliest first."""
-        templates = [*self._layers.first_inputs(), *FALLBACKS]
-        needed = [argument.name for argument in self._unset if argument.name not in self._plain]
-        has_tensor = bool(self._given or all_tensors(self._fixed))
-        first = next(iter(self._signature.arguments), None)
-        first_name = first.name if first else "0"
-        if not needed and not has_tensor and first_name not in self._fixed:
-            takes_one = first.may_be_tensor if first else self._signature.more_positional
-            needed = [first_name] if takes_one else []
+        arguments, signature = self._arguments, self._signature
+        needed, given = arguments.needed, self._typed_given()
+        first = next(iter(signature.arguments), None)
+        name = first.name if first else "0"
+        if not needed and not self._has_tensor and name not in self._fixed:
+            takes_one = first.may_be_tensor if first else signature.more_positional
+            needed = arguments.parts(name) if takes_one and name not in arguments.plain else []
 
-        starts = []
-        for described in (
-            self._library.described_inputs(self._model) if self._options.method == "forward" else ()
+        # The user's own tensors lead a guess as the user's shapes do.
+        own = [Spec(None, tuple(t.shape)) for t in all_tensors(self._fixed) if not t.is_nested]
+        lead = given or tuple(own[:1])
+        if (
+            lead
+            and len(lead[0].shape) > 1
+            and not (arguments.layers.is_batch_first or self._described)
         ):
-            specs = {spec.name or first_name: spec for spec in described}
-            if has_tensor:
+            lead = (replace(lead[0], stretch=(0,)), *lead[1:])
+        starts = []
+        for described in self._described:
+            specs = [
+                s for s in described if s.name not in self._given and s.name not in self._fixed
+            ]
+            if lead:
                 # The user chose what goes in. Only a decoder's input is still needed.
-                specs = {n: s for n, s in specs.items() if n in needed or n.startswith("decoder")}
-            if specs.keys() >= set(needed) or not has_tensor:
-                starts.append(self._around_given(specs, next(iter(described))))
-        for template in templates if not starts or needed else ():
-            specs = {name: _by_name(name, template, name == first_name) for name in needed}
-            starts.append(self._around_given(specs, template))
-        return list(dict.fromkeys(starts))
+                wanted = (*(path.partition(".")[0] for path in needed), "decoder")
+                specs = [s for s in specs if str(s.name).startswith(wanted)]
+                specs = [in_batch(spec, (lead[0].shape or (1,))[0]) for spec in specs]
+            filled = {n for s in specs for n in (s.name, *ancestors(str(s.name)))}
+            rest = [p for p in needed if filled.isdisjoint((p, p.partition(".")[0]))]
+            starts += arguments.starts((*lead, *specs), rest)
+        starts += arguments.starts(lead, needed) if needed or not starts else []
+        return list(dict.fromkeys(tuple(s for s in specs if s.name) for specs in starts))
 
-    def _around_given(self, guessed: dict[str, Spec], template: Spec) -> Specs:
-        """The user's specs with a dtype each, then the guessed ones in the user's batch size."""
-        specs: list[Spec] = []
+    def _typed_given(self) -> Specs:
+        """The user's specs, as ids where their names or the first layer show that."""
+        layers, specs = self._arguments.layers, list[Spec]()
+        asked = [*(s[0] for s in self._described), *layers.first_inputs(most=1), Spec(None, ())][0]
         for name, spec in self._given.items():
-            fits = len(spec.shape) <= len(template.shape) and not specs
-            whole = WHOLE_NUMBERS.search(name) or (
-                fits and template.dtype == "int64" and not _REAL_NUMBERS.search(name)
-            )
+            role = self._arguments.role(name)
+            leads = len(spec.shape) <= len(asked.shape) and not specs and asked.dtype == "int64"
+            whole = WHOLE_NUMBERS.search(role) or (leads and not REAL_NUMBERS.search(role))
             specs.append(replace(spec, dtype=spec.dtype or ("int64" if whole else None)))
-        shapes = [spec.shape for spec in specs] + [t.shape for t in all_tensors(self._fixed)]
-        axis = 0 if self._layers.is_batch_first or hasattr(self._model, "main_input_name") else 1
-        batch = next((shape[axis if len(shape) > 1 else 0] for shape in shapes if shape), None)
-        for name, spec in guessed.items():
-            if name not in self._given and name not in self._fixed:
-                follows = batch is not None and spec.shape[:1] == (BATCH,)
-                shape = (batch, *spec.shape[1:]) if follows else spec.shape
-                specs.append(replace(spec, name=name, shape=shape))
         return tuple(specs)
 
-    def _make(self, specs: Specs) -> Inputs:
-        typed = [replace(spec, dtype=spec.dtype or self._float) for spec in specs]
-        tensors = make_tensors(typed, self._ids, self._options.seed, fake=self._options.fake)
-        named: dict[str, Any] = {str(s.name): t for s, t in zip(specs, tensors, strict=True)}
-        self._library.arrange_values(self._model, named)
-        for argument in self._signature.arguments:
-            if argument.kind == "tensors" and argument.name in named:
-                named[argument.name] = list(named[argument.name])
-        return self._signature.arrange(self._fixed | self._plain | named)
+    def _with_optional(self, best: Attempt) -> Attempt:
+        """Adds targets to a step in training, and whatever brings idle parameters into play."""
+        arguments, mode = self._arguments, self._options.mode
+        training = mode == "train" if mode else getattr(self._root, "training", False)
+        names = [name for name in arguments.absent(best.specs) if arguments.may_open_a_part(name)]
+        names.sort(key=lambda name: bool(TARGETS.search(name)))  # they depend on the output
+        for name in names[: _MOST_OPTIONAL - 1] + names[_MOST_OPTIONAL - 1 :][-1:]:
+            for_loss = training and not self._described and TARGETS.search(name)
+            # A library's config has said what its model takes, unless much stays idle.
+            worth_it = self._idle_share(best) > (_LARGE_SHARE if self._described else 0)
+            if name not in arguments.absent(best.specs) or not (for_loss or worth_it):
+                continue
+            settled = {str(s.name): replace(s, dtype=s.dtype or self._float) for s in best.specs}
+            start = arguments.with_paths(best.specs, arguments.parts(name), best)
+            search = self._search(settled)
+            fuller = search.best([start], _TRIES_FOR_OPTIONAL)
+            gained = fuller.idle.keys() < best.idle.keys()
+            if fuller.error is None and (gained or (for_loss and fuller.idle == best.idle)):
+                best = fuller
+        return best
 
-    def _attempt(self, specs: Specs) -> Attempt:
-        inputs = self._make(specs)
-        with warnings.catch_warnings(action="ignore"), Step(self._loaded, self._options) as step:
-            outputs = all_tensors(step.forward(inputs))
-        self._notes += tuple(note for note in step.notes if note not in self._notes)
-        frame = step.failed_frame
-        modules = (m for m in self._tree.modules if frame and self._tree.fqn(m) == frame.fqn)
-        return Attempt(
-            specs=specs,
-            error=step.error and (frame.error if frame else step.error),
-            needs_values=step.fake_mode is not None and fake.needs_values(step.exception),
-            calls=len(step.recorder.frames),
-            failing_module=next(modules, None),
-            failing_shapes=tuple(value.shape for value in frame.inputs) if frame else (),
-            output_shape=shape_of(outputs[0]) if outputs else None,
-        )
+    def _idle_share(self, attempt: Attempt) -> float:
+        total = sum(t.numel() for t in self._weights.values() if not is_lazy(t))
+        return sum(attempt.idle.values()) / max(total, 1)
+
+    def _note_idle(self, best: Attempt) -> None:
+        if (share := self._idle_share(best)) < _LARGE_SHARE:
+            return
+        busy = {
+            a for n, _, _ in Tree(self._root).tensors() if n not in best.idle for a in ancestors(n)
+        }
+        parts = (next((a for a in ancestors(n) if a not in busy), n) for n in best.idle)
+        absent = self._arguments.absent(best.specs)
+        inputs = [name for name in absent if self._arguments.may_open_a_part(name)]
+        cause = f" It left out {some(inputs)}." if inputs else ""
+        idle = some(list(dict.fromkeys(parts)))
+        self._notes[f"The guess leaves {share:.0%} of the parameters idle: {idle}.{cause}"] = None
+
+    def _make(self, specs: Specs) -> tuple[Inputs, dict[str, Any]]:
+        """The inputs, and what in them stands for each spec."""
+        typed = [replace(spec, dtype=spec.dtype or self._float) for spec in specs]
+        options, role = self._options, self._arguments.role
+        tensors = make_tensors(typed, self._ids, options.seed, fake=options.fake, role=role)
+        named = {str(spec.name): tensor for spec, tensor in zip(specs, tensors, strict=True)}
+        self._library.arrange_values(self._model, named)
+        inputs, leaves = self._arguments.assembled(self._fixed | self._arguments.plain | named)
+        return inputs, {name: leaves[name] for name in named}
+
+    def _attempt(self, specs: Specs, options: Options | None = None) -> Attempt:
+        tried = attempt(self._loaded, options or self._options, specs, *self._make(specs))
+        self._notes |= dict.fromkeys(tried.notes)
+        return tried
 
     def _as_options(self, specs: Specs) -> str:
         first = next(iter(self._signature.positional()), "0")
         words = []
-        takes_ids = self._layers.fewest_rows() is not None
+        takes_ids = self._arguments.layers.fewest_rows() is not None
         for spec in specs:
-            if takes_ids and spec.dtype is None:
+            is_named_so = WHOLE_NUMBERS.search(self._arguments.role(str(spec.name)))
+            if (takes_ids or is_named_so) and spec.dtype is None:
                 spec = replace(spec, dtype=self._float)  # or it would be read back as ids
             unnamed = str(spec.name).isdigit() or (len(specs) == 1 and spec.name == first)
-            words.append(f"--input {replace(spec, name=None) if unnamed else spec}")
-        return " ".join(words + [f"--value {name}={value}" for name, value in self._plain.items()])
+            words.append(
+                f"--input {shlex.quote(str(replace(spec, name=None) if unnamed else spec))}"
+            )
+        return " ".join(words + self._plain_options())
+
+    def _plain_options(self) -> list[str]:
+        return [f"--value {name}={value}" for name, value in self._arguments.plain.items()]
 
     def _advice(self, best: Attempt, tried: list[Attempt]) -> str:
         lines = [f"No guess at the inputs of {self._signature.text} ran. Tried:"]
-        for attempt in tried[:_TRIES_SHOWN]:
-            cause = str(attempt.error).partition("\n")[0]
-            lines.append(f"  {' '.join(map(str, attempt.specs))}: {cause[:160]}")
+        for each in tried[:_TRIES_SHOWN]:
+            cause = str(each.error).partition("\n")[0]
+            lines.append(f"  {' '.join(map(str, each.specs))}: {cause[:160]}")
         if len(tried) > _TRIES_SHOWN:
             lines.append(f"  and {len(tried) - _TRIES_SHOWN} more")
-        lines.append(f"Edit this to fit: {self._as_options(best.specs)}")
-        lines.append("For a dict or real values, use --input-file or a function (model, inputs).")
-        if "training" in str(best.error):
-            lines.append("If it needs targets only to train, add --mode eval.")
+        shapes = [f"--input {spec.name}=SHAPE".replace(" 0=", " ") for spec in best.specs]
+        lines.append(f"Give the shapes: {' '.join(shapes + self._plain_options())}")
+        lines.append(
+            "For real values, use --input-file or a function that returns (model, inputs)."
+        )
+        if self._options.mode is None and getattr(self._root, "training", False):
+            in_eval = replace(self._options, mode="eval")
+            for specs in dict.fromkeys((tried[0].specs, best.specs)):
+                if self._attempt(specs, in_eval).error is None:
+                    return "\n".join([*lines, "It does run outside training: add --mode eval."])
         return "\n".join(lines)
 
 
-def safe_ids(root: nn.Module) -> range:
-    """Token ids that are in range for the model."""
+def described_inputs(root: Any, method: str, signature: Signature) -> list[Specs]:
+    """The sets of inputs that the model's library describes, with a name for each input."""
     library, model = libraries.behind(root)
-    return library.token_ids(model) or range(Layers(Tree(root)).fewest_rows() or 2)
-
-
-def _by_name(name: str, template: Spec, leading: bool) -> Spec:
-    """The first argument takes what the layer asks for. The name of a later one may say more."""
-    batch = template.shape[1 if template.stretch == (0,) else 0]
-    if _REAL_NUMBERS.search(name) and template.dtype == "int64":
-        return Spec(name, template.shape)
-    if leading:
-        return template
-    if LENGTHS.search(name) or _ONE_A_SAMPLE.search(name):
-        return Spec(name, (batch,), None if name in ("t", "time") else "int64")
-    if MASK.search(name):
-        return Spec(name, template.shape[:2], "bool")
-    return template
+    first = signature.arguments[0].name if signature.arguments else "0"
+    described = library.described_inputs(model) if method == "forward" else []
+    return [tuple(replace(spec, name=spec.name or first) for spec in specs) for specs in described]

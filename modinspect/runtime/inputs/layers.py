@@ -1,32 +1,27 @@
-"""The input that a layer asks for, told from its class and its weights."""
+"""The input that a layer asks for, told from its class, its weights and the sizes stated."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.runtime.inputs.specs import Spec
+from modinspect.runtime.inputs.stated import Stated
+from modinspect.runtime.model.specs import BATCH, LENGTH, Spec
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 
-BATCH = 2  # BatchNorm refuses one in train mode
-LENGTH = 16
 _RECURRENT = {"RNN", "LSTM", "GRU"}
 _ATTENTION = {"MultiheadAttention"}
 _EMBEDDINGS = {"Embedding", "EmbeddingBag"}
 _LARGE_MODEL = 1_000_000
-
-# For models whose layers say nothing, such as frozen ones.
-FALLBACKS = (
-    Spec(None, (BATCH, LENGTH), None, (1,)),
-    Spec(None, (BATCH, 3, 32, 32), None, (2, 3)),
-    Spec(None, (BATCH, 1, 64), None, (2,)),
-    Spec(None, (BATCH, LENGTH), "int64", (1,)),
-)
+_LONGEST_TEXT = 128
+_FRAMES = 16
 
 
 class Layers:
     def __init__(self, tree: Tree) -> None:
-        self._modules = tree.modules
+        self._tree = tree
+        self.stated = Stated(tree)
         sequential = (m for m in tree.modules if _kinds(m) & (_RECURRENT | _ATTENTION))
         self._over_time = next(sequential, None)
         self.is_recurrent = any(_kinds(module) & _RECURRENT for module in tree.modules)
@@ -34,17 +29,22 @@ class Layers:
         sizes = (t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
         self._large = sum(sizes) > _LARGE_MODEL
 
-    def first_inputs(self, most: int = 4) -> list[Spec]:
+    def first_inputs(self, among: Iterable[Any] | None = None, most: int = 4) -> list[Spec]:
         """What the first few layers would take, in order of registration."""
         specs: dict[Spec, None] = {}
-        for module in self._modules:
+        for module in self._tree.modules if among is None else among:
             if len(specs) < most and (spec := self.input_of(module)):
                 specs[spec] = None
         return list(specs)
 
+    def fallbacks(self) -> list[Spec]:
+        """For models whose layers say nothing, such as frozen ones."""
+        signal = Spec(None, (BATCH, 1, 64), None, (2,))
+        return [Spec(None, (BATCH, LENGTH), None, (1,)), self.image(), signal, self.text()]
+
     def fewest_rows(self) -> int | None:
         """The size of the smallest embedding table: any id under it is in range in all."""
-        tables = (_weight(m) for m in self._modules if _kinds(m) & _EMBEDDINGS)
+        tables = (_weight(m) for m in self._tree.modules if _kinds(m) & _EMBEDDINGS)
         return min((table.shape[0] for table in tables if table is not None), default=None)
 
     def input_of(self, module: Any) -> Spec | None:
@@ -52,34 +52,70 @@ class Layers:
         if weight is None:
             return None
         if kinds & _EMBEDDINGS:
-            return Spec(None, (BATCH, LENGTH), "int64", (1,))
+            return self.text()
         if any("Conv" in kind for kind in kinds) and weight.dim() > 2:
-            transposed = any("Transpose" in kind for kind in kinds)
-            channels = (
-                weight.shape[0] if transposed else weight.shape[1] * getattr(module, "groups", 1)
-            )
-            return self._image(channels, weight.dim() - 2, transposed)
+            axes = min(weight.dim() - 2, 3)
+            if any("Transpose" in kind for kind in kinds):  # it grows an image from a seed
+                return _planes(weight.shape[0], (1,) * axes)
+            channels = weight.shape[1] * getattr(module, "groups", 1)
+            stride = getattr(module, "stride", None)
+            is_patches = isinstance(stride, tuple) and stride[-1] == weight.shape[-1] > 1
+            return self._with_axes(channels, axes, weight.shape[-1] if is_patches else None)
         if kinds & {"BatchNorm2d", "BatchNorm3d"}:
-            return self._image(weight.shape[0], 2 if "BatchNorm2d" in kinds else 3, False)
+            return self._with_axes(weight.shape[0], 2 if "BatchNorm2d" in kinds else 3)
         if weight.dim() == 2 or kinds & {"LayerNorm", "BatchNorm1d", "RMSNorm"}:
             return self._features(weight.shape[-1])
         return None
 
-    def _image(self, channels: int, axes: int, seed_of_image: bool) -> Spec:
-        if seed_of_image:
-            size = 1
-        elif axes == 2:
-            size = 28 if channels == 1 else 224 if self._large and channels == 3 else 32
-        else:
-            size = 128 if axes == 1 else 16
-        return Spec(None, (BATCH, channels, *[size] * axes), None, tuple(range(2, 2 + axes)))
+    def text(self) -> Spec:
+        stated = self.stated.length
+        length = stated if stated and stated <= _LONGEST_TEXT else LENGTH
+        rows = next(self.stated.positions(), length)
+        return Spec(None, (BATCH, min(length, rows) if rows > 1 else length), "int64", (1,))
+
+    def image(self, channels: int | None = None, patch: int | None = None) -> Spec:
+        channels = channels or self._few_channels()
+        sides = self.stated.sides or (self.stated.side_for_patches(patch),)
+        if sides[0] is None:
+            photo = channels == 3 and (self._large or (patch or 0) >= 14)
+            side = 28 if channels == 1 else 224 if photo else 32
+            sides = (max(side // patch, 4) * patch if patch else side,)
+        return _planes(channels, (*sides, *sides)[-2:])
+
+    def video(self, channels: int | None = None, patch: int | None = None) -> Spec:
+        batch, channels, height, width = self.image(channels, patch).shape
+        if height == 224 and not (self.stated.sides or patch):
+            height = width = 112
+        frames = self.stated.frames or _FRAMES
+        return Spec(None, (batch, channels, frames, height, width), None, (3, 4))
+
+    def _few_channels(self) -> int:
+        """`channels` may also be the width of the model."""
+        return self.stated.channels if (self.stated.channels or 5) <= 4 else 3  # type: ignore[return-value]
+
+    def _with_axes(self, channels: int, axes: int, patch: int | None = None) -> Spec:
+        sides = self.stated.sides or ()
+        if axes == 1:
+            return _planes(channels, (self.stated.length or 128,))
+        if axes == 2:
+            return self.image(channels, patch)
+        if len(sides) == 3:
+            return _planes(channels, sides)
+        if channels == 3:
+            return self.video(channels, patch)
+        return _planes(channels, (sides[0] if sides else 32 if self._large else 16,) * 3)
 
     def _features(self, width: int) -> Spec:
+        length = self.stated.length if (self.stated.length or 0) <= 1024 else None
         if self._over_time is None:
             return Spec(None, (BATCH, width))
         if self.is_batch_first:
-            return Spec(None, (BATCH, LENGTH, width), None, (1,))
-        return Spec(None, (LENGTH, BATCH, width), None, (0,))
+            return Spec(None, (BATCH, length or LENGTH, width), None, (1,))
+        return Spec(None, (length or LENGTH, BATCH, width), None, (0,))
+
+
+def _planes(channels: int, sides: tuple[Any, ...]) -> Spec:
+    return Spec(None, (BATCH, channels, *sides), None, tuple(range(2, 2 + len(sides))))
 
 
 def _kinds(module: Any) -> set[str]:

@@ -1,160 +1,155 @@
-"""From the error that a guessed input caused, the inputs to try next."""
+"""From a try that failed, the sets of inputs to try next."""
 
 import re
-from collections.abc import Iterator, Sequence
-from math import prod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from modinspect.runtime.inputs.layers import BATCH, LENGTH
-from modinspect.runtime.inputs.specs import Spec
+from modinspect.names import parent
+from modinspect.runtime.inputs.arguments import UNKNOWN_KEY, Arguments
+from modinspect.runtime.inputs.attempts import Attempt
+from modinspect.runtime.inputs.reshaping import Reshaper, other_dtypes, sizes_at_odds
+from modinspect.runtime.inputs.roles import TARGETS
+from modinspect.runtime.model.specs import BATCH, Spec, Specs
 
-# Pooling rounds down, so several sizes may fit. People mean one of these.
-_USUAL_SIDES = (8, 16, 28, 32, 48, 64, 84, 96, 112, 128, 160, 192, 224, 256, 299, 384, 512)
-_FRAMES = 4
-_LARGEST_INPUT = 1 << 23
-
-_WIDTHS = (
-    r"cannot be multiplied \(\d+x(?P<got>\d+) and (?P<wanted>\d+)x",
-    r"same reduction dim, but got \[\d+, (?P<got>\d+)\] X \[(?P<wanted>\d+)",
-    r"size of tensor a \((?P<got>\d+)\) must match the size of tensor b \((?P<wanted>\d+)\)",
-    r"broadcast a dimension of length (?P<wanted>\d+).*shape.*?(?P<got>\d+), \d+\]",
-    r"size (?P<wanted>\d+) for operand \d+ which does not broadcast with .* size (?P<got>\d+)",
-    r"a batch of (?P<wanted>\d+) became (?P<got>\d+)",
+_MISSING_KEY = r"KeyError: '?([\w-]+)'?$|Keys? '?([\w-]+)'? not found"
+_WANTS_DICT = (
+    r"invalid data type 'str'|too many indices for tensor of dimension|__contains__ only supports"
+    r"|'Tensor' object has no attribute '(get|keys|items|pop)'|\b(be|a|type) (dict|Dict|mapping)"
+    r"|must be a mapping"
 )
-_BAD_VIEW = r"shape '\[(.*?)\]' is invalid for input of size (\d+)"
-_TOO_SMALL = (
-    r"too small|too short|Kernel size can't be greater|more than 1 (value|spatial)|Padding size"
-)
-_UNEVEN = r"Sizes of tensors must match|divisible"
-_PAST_A_TABLE = r"index out of range|out of bounds"
-_WANTS_IDS = r"Long|\bInt\b|int64|indices|integer|index tensor"
-_WANTS_BOOL = r"\b[Bb]ool(ean)?\b"
-_WANTS_FLOAT = r"Float|Half|Double|float|[Cc]omplex|same dtype|mixed dtype"
-_WRONG_RANK = (
-    r"values to unpack|elements in a list|(tuple|list) index|too many indices"
-    r"|\d-?[dD]\b|dim|number of elements"
-)
+_WANTS_LIST = r"\b(be|expects?|expected) an? (list|tuple|sequence)|must be (list|tuple) of Tensors"
+_OF_AN_OBJECT = ("boxes", "labels", "masks", "keypoints")
+_MOST_ARGUMENTS = 6
 
 
-def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterator[Spec]:
-    """`other_floats` are those of a model whose weights are not all of one type."""
-    floats = ((_WANTS_FLOAT, dtype) for dtype in (None, *other_floats))
-    for pattern, dtype in ((_WANTS_IDS, "int64"), (_WANTS_BOOL, "bool"), *floats):
-        if dtype != spec.dtype and re.search(pattern, error):
-            yield replace(spec, dtype=dtype)
+class Repairer:
+    """`fixed` holds, by name, the specs whose shapes stay. So does a dtype that they state."""
+
+    def __init__(
+        self, arguments: Arguments, fixed: Mapping[str, Spec], other_floats: Sequence[str]
+    ) -> None:
+        self._arguments, self._fixed, self._other_floats = arguments, fixed, other_floats
+        self._reshaper = Reshaper()
+
+    def is_amiss(self, attempt: Attempt) -> bool:
+        """Whether inputs that ran are plainly not what the model is meant for."""
+        guessed = (str(spec.name) for spec in attempt.specs if spec.name not in self._fixed)
+        targets = {name for name in guessed if TARGETS.search(self._arguments.role(name))}
+        return bool(self._scrambled_batch(attempt) or targets & attempt.broadcast)
+
+    def repairs(self, attempt: Attempt) -> Iterator[tuple[int, Specs]]:
+        """Each with how far-fetched it is."""
+        specs, error = attempt.specs, attempt.error or ""
+        free = [spec for spec in specs if spec.name not in self._fixed]
+        added = [*self._other_structures(attempt, free), *self._further_arguments(attempt)]
+        yield from enumerate(added)
+
+        # The first input has usually been through some layers, so a later one is likelier wrong.
+        direct = [spec for spec in specs if spec.shape in attempt.failing_shapes]
+        ranked = sorted(specs[::-1], key=lambda s: (s.name not in attempt.suspects, s not in direct))
+        for place, spec in enumerate(ranked):
+            innocent = attempt.suspects and spec.name not in attempt.suspects
+            first = min(len(added), 3) + place + (6 if innocent else 0)
+            others = self._other_specs(attempt, spec, is_direct=spec in direct)
+            for cost, other in enumerate(others, first):
+                alone = tuple(other if each is spec else each for each in specs)
+                together = tuple(
+                    _in_step(each, spec, other) if each in free else each for each in alone
+                )
+                yield from ((cost, alone), (cost, together))
+        if "batch size" in error and free == list(specs):
+            yield 1, tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs)
+
+    def _other_specs(self, attempt: Attempt, spec: Spec, *, is_direct: bool) -> list[Spec]:
+        name, error, arguments = str(spec.name), attempt.error or "", self._arguments
+        dtypes = list(other_dtypes(spec, error, self._other_floats))
+        if name in self._fixed:
+            return dtypes if self._fixed[name].dtype is None else []
+        odds = self._scrambled_batch(attempt) or sizes_at_odds(error)
+        shapes = self._reshaper.other_shapes(spec, error, odds, attempt.numbers)
+        failing = [attempt.failing_module] if attempt.failing_module is not None else []
+        asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
+        if spec is attempt.specs[0]:
+            # A layer that only wants another width says nothing against the layout.
+            first = shapes[:1] if odds[0] and len(spec.shape) > 2 else []
+            return (
+                [*first, *asked, *dtypes, *shapes]
+                if is_direct
+                else [*dtypes, *shapes[:4], *asked, *shapes[4:]]
+            )
+        by_role = [each for each in arguments.choices(name, attempt.specs, attempt) if each != spec]
+        if TARGETS.search(arguments.role(name)):
+            return [*by_role[:3], *dtypes, *_alternating(shapes, by_role[3:])]
+        return [*(asked if is_direct else ()), *dtypes, *_alternating(shapes, by_role), *asked]
+
+    def _other_structures(self, attempt: Attempt, free: list[Spec]) -> Iterator[Specs]:
+        """A dict where a tensor was given, one more key in it, or a list."""
+        specs, error, arguments = attempt.specs, attempt.error or "", self._arguments
+        names = [str(spec.name) for spec in specs]
+        holders = list(dict.fromkeys(filter(None, map(parent, reversed(names)))))
+        missing = re.search(_MISSING_KEY, error, re.MULTILINE)
+        keys = [missing[1] or missing[2]] if missing else re.findall(r"['\"](\w+)['\"]", error)[:3]
+        for holder in holders:
+            if f"{holder}.boxes" in names and not missing:
+                keys += [key for key in _OF_AN_OBJECT if key in error]
+            for key in keys if missing or "object has no" not in error else ():
+                if f"{holder}.{key}" not in names:
+                    kept = tuple(s for s in specs if s.name != f"{holder}.{UNKNOWN_KEY}")
+                    yield arguments.with_paths(kept, [f"{holder}.{key}"], attempt)
+        for spec in (s for s in free if s.name in attempt.suspects or not attempt.suspects):
+            name, at = str(spec.name), specs.index(spec)
+            if re.search(_WANTS_DICT, error) and not name.endswith(UNKNOWN_KEY):
+                keys = arguments.keys_of(name)
+                yield arguments.with_paths(specs[:at], keys, attempt) + specs[at + 1 :]
+            if re.search(_WANTS_LIST, error) and not parent(name):
+                for parts in _as_lists(spec):
+                    items = (replace(part, name=f"{name}.{n}") for n, part in enumerate(parts))
+                    yield (*specs[:at], *items, *specs[at + 1 :])
+
+    def _further_arguments(self, attempt: Attempt) -> Iterator[Specs]:
+        """Those that default to None, and that the model turns out to need."""
+        error, arguments = attempt.error or "", self._arguments
+        absent = arguments.absent(attempt.specs)
+        # Past an operator's own failure, a variable that is None is no cause.
+        unset = attempt.unset if not attempt.suspects or "None" in error else ()
+        named = [name for name in (*re.findall(r"\w+", error), *unset) if name in absent]
+        if "None" in error:
+            named += [name for name in absent if arguments.may_open_a_part(name)]
+        named = list(dict.fromkeys(named))[:_MOST_ARGUMENTS]
+        for name in named:
+            yield arguments.with_paths(attempt.specs, arguments.parts(name), attempt)
+
+    def _scrambled_batch(self, attempt: Attempt) -> tuple[int, int] | None:
+        """`x.view(-1, 400)` runs on an image of the wrong size too, and then mixes up samples."""
+        shape = attempt.output_shape
+        if attempt.error or not attempt.specs or shape is None or len(shape) != 2:
+            return None
+        first = attempt.specs[0]
+        is_image = (
+            len(first.stretch) > 1 and len(first.shape) == 4 and first.name not in self._fixed
+        )
+        return (shape[0], BATCH) if is_image and shape[0] != first.shape[0] else None
 
 
-class Reshaper:
-    """Remembers which sizes were too small or too large, so that a search closes in."""
-
-    def __init__(self) -> None:
-        self._bounds: dict[tuple[object, ...], tuple[int, float]] = {}
-
-    def other_shapes(self, spec: Spec, error: str) -> Iterator[Spec]:
-        got, wanted = _sizes_at_odds(error)
-        candidates = [*_rearranged(spec, error), *_swapped(spec, got, wanted, error)]
-        if spec.stretch and (got or re.search(_TOO_SMALL, error)):
-            candidates += self._resized(spec, wanted / got if got else 2 ** len(spec.stretch))
-        if spec.stretch and re.search(_PAST_A_TABLE, error):
-            candidates.append(_with_side(spec, spec.shape[spec.stretch[0]] // 2))
-        if spec.stretch and re.search(_UNEVEN, error):
-            candidates.append(_with_side(spec, 2 ** spec.shape[spec.stretch[0]].bit_length()))
-        if got and spec.shape and not spec.stretch:
-            # Joined to another input before the layer, or flattened.
-            for share in (1, 2):
-                candidates.append(_with_last(spec, spec.shape[-1] + (wanted - got) // share))
-            if spec.shape[-1] * wanted % got == 0:
-                candidates.append(_with_last(spec, spec.shape[-1] * wanted // got))
-        if got and spec.dtype == "int64" and len(spec.shape) == 2:
-            candidates.append(Spec(spec.name, spec.shape[:1], spec.dtype))  # one id a sample
-        if not got and re.search(_WRONG_RANK, error):
-            candidates += _other_ranks(spec)
-        for candidate in candidates:
-            if 0 < prod(candidate.shape) <= _LARGEST_INPUT and min(candidate.shape, default=1) > 0:
-                yield candidate
-
-    def _resized(self, spec: Spec, growth: float) -> list[Spec]:
-        side = spec.shape[spec.stretch[0]]
-        key = (spec.name, spec.dtype, _with_side(spec, 0).shape)
-        small, large = self._bounds.get(key, (0, float("inf")))
-        small, large = (max(small, side), large) if growth > 1 else (small, min(large, side))
-        self._bounds[key] = small, large
-        estimate = side * growth ** (1 / len(spec.stretch))
-        usual = [size for size in _USUAL_SIDES if small < size < large and len(spec.stretch) > 1]
-        if usual:
-            return [_with_side(spec, min(usual, key=lambda size: abs(size - estimate)))]
-        if not small < round(estimate) < large:
-            estimate = small + 1 if large == float("inf") else (small + large) // 2
-        return [_with_side(spec, round(estimate))] if small < round(estimate) < large else []
+def _in_step(follower: Spec, old: Spec, new: Spec) -> Spec:
+    """An input that shared sizes with another, once that one has changed."""
+    if follower.shape == old.shape:
+        return replace(follower, shape=new.shape, stretch=new.stretch)
+    if follower is new or len(old.shape) != len(new.shape):
+        return follower
+    changes = {a: b for a, b in zip(old.shape[1:], new.shape[1:], strict=True) if a != b}
+    shape = (*follower.shape[:1], *(changes.get(size, size) for size in follower.shape[1:]))
+    return replace(follower, shape=shape)
 
 
-def _sizes_at_odds(error: str) -> tuple[int, int]:
-    """The size that an operator got and the one that it wanted, or zeros."""
-    for pattern in _WIDTHS:
-        if match := re.search(pattern, error):
-            return int(match["got"]), int(match["wanted"])
-    if match := re.search(_BAD_VIEW, error):
-        sizes = [int(size) for size in re.findall(r"-?\d+", match[1])]
-        return int(match[2]), prod(BATCH if size == -1 else size for size in sizes)
-    return 0, 0
+def _as_lists(spec: Spec) -> Iterator[list[Spec]]:
+    if len(spec.shape) == 5:  # a slow and a fast pathway
+        batch, channels, _, *sides = spec.shape
+        yield [replace(spec, shape=(batch, channels, frames, *sides)) for frames in (8, 32)]
+    yield from ([spec], [spec, spec])
 
 
-def _rearranged(spec: Spec, error: str) -> Iterator[Spec]:
-    """An image that the model takes with its channels last, or as the frames of a video."""
-    batch, *rest = spec.shape or (BATCH,)
-    if not rest or spec.stretch != tuple(range(2, len(spec.shape))) or not spec.stretch:
-        return
-    if f"to have {rest[0]} channels" in error:
-        shape = (batch, *rest[1:], rest[0])
-        yield replace(spec, shape=shape, stretch=tuple(axis - 1 for axis in spec.stretch))
-    if re.search(rf"[Ee]xpected {len(spec.shape) + 1}\b.*(got|found) {len(spec.shape)}\b", error):
-        shape = (batch, _FRAMES, *rest)
-        yield replace(spec, shape=shape, stretch=tuple(axis + 1 for axis in spec.stretch))
-
-
-def _swapped(spec: Spec, got: int, wanted: int, error: str) -> Iterator[Spec]:
-    """Where the message quotes one of the input's own sizes, try its other numbers there."""
-    # A message's last words hold the numbers that matter: "... to have 3 channels, but got 1".
-    numbers = list(dict.fromkeys(int(n) for n in reversed(re.findall(r"(?<![\w.#-])\d+\b", error))))
-    pairs = [(got, wanted)] if got else [(a, b) for a in numbers[:3] for b in numbers[:3] if a != b]
-    batch_axis = 1 if spec.stretch == (0,) else 0
-    for old, new in pairs:
-        axes = [axis for axis, size in enumerate(spec.shape) if size == old and axis != batch_axis]
-        fixed = [axis for axis in axes if axis not in spec.stretch]
-        for chosen in filter(None, (fixed, [axis for axis in axes if axis in spec.stretch])):
-            shape = tuple(new if axis in chosen else size for axis, size in enumerate(spec.shape))
-            yield replace(spec, shape=shape)
-
-
-def _other_ranks(spec: Spec) -> list[Spec]:
-    batch, *rest = spec.shape or (BATCH,)
-    if len(rest) == 1 and not spec.stretch:
-        side = round(rest[0] ** 0.5)
-        image = [(batch, 1, side, side)] if side * side == rest[0] else []
-        shapes = [(batch, LENGTH, *rest), *image, (batch,)]
-    elif len(rest) > 1 and rest[0] == 1:
-        shapes = [(batch, *rest[1:])]  # the model adds the channel itself
-    else:
-        shapes = [(batch,), (batch, rest[-1])] if rest else [(batch, LENGTH)]
-    stretched = len(spec.stretch) or 1
-    return [
-        Spec(spec.name, shape, spec.dtype, _stretch(shape, spec, stretched)) for shape in shapes
-    ]
-
-
-def _stretch(shape: tuple[int, ...], old: Spec, count: int) -> tuple[int, ...]:
-    if len(shape) == 3 and not old.stretch:
-        return (1,)
-    return (
-        tuple(range(len(shape) - count, len(shape))) if old.stretch and len(shape) > count else ()
-    )
-
-
-def _with_side(spec: Spec, side: int) -> Spec:
-    shape = tuple(side if axis in spec.stretch else size for axis, size in enumerate(spec.shape))
-    return replace(spec, shape=shape)
-
-
-def _with_last(spec: Spec, size: int) -> Spec:
-    return replace(spec, shape=(*spec.shape[:-1], size))
+def _alternating(*lists: Iterable[Spec]) -> list[Spec]:
+    placed = [(n, spec) for specs in lists for n, spec in enumerate(specs)]
+    return [spec for _, spec in sorted(placed, key=lambda pair: pair[0])]

@@ -9,42 +9,71 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.errors import InspectError
+from modinspect.names import ancestors
 from modinspect.runtime import libraries
 from modinspect.runtime.inputs.files import read_inputs
-from modinspect.runtime.inputs.guess import Guesser, safe_ids
+from modinspect.runtime.inputs.guess import Guesser, described_inputs
+from modinspect.runtime.inputs.roles import TARGETS
 from modinspect.runtime.inputs.signature import Signature, signature_of
-from modinspect.runtime.inputs.specs import Spec, parse_spec
-from modinspect.runtime.inputs.tensors import make_tensors
+from modinspect.runtime.inputs.specs import parse_spec
+from modinspect.runtime.inputs.tensors import make_tensors, safe_ids
+from modinspect.runtime.inputs.usage import HOLDERS, Usage
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, dtype_name, map_tensors
+from modinspect.runtime.model.specs import Spec
 from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.settings.options import Options
 
-_BATCH_NAMES = ("batch", "data", "sample", "inputs", "features")
+_BATCH_INDEX = "batch_idx"
 
 
 def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None) -> Inputs:
     """`given` is what a Python caller passed, which is used as it is."""
-    if given is not None:
-        return replace(given, kwargs=given.kwargs | options.value, movable=False)
-    specs = [parse_spec(text) for text in options.input]
     loaded.method(options.method)
+    signature = signature_of(unwrap(loaded.module), options.method)
+    if given is None:
+        inputs = _chosen(loaded, options, signature)
+    else:
+        inputs = replace(given, kwargs=given.kwargs | options.value, movable=False)
+    passed = signature.name_all(inputs)
+    unset = [argument for argument in signature.arguments if passed.get(argument.name) is None]
+    if any(a.name == _BATCH_INDEX and a.required and a.name not in passed for a in unset):
+        inputs = replace(inputs, kwargs=inputs.kwargs | {_BATCH_INDEX: 0})
+    # A user who leaves a switch alone has chosen its branch. A guess has not.
+    optional = (a for a in unset if a.may_be_tensor or (a.is_switch and inputs.guess))
+    return replace(inputs, left_out=tuple(a.name for a in optional if not a.required))
+
+
+def wants_targets(loaded: Loaded, inputs: Inputs) -> bool:
+    """Whether the inputs lack the targets without which the model's own loss does not run.
+
+    A library's model takes labels for convenience, and is whole without them.
+    """
+    library, model = libraries.behind(loaded.module)
+    return any(map(TARGETS.search, inputs.left_out)) and not library.described_inputs(model)
+
+
+def _chosen(loaded: Loaded, options: Options, signature: Signature) -> Inputs:
+    specs = [parse_spec(text) for text in options.input]
     root = unwrap(loaded.module)
-    signature = signature_of(root, options.method)
     floats = _float_dtypes(Tree(root))
 
-    held = loaded.inputs
+    held = loaded.inputs and _as_batch(loaded.inputs, signature, options.method != "forward")
     if held is None and options.method == "forward":
         held = libraries.owner(root).example_inputs(root)
     if options.input_file:
         read = read_inputs(options.input_file, floats[0], trust=options.trust)
-        held = _from_file(read, signature)
+        held = _as_batch(read, signature)
     elif held is not None and not options.fake and any(t.is_meta for t in all_tensors(held.args)):
         held = _with_values(held, signature, safe_ids(root), options.seed)
     if held is not None and not specs and not options.value and not options.input_file:
         return held
 
+    # A library may keep in a dict what others take as keywords.
+    described = described_inputs(root, options.method, signature)[:1] if specs else []
+    keys = {str(s.name).rpartition(".")[2]: s.name for each in described for s in each}
+    specs = [replace(spec, name=keys.get(str(spec.name), spec.name)) for spec in specs]
     _check_names(signature, "--value", options.value)
     _check_names(signature, "--input", [spec.name for spec in specs if spec.name])
     fixed = signature.name_all(held) if held else {}
@@ -52,7 +81,9 @@ def resolve_inputs(loaded: Loaded, options: Options, given: Inputs | None = None
         # The model's own tensors would not go with the user's shapes. Its other arguments do.
         fixed = {name: value for name, value in fixed.items() if not all_tensors(value)}
     fixed |= options.value
-    named = _name_specs(specs, signature, fixed)
+    usage = Usage(root, options.method)
+    usage.paths |= {str(name): None for name in keys.values()}
+    named = _name_specs(specs, signature, fixed, usage)
     fixed = {name: value for name, value in fixed.items() if name not in named}
     return Guesser(loaded, options, signature, fixed, named, floats).inputs()
 
@@ -68,38 +99,50 @@ def _float_dtypes(tree: Tree) -> list[torch.dtype]:
 def _with_values(held: Inputs, signature: Signature, ids: range, seed: int) -> Inputs:
     """Seeded values for inputs of which only the shapes were stored."""
     named = signature.name_all(held)
-    hollow = {id(t): (name, t) for name, value in named.items() for t in all_tensors(value)}
-    specs = [Spec(name, tuple(t.shape), dtype_name(t.dtype)) for name, t in hollow.values()]
-    filled = dict(zip(hollow, make_tensors(specs, ids, seed, fake=False), strict=True))
+    empty = {id(t): (name, t) for name, value in named.items() for t in all_tensors(value)}
+    specs = [Spec(name, tuple(t.shape), dtype_name(t.dtype)) for name, t in empty.values()]
+    filled = dict(zip(empty, make_tensors(specs, ids, seed, fake=False), strict=True))
     args, kwargs = map_tensors(lambda tensor: filled[id(tensor)], (held.args, held.kwargs))
     advice = "Only the shapes of the inputs were stored. For real values, use --input-file."
     return Inputs(args=args, kwargs=kwargs, synthetic=True, advice=advice)
 
 
-def _from_file(inputs: Inputs, signature: Signature) -> Inputs:
-    """A dict is keywords, unless forward takes a single batch dict."""
+def _as_batch(inputs: Inputs, signature: Signature, may_be: bool = True) -> Inputs:
+    """A dict is keywords and a tuple is arguments, unless the method takes a single batch."""
     names = {argument.name for argument in signature.arguments}
-    required = [argument for argument in signature.arguments if argument.required]
-    if inputs.kwargs and not inputs.args and names.isdisjoint(inputs.kwargs) and len(required) == 1:
+    required = [a for a in signature.arguments if a.required and a.name != _BATCH_INDEX]
+    if not may_be or len(required) != 1:
+        return inputs
+    if inputs.kwargs and not inputs.args and names.isdisjoint(inputs.kwargs):
         (only, *others) = inputs.kwargs.values()
-        as_batch = others or not isinstance(only, Tensor) or required[0].name in _BATCH_NAMES
-        return Inputs(args=(inputs.kwargs if as_batch or required[0].kind == "other" else only,))
+        as_batch = others or not isinstance(only, Tensor) or HOLDERS.fullmatch(required[0].name)
+        return Inputs(args=(inputs.kwargs if as_batch or required[0].kind != "tensor" else only,))
+    only_tensors = len(inputs.args) > 1 and all(isinstance(each, Tensor) for each in inputs.args)
+    if only_tensors and required[0].name == "batch" and names <= {"batch", _BATCH_INDEX}:
+        return Inputs(args=(inputs.args,))
     return inputs
 
 
 def _check_names(signature: Signature, option: str, names: Any) -> None:
     known = [argument.name for argument in signature.arguments]
-    for name in names:
-        if name not in known and not signature.more_keywords:
+    for path in names:
+        name = path.partition(".")[0]
+        is_extra = signature.more_positional if name.isdigit() else signature.more_keywords
+        if name not in known and not is_extra:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
-            raise InspectError(f"{option} {name}: {signature.text} takes no such argument.{hint}")
+            raise InspectError(f"{option} {path}: {signature.text} takes no such argument.{hint}")
+        if clash := next((outer for outer in ancestors(path) if outer in names), None):
+            raise InspectError(f"{option} {path}: {clash} is given as a whole too.")
 
 
-def _name_specs(specs: list[Spec], signature: Signature, fixed: dict[str, Any]) -> dict[str, Spec]:
+def _name_specs(
+    specs: list[Spec], signature: Signature, fixed: dict[str, Any], usage: Usage
+) -> dict[str, Spec]:
     """Unnamed specs fill the free arguments from the left."""
     taken = {spec.name for spec in specs} | fixed.keys()
-    free = [a.name for a in signature.arguments if a.name not in taken]
+    parts = (usage.parts(a.name) for a in signature.arguments if a.name not in taken)
+    free = [name for names in parts for name in names if name not in taken]
     if signature.more_positional:
         first = len(signature.positional())
         extra = (str(index) for index in range(first, first + len(specs) + len(fixed)))

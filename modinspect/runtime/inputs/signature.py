@@ -11,7 +11,21 @@ from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.tree import is_cpp
 
-Kind = Literal["tensor", "tensors", "int", "float", "bool", "other"]
+Kind = Literal[
+    "tensor", "tensors", "dict", "dicts", "tuple", "int", "float", "bool", "none", "other"
+]
+
+_HOLDS_TENSORS = ("tensor", "tensors", "dict", "dicts")
+_KINDS: dict[str, Kind] = {
+    r"(list|Sequence)\[(dict|Mapping)": "dicts",
+    r"(list|Sequence)\[Tensor\]$": "tensors",
+    r"(dict|Mapping|OrderedDict)\b(?!.*\| ?Tensor$)": "dict",
+    r"tuple\[\w*Tensor": "tuple",
+    r"(?!tuple|list).*(Tensor|\bAny\b)|(Float|Int|Bool|Shaped)\d*\[": "tensor",
+    r"int$": "int",
+    r"float$|int \| float$": "float",
+    r"bool$": "bool",
+}
 
 
 class Argument(Struct, frozen=True):
@@ -80,13 +94,13 @@ def _python_argument(parameter: inspect.Parameter) -> Argument:
     text = (
         "Tensor" if annotation is parameter.empty else annotation.__name__ if plain else annotation
     )
-    kind = _kind(str(text))
+    kind = _kind(str(text), is_class=not isinstance(annotation, str))
     return Argument(
         parameter.name,
         kind,
         required=parameter.default is parameter.empty,
         keyword_only=parameter.kind is parameter.KEYWORD_ONLY,
-        may_be_tensor=kind in ("tensor", "tensors") and parameter.default is None,
+        may_be_tensor=kind in _HOLDS_TENSORS and parameter.default is None,
         is_switch=isinstance(parameter.default, bool | str),
     )
 
@@ -98,7 +112,7 @@ def _script_argument(argument: Any) -> Argument:
         kind,
         required=not argument.has_default_value(),
         keyword_only=argument.kwarg_only,
-        may_be_tensor=kind in ("tensor", "tensors"),
+        may_be_tensor=kind in _HOLDS_TENSORS,
     )
 
 
@@ -109,12 +123,11 @@ def _pybind_signature(doc: str, method: str) -> Signature:
     return Signature(f"{method}({', '.join(kinds)})", arguments, more_positional=True)
 
 
-def _kind(annotation: str) -> Kind:
-    if re.match(r"(typing\.)?(list|List|Sequence)\[[\w.]*Tensor\]", annotation):
-        return "tensors"
-    if re.match(r"(typing\.)?(dict|Dict|Mapping|tuple|Tuple)\b", annotation):
-        return "other"
-    if re.search(r"Tensor|\bAny\b", annotation):
-        return "tensor"
-    scalars: dict[str, Kind] = {"int": "int", "float": "float", "bool": "bool"}
-    return scalars.get(annotation, "other")
+def _kind(annotation: str, *, is_class: bool = True) -> Kind:
+    text = re.sub(r"\b(\w+\.)+|'", "", annotation)
+    optional = re.fullmatch(r"Optional\[(.*)\]|(.*) \| None|None \| (.*)", text)
+    text = next(filter(None, optional.groups())) if optional else text
+    kinds = (kind for pattern, kind in _KINDS.items() if re.match(pattern, text, re.IGNORECASE))
+    # In an annotation that was left as text, a library's own name is mostly its alias for a tensor.
+    is_alias = not is_class and re.fullmatch(r"[A-Z]\w*", text) and not optional
+    return next(kinds, "tensor" if is_alias else "none" if optional else "other")

@@ -15,7 +15,7 @@ _DTYPE_WORDS = {"int": "int64", "boolean": "bool", "byte": "uint8"}
 
 def parse_spec(text: str) -> Spec:
     name, equals, rest = (part.strip() for part in text.strip().strip("'\"").rpartition("="))
-    if equals and not name.isidentifier():
+    if equals and not re.fullmatch(r"[^\W\d]\w*(\.[^.\s]+)*|\d+(\.[^.\s]+)+", name):
         raise InspectError(f"--input {text}: {name!r} is not an argument's name. {_EXAMPLE}")
     shape, colon, dtype = rest.partition(":")
     return Spec(name or None, _shape(shape, text), _dtype(dtype, text) if colon else None)

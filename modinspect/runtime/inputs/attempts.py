@@ -1,0 +1,193 @@
+"""One try of some inputs: how far it got, and what its failure says about them."""
+
+import linecache
+import re
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import reduce
+from types import FrameType
+from typing import Any
+
+from msgspec import Struct
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from modinspect.errors import describe
+from modinspect.names import parent
+from modinspect.runtime import private
+from modinspect.runtime.inputs.indices import check_indices
+from modinspect.runtime.loading import Loaded
+from modinspect.runtime.model import fake
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import all_tensors, shape_of
+from modinspect.runtime.model.specs import Specs
+from modinspect.runtime.step import Step
+from modinspect.settings.options import Options
+
+Origins = frozenset[str]
+_NONE: Origins = frozenset()
+_DOTTED = re.compile(r"[^\W\d][\w.]*")
+
+
+class Attempt(Struct, frozen=True, kw_only=True):
+    specs: Specs
+    error: str | None = None
+    reach: tuple[int, ...] = ()  # the calls made, then the lines at which it stopped
+    work: int = 0  # the elements that were worked out
+    idle: dict[str, int] = {}  # parameters that nothing read, with their sizes
+    waiting: tuple[Any, ...] = ()  # the modules that were not called
+    output_shape: tuple[Any, ...] | None = None  # of the model, or else of its last call
+    broadcast: Origins = _NONE  # inputs that were subtracted from a column as a row
+    notes: tuple[str, ...] = ()
+
+    needs_values: bool = False  # it failed under --fake, as it would with any input
+    failing_module: Any = None
+    failing_shapes: tuple[tuple[int | None, ...], ...] = ()
+    suspects: Origins = _NONE  # the inputs from which the failing operands came
+    unset: tuple[str, ...] = ()  # variables of the failing statements that were None
+    numbers: tuple[int, ...] = ()  # the values of the innermost failing statement's names
+
+    @property
+    def blames_inputs(self) -> bool:
+        return self.error is not None and not self.needs_values
+
+
+def attempt(
+    loaded: Loaded, options: Options, specs: Specs, inputs: Inputs, tensors: dict[str, Tensor]
+) -> Attempt:
+    """`tensors` are those in `inputs`, by the names of their specs."""
+    with warnings.catch_warnings(record=True) as warned, Step(loaded, options) as step:
+        warnings.simplefilter("always")
+        prepared = step.prepare(inputs)
+        follower = _Follower(checks_indices=step.fake_mode is None)
+        names = {id(t): name for name, value in tensors.items() for t in all_tensors(value)}
+        copies = all_tensors((prepared.args, prepared.kwargs))
+        for tensor, copy in zip(all_tensors((inputs.args, inputs.kwargs)), copies, strict=False):
+            follower.origins[id(copy)] = frozenset(filter(None, [names.get(id(tensor))]))
+        weights = [(name, t) for name, kind, t in step.tree.tensors() if kind == "parameter"]
+        with follower:
+            outputs = all_tensors(step.call(prepared))
+    frames, failed = step.recorder.frames, step.failed_frame
+    called = {frame.fqn for frame in frames}
+    used = follower.read | {id(t) for name, t in weights if parent(name) in called}
+    idle = {id(t): (name, t) for name, t in reversed(weights) if id(t) not in used}
+    finished = [v.shape for f in frames[1:] for v in f.outputs[:1] if v.shape]
+    shapes = [shape_of(t) for t in outputs if t.dim()] + finished[-1:]
+    broadcast = follower.broadcast
+    if any("Using a target size" in str(warning.message) for warning in warned):
+        broadcast = frozenset(tensors)
+    statements = list(_failing_statements(step.exception))
+    values = [_values(frame, text) for frame, _, text in statements]
+    innermost = list(values[-1].values()) if values else []
+    return Attempt(
+        specs=specs,
+        error=_error_text(step, follower),
+        reach=(len(frames), *(line for _, line, _ in statements)),
+        work=follower.work,
+        idle={name: t.numel() for name, t in reversed(idle.values()) if not is_lazy(t)},
+        waiting=tuple(m for m in step.tree.modules if step.tree.fqn(m) not in called),
+        output_shape=next((shape for shape in shapes if None not in shape), None),
+        broadcast=broadcast,
+        notes=tuple(step.notes),
+        needs_values=step.fake_mode is not None and fake.needs_values(step.exception),
+        failing_module=next((m for n, m in step.tree.named if failed and n == failed.fqn), None),
+        failing_shapes=tuple(value.shape for value in failed.inputs) if failed else (),
+        suspects=follower.suspects or follower.origins_of(all_tensors(innermost)),
+        unset=tuple(n for each in reversed(values) for n, value in each.items() if value is None),
+        numbers=tuple(dict.fromkeys(_whole_numbers(innermost))),
+    )
+
+
+class _Follower(private.DispatchMode):
+    """Follows each input through the operators, and stops an index that is out of range."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, *, checks_indices: bool) -> None:
+        super().__init__()
+        self._checks_indices = checks_indices
+        # An id may be used again, but only by a later result, which then replaces the entry.
+        self.origins: dict[int, Origins] = {}
+        self.read: set[int] = set()
+        self.work = 0
+        self.suspects = self.broadcast = _NONE
+        self.error: Exception | None = None
+
+    def origins_of(self, tensors: Iterable[Tensor]) -> Origins:
+        return _NONE.union(*(self.origins.get(id(tensor), _NONE) for tensor in tensors))
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        operands = _flat((*args, *(kwargs or {}).values()))
+        origins, name = self.origins_of(operands), operator.__name__.partition(".")[0]
+        self.read.update(map(id, operands))
+        try:
+            if self._checks_indices and not types and operator.namespace == "aten":
+                check_indices(name, args)
+            result = operator(*args, **kwargs or {})
+        except Exception as error:
+            self.error, self.suspects = error, origins
+            raise
+        self.error, self.suspects = None, _NONE  # the model may have caught it
+        for tensor in _flat(result if isinstance(result, tuple | list) else (result,)):
+            self.origins[id(tensor)] = origins
+            if origins and type(tensor) is Tensor and not tensor.is_nested:
+                self.work += tensor.numel()
+        if name == "sub" and len(operands) == 2 and type(result) is Tensor:
+            sizes = {tensor.numel() for tensor in operands}
+            self.broadcast |= origins if len(sizes) == 1 and result.numel() not in sizes else _NONE
+        return result
+
+
+def _flat(values: Iterable[Any]) -> list[Tensor]:
+    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [item for items in lists for item in items if isinstance(item, Tensor)]
+
+
+def _error_text(step: Step, follower: _Follower) -> str | None:
+    if step.exception is None or (step.fake_mode and fake.needs_values(step.exception)):
+        return step.error
+    # TorchScript drops the message of an error that passes through Python.
+    error = follower.error or step.exception
+    text, last_line = describe(error), str(error).strip().rpartition("\n")[2].strip()[:400]
+    return text if last_line in text or "TorchScript" in str(error) else f"{text}\n{last_line}"
+
+
+def _failing_statements(error: BaseException | None) -> Iterator[tuple[FrameType, int, str]]:
+    """From the outermost in, those of the model's own code, each with the test that led to it."""
+    if error is None:
+        return
+    summaries = traceback.extract_tb(error.__traceback__)
+    for (frame, line), summary in zip(
+        traceback.walk_tb(error.__traceback__), summaries, strict=True
+    ):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "modinspect", "einops") and line:
+            lines = linecache.getlines(summary.filename)
+            is_raise = (summary.line or "").startswith(("raise", "assert", "torch._assert"))
+            first = (
+                line - 1 - (is_raise and "".join(lines[line - 2 : line - 1]).strip().endswith(":"))
+            )
+            yield frame, line, "".join(lines[first : summary.end_lineno or line])
+
+
+def _values(frame: FrameType, statement: str) -> dict[str, Any]:
+    """Those of the variables, and of the attributes such as `self.size`, that it mentions."""
+    variables, values = frame.f_locals, {}
+    for dotted in _DOTTED.findall(statement):
+        name, *attributes = dotted.rstrip(".").split(".")
+        if name in variables:
+            values[name] = variables[name]
+            if isinstance(variables[name], nn.Module) and attributes:
+                with suppress(Exception):
+                    values[dotted] = reduce(getattr, attributes, variables[name])
+    return values
+
+
+def _whole_numbers(values: list[Any]) -> Iterator[int]:
+    for value in values:
+        items = value if isinstance(value, tuple | list) and len(value) <= 5 else (value,)
+        yield from (item for item in items if type(item) is int and item > 0)

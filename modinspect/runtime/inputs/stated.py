@@ -1,0 +1,80 @@
+"""The sizes that a model states in its attributes, or that its table of positions implies."""
+
+import re
+from collections.abc import Iterator
+from math import isqrt
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from modinspect.runtime.model.tree import Tree
+
+_SIDES = r"(image|img|im|sample|crop)_?(size|shape)s?|(img_|image_)?resolution|input_resolution"
+_WHOLE_SHAPE = r"(input|in|obs|observation|state)_(shape|size|dims?)"
+_CHANNELS = r"(in|input|img|image|n|num)_?(channels|chans|ch)|channels"
+_FRAMES = r"(n|num)_frames|frames|clip_len(gth)?"
+_LENGTH = (
+    r"(seq|sequence|context|input|input_chunk|lookback|backcast|window)_(len|length)"
+    r"|lookback|n_times|window_size"
+)
+_POSITIONS = re.compile(r"pos(ition(al)?)?_?(emb|enc)\w*|positions|(^|\.)(wpe|pos|pe)(\.|$)")
+_MODULES_ASKED = 12  # the first few stand for the model's front
+
+
+class Stated:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        modules = [m for m in tree.modules[:_MODULES_ASKED] if hasattr(m, "__dict__")]
+        # Those of torch's own layers are read from their weights.
+        own = [vars(m) for m in modules if not type(m).__module__.startswith("torch.")]
+        configs = (
+            held.get(name) for held in own[:1] for name in ("config", "cfg", "args", "_hparams")
+        )
+        settings = [c if isinstance(c, dict) else getattr(c, "__dict__", {}) for c in configs]
+        self._tables: list[dict[Any, Any]] = [*own[:1], *settings, *own[1:]]
+
+        self.sides = self._sizes(_SIDES)
+        self.shape = next((s for s in self._all(_WHOLE_SHAPE) if len(s) > 1), None)
+        self.channels = self._size(_CHANNELS)
+        self.frames = self._size(_FRAMES)
+        self.length = self._size(_LENGTH)
+
+    def space(self, name: str) -> Any:
+        """The observation or action space of a policy."""
+        return next((table[name] for table in self._tables if table.get(name) is not None), None)
+
+    def positions(self) -> Iterator[int]:
+        """The rows of each table of positions."""
+        for name, _, tensor in self._tree.tensors():
+            if _POSITIONS.search(name) and _is_table(tensor):
+                yield tensor.shape[-2]
+
+    def side_for_patches(self, patch: int | None) -> int | None:
+        """The image that fills the table of positions, which may have rows for class tokens."""
+        # einops cuts patches with a layer that has no weights.
+        cutters = (getattr(m, "__dict__", {}).get("axes_lengths") for m in self._tree.modules)
+        cut = next((lengths for lengths in cutters if isinstance(lengths, dict) and lengths), {})
+        patch = patch or self._size("patch_size") or cut.get("p1") or cut.get("p")
+        for rows in self.positions() if patch else ():
+            if rows - isqrt(rows) ** 2 <= 2 and rows > 2:
+                return isqrt(rows) * int(patch or 1)
+        return None
+
+    def _all(self, names: str) -> Iterator[tuple[int, ...]]:
+        for table in self._tables:
+            for name, value in table.items():
+                sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
+                is_sizes = sizes and all(type(size) is int and size > 0 for size in sizes)
+                if is_sizes and re.fullmatch(names, str(name).lstrip("_")):
+                    yield sizes
+
+    def _sizes(self, names: str) -> tuple[int, ...] | None:
+        return next(self._all(names), None)
+
+    def _size(self, names: str) -> int | None:
+        return next((sizes[0] for sizes in self._all(names) if len(sizes) == 1), None)
+
+
+def _is_table(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and (tensor.dim() == 2 or (tensor.dim() == 3 and len(tensor) == 1))
