@@ -10,7 +10,16 @@ from torch import jit
 from modinspect.names import ancestors, parent
 from modinspect.runtime.inputs.attempts import Attempt
 from modinspect.runtime.inputs.layers import Layers
-from modinspect.runtime.inputs.roles import LENGTHS, MASK, SAMPLE_RATE, TARGETS, Roles
+from modinspect.runtime.inputs.roles import (
+    EDGES,
+    LENGTHS,
+    MASK,
+    NODES,
+    SAMPLE_RATE,
+    TARGETS,
+    Roles,
+    in_batch,
+)
 from modinspect.runtime.inputs.signature import Argument, Signature
 from modinspect.runtime.inputs.usage import Usage
 from modinspect.runtime.model.inputs import Inputs
@@ -80,16 +89,22 @@ class Arguments:
         kind = argument.kind if argument else "tensor"
         if TARGETS.search(name) and (kind == "dicts" or f"{name}.boxes" in parts):
             return list(dict.fromkeys(f"{name}.boxes" if p == name else p for p in parts))
-        if parts == [name] and kind in ("dict", "dicts"):
+        is_observed = hasattr(self.layers.stated.space("observation_space"), "keys")
+        if parts == [name] and (kind in ("dict", "dicts") or (is_observed and "obs" in name)):
             return self.keys_of(name)
         if parts == [name] and kind == "tuple":
             return [f"{name}.0", f"{name}.1"]
         return parts
 
     def keys_of(self, name: str) -> list[str]:
-        """For a dict whose keys the source does not show."""
+        """The parts of an argument that is known to be a dict."""
         spaces = getattr(self.layers.stated.space("observation_space"), "spaces", None)
-        return [f"{name}.{key}" for key in (spaces if isinstance(spaces, dict) else [UNKNOWN_KEY])]
+        if isinstance(spaces, dict) and "." not in name:
+            return [f"{name}.{key}" for key in spaces]
+        return self._usage.keys(name) or [f"{name}.{UNKNOWN_KEY}"]
+
+    def takes_keyword(self, name: str) -> bool:
+        return name in self._by_name or self._signature.more_keywords
 
     def absent(self, specs: Specs) -> list[str]:
         """The optional arguments that could hold tensors, and that nothing has filled."""
@@ -111,10 +126,16 @@ class Arguments:
 
     def with_paths(self, specs: Specs, paths: Iterable[str], after: Attempt | None = None) -> Specs:
         paths = list(paths)
+        if specs and any(EDGES.search(self.role(path)) for path in paths):
+            specs = (self.as_nodes(specs[0]), *specs[1:])
         for path in paths:
             choices = self.choices(path, specs, after) if specs else self._leading(path, paths)
             specs = (*specs, choices[0])
         return specs
+
+    def as_nodes(self, spec: Spec) -> Spec:
+        """A graph's first input has a row for each node, and no batch."""
+        return in_batch(spec, NODES) if spec.name and spec.name not in self._settled else spec
 
     def choices(self, path: str, specs: Specs, after: Attempt | None = None) -> list[Spec]:
         """For an input beside the first of `specs`, with what the try `after` has shown."""

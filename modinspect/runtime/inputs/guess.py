@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
-from modinspect.names import ancestors
+from modinspect.names import all_ancestors, ancestors, parent
 from modinspect.runtime import libraries
 from modinspect.runtime.inputs.arguments import Arguments
 from modinspect.runtime.inputs.attempts import Attempt, attempt
@@ -153,6 +153,7 @@ class Guesser:
             for_loss = training and not self._described and TARGETS.search(name)
             # A library's config has said what its model takes, unless much stays idle.
             worth_it = self._idle_share(best) > (_LARGE_SHARE if self._described else 0)
+            worth_it = worth_it and self._has_idle_tower(best)
             if name not in arguments.absent(best.specs) or not (for_loss or worth_it):
                 continue
             settled = {str(s.name): replace(s, dtype=s.dtype or self._float) for s in best.specs}
@@ -164,6 +165,12 @@ class Guesser:
                 best = fuller
         return best
 
+    def _has_idle_tower(self, attempt: Attempt) -> bool:
+        """One idle Linear beside a required input is an option of the model, and no tower."""
+        idle = {parent(name) for name in attempt.idle}
+        lone = len(idle) == 1 and dict(Tree(self._root).named)[idle.pop()]
+        return not (type(lone) is torch.nn.Linear and self._arguments.needed)
+
     def _idle_share(self, attempt: Attempt) -> float:
         total = sum(t.numel() for t in self._weights.values() if not is_lazy(t))
         return sum(attempt.idle.values()) / max(total, 1)
@@ -171,9 +178,8 @@ class Guesser:
     def _note_idle(self, best: Attempt) -> None:
         if (share := self._idle_share(best)) < _LARGE_SHARE:
             return
-        busy = {
-            a for n, _, _ in Tree(self._root).tensors() if n not in best.idle for a in ancestors(n)
-        }
+        names = (name for name, kind, _ in Tree(self._root).tensors() if kind == "parameter")
+        busy = all_ancestors(name for name in names if name not in best.idle)
         parts = (next((a for a in ancestors(n) if a not in busy), n) for n in best.idle)
         absent = self._arguments.absent(best.specs)
         inputs = [name for name in absent if self._arguments.may_open_a_part(name)]

@@ -13,6 +13,7 @@ from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 _RECURRENT = {"RNN", "LSTM", "GRU"}
 _ATTENTION = {"MultiheadAttention"}
 _EMBEDDINGS = {"Embedding", "EmbeddingBag"}
+_FIELD_OFFSETS = ("offsets", "categories_offset", "category_offsets")
 _LARGE_MODEL = 1_000_000
 _LONGEST_TEXT = 128
 _FRAMES = 16
@@ -44,6 +45,8 @@ class Layers:
 
     def fewest_rows(self) -> int | None:
         """The size of the smallest embedding table: any id under it is in range in all."""
+        if any(hasattr(m, name) for m in self._tree.modules[:8] for name in _FIELD_OFFSETS):
+            return 2  # several fields share one table, and each has only a few of its rows
         tables = (_weight(m) for m in self._tree.modules if _kinds(m) & _EMBEDDINGS)
         return min((table.shape[0] for table in tables if table is not None), default=None)
 

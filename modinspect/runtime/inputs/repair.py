@@ -9,7 +9,7 @@ from modinspect.names import parent
 from modinspect.runtime.inputs.arguments import UNKNOWN_KEY, Arguments
 from modinspect.runtime.inputs.attempts import Attempt
 from modinspect.runtime.inputs.reshaping import Reshaper, other_dtypes, sizes_at_odds
-from modinspect.runtime.inputs.roles import TARGETS
+from modinspect.runtime.inputs.roles import NODES, TARGETS
 from modinspect.runtime.model.specs import BATCH, Spec, Specs
 
 _MISSING_KEY = r"KeyError: '?([\w-]+)'?$|Keys? '?([\w-]+)'? not found"
@@ -47,7 +47,7 @@ class Repairer:
 
         # The first input has usually been through some layers, so a later one is likelier wrong.
         direct = [spec for spec in specs if spec.shape in attempt.failing_shapes]
-        ranked = sorted(specs[::-1], key=lambda s: (s.name not in attempt.suspects, s not in direct))
+        ranked = sorted(specs, key=lambda s: (s.name in attempt.suspects, s in direct))[::-1]
         for place, spec in enumerate(ranked):
             innocent = attempt.suspects and spec.name not in attempt.suspects
             first = min(len(added), 3) + place + (6 if innocent else 0)
@@ -71,6 +71,8 @@ class Repairer:
         failing = [attempt.failing_module] if attempt.failing_module is not None else []
         asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
         if spec is attempt.specs[0]:
+            if spec.shape[:1] == (NODES,):
+                asked = [arguments.as_nodes(each) for each in asked]
             # A layer that only wants another width says nothing against the layout.
             first = shapes[:1] if odds[0] and len(spec.shape) > 2 else []
             return (
@@ -111,6 +113,12 @@ class Repairer:
         """Those that default to None, and that the model turns out to need."""
         error, arguments = attempt.error or "", self._arguments
         absent = arguments.absent(attempt.specs)
+        # A model that passes on *args and **kwargs does not show what the next one takes.
+        if lacking := re.search(r"missing \d+ required [\w-]+ arguments?: (.*)", error):
+            names = re.findall(r"'(\w+)'", lacking[1])
+            passed = {spec.name for spec in attempt.specs}
+            if all(arguments.takes_keyword(name) and name not in passed for name in names):
+                yield arguments.with_paths(attempt.specs, names, attempt)
         # Past an operator's own failure, a variable that is None is no cause.
         unset = attempt.unset if not attempt.suspects or "None" in error else ()
         named = [name for name in (*re.findall(r"\w+", error), *unset) if name in absent]

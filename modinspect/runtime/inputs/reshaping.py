@@ -12,7 +12,7 @@ from modinspect.runtime.model.specs import BATCH, LENGTH, Spec
 # Pooling rounds down, so several sizes may fit. People mean one of these.
 _USUAL_SIDES = (8, 16, 28, 32, 48, 64, 84, 96, 112, 128, 160, 192, 224, 256, 299, 384, 512)
 _FRAMES = 4
-_LARGEST_INPUT, _LARGEST_SIDE = 1 << 24, 1024
+_LARGEST_INPUT, _SMALLEST_SIDE, _LARGEST_SIDE = 1 << 24, 4, 1024
 
 _CHANNELS = r"to have (?P<wanted>\d+) channels, but got (?P<got>\d+)"
 _WIDTHS = (
@@ -102,7 +102,7 @@ class Reshaper:
             specs += _swapped(spec, [(a, b) for a in quoted[:3] for b in quoted[:3] if a != b])
             specs += _with_stated(spec, list(dict.fromkeys((*stated, *quoted))))
         specs += [*_swapped(spec, [(wanted, got)] if got else []), *ranks]
-        return [each for each in dict.fromkeys(specs) if each != spec and _is_feasible(each)]
+        return [each for each in dict.fromkeys(specs) if each != spec and _is_sensible(each)]
 
     def _resized(self, spec: Spec, growth: float) -> list[Spec]:
         side = spec.shape[spec.stretch[0]]
@@ -125,10 +125,10 @@ def _numbers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"(?<![\w.#-])\d+\b", text)]
 
 
-def _is_feasible(spec: Spec) -> bool:
-    sides = [spec.shape[axis] for axis in spec.stretch] if len(spec.stretch) > 1 else [1]
-    in_bounds = prod(spec.shape) <= _LARGEST_INPUT and max(sides) <= _LARGEST_SIDE
-    return in_bounds and min(spec.shape, default=1) > 0
+def _is_sensible(spec: Spec) -> bool:
+    sides = [spec.shape[axis] for axis in spec.stretch] if len(spec.stretch) > 1 else []
+    in_bounds = all(_SMALLEST_SIDE <= side <= _LARGEST_SIDE for side in sides)
+    return in_bounds and prod(spec.shape) <= _LARGEST_INPUT and min(spec.shape, default=1) > 0
 
 
 def _free_axes(spec: Spec) -> list[int]:
@@ -174,7 +174,8 @@ def _scaled(spec: Spec, got: int, wanted: int) -> Iterator[Spec]:
 
 def _with_stated(spec: Spec, numbers: list[int]) -> Iterator[Spec]:
     fixed = [[axis] for axis in _free_axes(spec) if axis not in spec.stretch]
-    for number in [number for number in numbers if number not in spec.shape][:4]:
+    own = [spec.shape[axis] for axis in _free_axes(spec)]
+    for number in [number for number in numbers if number not in own][:5]:
         places = [list(spec.stretch), *fixed]
         for axes in places if number > 4 else reversed(places):
             yield _with_sizes(spec, axes, number)

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from modinspect.names import all_ancestors, ancestors
 from modinspect.runtime import libraries
 
 # A tensor can be unpacked and indexed too, so only these are taken for tuples or objects.
@@ -28,6 +29,7 @@ class Usage:
         self.by_attribute: set[str] = set()
         self.paths: dict[str, None] = {}
         self.optional: set[str] = set()  # keys that the code can do without, or writes itself
+        self.either: set[str] = set()  # what the code takes as a dict or as something else
         function = getattr(root, method, None)
         if (definition := _definition(function)) is not None:
             names = _parameters(definition, function)
@@ -35,17 +37,18 @@ class Usage:
 
     def parts(self, name: str) -> list[str]:
         """The tensors that the argument is made of. It is its own only part if it is one."""
-        paths = [p for p in self.paths if p.startswith(f"{name}.") and not self._is_optional(p)]
-        leaves = [p for p in paths if not any(other.startswith(f"{p}.") for other in paths)]
-        return leaves or [p for p in self.paths if p.startswith(f"{name}.")][:1] or [name]
+        return [name] if name in self.either else self.keys(name) or [name]
+
+    def keys(self, name: str) -> list[str]:
+        known = [path for path in self.paths if path.startswith(f"{name}.")]
+        needed = [path for path in known if self.optional.isdisjoint((*ancestors(path), path))]
+        holders = all_ancestors(needed)
+        return [path for path in needed if path not in holders] or known[:1]
 
     def role(self, path: str) -> str:
         """The word that says most about what the tensor holds."""
         words = [word for word in path.split(".") if not word.isdigit()]
         return self.roles.get(path, words[-1] if words else path).lower()
-
-    def _is_optional(self, path: str) -> bool:
-        return any(f"{path}.".startswith(f"{other}.") for other in self.optional)
 
 
 class _Reader(ast.NodeVisitor):
@@ -79,6 +82,14 @@ class _Reader(ast.NodeVisitor):
         if holder and isinstance(node.ops[0], ast.In | ast.NotIn) and (key := _key(node.left)):
             self._usage.optional |= {f"{holder}.{key}"} - self._usage.paths.keys()
         self.generic_visit(node)
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> None:
+        match node.test:
+            case ast.Call(func=ast.Name(id="isinstance"), args=[tested, _]):
+                self._usage.either |= set(filter(None, [self._path(tested)]))
+        self.generic_visit(node)
+
+    visit_IfExp = visit_If
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self.visit(node.value)
