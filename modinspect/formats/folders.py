@@ -27,6 +27,7 @@ USUAL_NAMES = (
 )
 # diffusers and sentence-transformers keep each of their models in a folder of its own.
 _LISTS_OF_COMPONENTS = ("model_index.json", "modular_model_index.json", "modules.json")
+_NAMES_A_CLASS = re.compile(rb'"(_class_name|architectures)"')
 SHARD = re.compile(r"-\d+-of-(\d+)\.")
 # A file with such a name is reported if it is damaged, and not passed over.
 _MODEL_NAME = re.compile(
@@ -57,9 +58,19 @@ def components(folder: Path) -> list[Path]:
     if not has_components(folder):
         return [folder]
     inner = sorted(path for path in folder.iterdir() if path.is_dir() and path.name[0] != ".")
-    return [path for path in (folder, *inner) if any(map(_is_main_file, path.iterdir()))] or [
-        folder
-    ]
+    found = [path for path in (folder, *inner) if _is_component(path)]
+    if folder not in found:  # otherwise the rest are read as the neighbours of its model
+        rest = weight_files(folder, found)
+        found += [path for path in rest if _is_index(path) or not SHARD.search(path.name)]
+    return found or [folder]
+
+
+def _is_component(folder: Path) -> bool:
+    """It has weights, or a config that calls for them, which a pooling layer's does not."""
+    config = folder / "config.json"
+    if any(map(_is_main_file, folder.iterdir())):
+        return True
+    return config.is_file() and bool(_NAMES_A_CLASS.search(config.read_bytes()))
 
 
 def _is_main_file(path: Path) -> bool:

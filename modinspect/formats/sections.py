@@ -1,11 +1,13 @@
 """Splits a training checkpoint into its sections, and finds the model's among them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable
 from itertools import islice
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from modinspect.formats import arguments
 from modinspect.formats.extras import extras_of, noted_modules
@@ -101,11 +103,30 @@ def inventory_of(format: str, root: Any, walker: Walker, key: str | None) -> Inv
         sections=tuple(_section(part, stored.get(part.name)) for part in listed),
         saved_modules=tuple(noted_modules(checkpoint.nodes[-1])),
         extras=extras_of(checkpoint.nodes[-1], walker),
-        companions=tuple(checkpoint.companions),
+        companions=_with_storages(checkpoint.companions, walker, contents.entries, listed),
         choice=checkpoint.choice,
         arguments=stored,
         storage_bytes=own_storages(walker.rebuilder.sizes, contents.entries, others),
         notes=tuple(checkpoint.notes),
+    )
+
+
+def _with_storages(
+    companions: list[Companion], walker: Walker, taken: list[Entry], listed: list[_Part]
+) -> tuple[Companion, ...]:
+    if not any(companion.role == "model" for companion in companions):
+        return tuple(companions)
+    users = defaultdict(set)
+    leaves = [p for p in listed if not any(c.key.startswith(f"{p.name}.") for c in companions)]
+    for name, entries in [("", taken), *((part.name, part.contents.entries) for part in leaves)]:
+        for view in (view for entry in entries for view in (entry.view, *entry.parts) if view):
+            users[view.storage].add(name)
+    own: dict[str, dict[Hashable, int]] = defaultdict(dict)
+    for storage, (name, *others) in users.items():
+        if not others:
+            own[name][storage] = walker.rebuilder.sizes[storage]
+    return tuple(
+        replace(c, storage_bytes=own[c.key]) if c.role == "model" else c for c in companions
     )
 
 

@@ -2,7 +2,6 @@
 
 from msgspec.structs import replace
 
-from modinspect.compare import mismatch as mismatches
 from modinspect.errors import InspectError
 from modinspect.gc_control import collector_paused
 from modinspect.jobs.ranks import launch
@@ -73,10 +72,12 @@ def _built(subject: Subject, subtrees: bool) -> tuple[ModelReport, Inventory]:
 
 def _reconcile(stored: Inventory, built: Inventory, unused: tuple[str, ...]) -> tuple[str, ...]:
     """Why the file's count is not the model's, if it is not."""
+    from modinspect.compare.mismatch import without_wrappers
+
     in_file, totals = Census(stored.entries).stored()[0], Census(built.entries).totals()
     if not unused and in_file in (totals.unique, totals.unique + totals.buffers):
         return ()
-    names, _ = mismatches.without_wrappers(
+    names, _ = without_wrappers(
         [entry.name for entry in stored.entries], {entry.name for entry in built.entries}
     )
     spare = set(unused)

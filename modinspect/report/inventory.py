@@ -63,6 +63,7 @@ class Companion(Struct, frozen=True):
     key: str
     role: Role
     entries: tuple[Entry, ...]  # named as they are inside the section
+    storage_bytes: dict[Hashable, int] = {}  # of a model: the storages that only it uses
 
     def qualified(self) -> list[Entry]:
         """Its entries with the section in front, as in `D.fc.weight`."""

@@ -98,14 +98,15 @@ def _misfit(facts: Facts, fit: Mismatch, broken: tuple[str, ...]) -> Fault:
         fit,
         missing=tuple(name for name in fit.missing if name not in arrived),
         unexpected=tuple(name for name in fit.unexpected if name not in renames.new_name),
-        renames=(),
+        renames=() if arrived else fit.renames,
     )
     lines = explain(rest)
     if summary := [change.message for change in renames.changes()]:
         lines.insert(0, f"Probably renamed, from the file to the model: {some(summary)}.")
     advice = "Build the model as it was built for training: check --model, --init and --key."
-    if summary and not (rest.missing or rest.misshapen):
-        advice = mend(facts, "Rename the keys before load_state_dict.")
+    if rest.renames or (summary and not (rest.missing or rest.misshapen)):
+        advice = "Rename the keys before load_state_dict."
+        advice = mend(facts, advice) if facts.against else advice
     return Fault(
         subjects=broken + fit.unexpected,
         message="\n".join(lines),

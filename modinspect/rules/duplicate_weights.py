@@ -41,6 +41,10 @@ def duplicate_weights(facts: Facts) -> Iterator[Fault]:
     """
     shared = {name for group in facts.report.shared for name in group.names[1:]}
     groups = [[e for e in with_values(facts) if e.name not in shared and _is_large_weight(e)]]
+    for other in facts.stored.companions if facts.stored else ():
+        if other.role == "model":  # each by itself: a teacher may well begin as a copy
+            distinct = {entry.view or entry.name: entry for entry in other.qualified()}
+            groups.append([e for e in distinct.values() if e.read and _is_large_weight(e)])
     for key in (lambda entry: (entry.shape, entry.dtype)), _start, digest:
         groups = [same for group in groups for same in grouped(group, key) if same[1:]]
     groups = [same for same in groups if _varies(same[0])]

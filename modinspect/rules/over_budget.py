@@ -32,8 +32,10 @@ def over_budget(facts: Facts) -> Iterator[Fault | Unchecked]:
     config, totals = facts.config, facts.report.totals
     if totals is None or (config.max_params is None and config.max_bytes is None):
         raise NotAsked("the config sets neither max-params nor max-bytes")
-    counted = unpacked(facts.inventory.all_models(["model"]))
-    others = [other.key for other in facts.inventory.companions if other.role == "model"]
+    # --model says which of a checkpoint's models is meant.
+    whole = facts.stored if facts.stored and not facts.against else facts.inventory
+    others = [other.key for other in whole.companions if other.role == "model"]
+    counted = unpacked(whole.all_models(["model"]) if others else facts.inventory.entries)
     if others:
         totals = Census(counted.entries).totals()
     budgets = (
@@ -49,7 +51,7 @@ def over_budget(facts: Facts) -> Iterator[Fault | Unchecked]:
         packed = some(counted.unknown, 3)
         yield Unchecked(f"the number of weights packed in {packed} is not known", asked=True)
     if over and others:
-        over.append(f"That is {facts.inventory.section} together with {some(others)}.")
+        over.append(f"That is {whole.section} together with {some(others)}.")
     if over:
         yield Fault(
             subjects=(),

@@ -35,8 +35,12 @@ def oversized_storage(facts: Facts) -> Iterator[Fault]:
     """
     if facts.stored is None:
         return
-    sizes = facts.stored.storage_bytes
-    viewed = [entry for entry in facts.stored.entries if entry.view and entry.view.storage in sizes]
+    sizes, held = dict(facts.stored.storage_bytes), list(facts.stored.entries)
+    for other in facts.stored.companions:
+        if other.storage_bytes:
+            sizes |= other.storage_bytes
+            held += other.qualified()
+    viewed = [entry for entry in held if entry.view and entry.view.storage in sizes]
     spare = []
     for entries in grouped(viewed, lambda entry: entry.view and entry.view.storage):
         assert entries[0].view is not None

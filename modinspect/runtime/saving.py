@@ -1,11 +1,13 @@
 """The parts of `convert` that need torch: writing a state dict, and trying one on a model."""
 
 import mmap
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from math import prod
 from typing import Any, BinaryIO
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -14,12 +16,17 @@ from modinspect.formats import copying
 from modinspect.formats.derived import Dequantized, Sparse
 from modinspect.formats.storages import Dense
 from modinspect.names import grouped, join
-from modinspect.report.inventory import Entry, Opaque
+from modinspect.report.inventory import Entry, Inventory, Opaque
 from modinspect.runtime import private
+from modinspect.runtime.loading.arguments import stored_init
+from modinspect.runtime.loading.code import builder_of, load_code
+from modinspect.runtime.loading.folders import build_folder, download
 from modinspect.runtime.model.nested import dtype_name
 from modinspect.runtime.model.tree import type_name, unwrap
 from modinspect.runtime.private import quantized
 from modinspect.runtime.private.versions import versions_in, with_versions
+from modinspect.settings.options import Options
+from modinspect.settings.targets import Code, Hub, parse_target
 
 _SMALL_BYTES = 1 << 16
 _INTEGERS = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
@@ -136,10 +143,31 @@ def _bytes_of(read: Any) -> bytearray:
     return bytearray().join(block.tobytes() for block in copying.bits_of(read))
 
 
+def destinations(options: Options, stored: Inventory) -> Iterator["Destination"]:
+    """What `--model` names: built with the arguments that the file stores, and then without."""
+    named = parse_target(options.model or "")
+    if not isinstance(named, Code):
+        folder = download(named, replace(options, fake=True)) if isinstance(named, Hub) else named
+        yield Destination(build_folder(folder, options).module)
+        return
+    function = builder_of(named)
+    section, init = (function and stored_init(function, stored.arguments)) or ("", {})
+    init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
+    first = None
+    if init:
+        with suppress(InspectError):
+            first = load_code(named, replace(options, init=init | options.init))
+    if first:
+        yield Destination(first.module, built_with=section)
+    with suppress(InspectError) if first else nullcontext():
+        yield Destination(load_code(named, options).module)
+
+
 class Destination:
     """The model that the converted weights are for."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
+    def __init__(self, module: torch.nn.Module, built_with: str | None = None) -> None:
+        self.built_with = built_with  # the section that gave its arguments
         self._model = model = unwrap(module)
         self._state = state = model.state_dict(keep_vars=True)
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}

@@ -360,3 +360,11 @@ def test_a_finding_prints_a_command_that_mends_it(cli):
     after = cli("lint", shlex.split(command)[-1], *model, *only, "--format", "json")
     assert after.model["findings"] == []
     assert "modinspect convert 'my model.pt'" in cli("params", "my model.pt", "-o", OUTPUTS[0]).err
+
+
+@pytest.mark.parametrize("fake", [(), ("--fake",)])
+def test_the_model_is_built_with_the_arguments_that_the_file_stores(convert, fake):
+    checkpoint = {"state_dict": Net(3).state_dict(), "hyper_parameters": {"layers": 3}}
+    assert "the file's hyper_parameters" in convert(checkpoint, "--model", NET, *fake).out
+    checkpoint["state_dict"] = Net().state_dict()
+    assert convert(checkpoint, "--model", NET, *fake).code == 0

@@ -119,6 +119,11 @@ def test_components_are_listed_and_linted_one_by_one(cli, lint, listing):
         ("unet", 1),
     ]
     assert lint("--static", "p")[:2] == (1, {"non-finite-weight": ["fc.weight"]})
+    torch.save(Calls(os.mkdir, "ran"), "p/whole.ckpt")
+    assert "unsafe-pickle" in lint("--static", "p")[1]
+    os.remove("p/text_encoder/model.safetensors")
+    Path("p/text_encoder/config.json").write_text('{"architectures": ["BertModel"]}')
+    assert "text_encoder has a config.json and no weights" in lint("--static", "p")[2]
 
 
 def test_a_config_that_does_not_parse(lint):
@@ -167,6 +172,17 @@ def test_every_model_of_a_checkpoint_is_linted_and_budgeted(lint, budget):
     torch.save({"G": first, "D": {"module.fc.weight": torch.empty(0)}, "step": 1}, "gan.pt")
     names = ["D.module.fc.weight"]
     assert lint("gan.pt")[:2] == (1, {"empty-weight": names, "wrapper-prefix": names})
+    big = torch.randn(10, 50_000)
+    second = {"a.weight": big[0], "b.weight": big[0].clone()}
+    torch.save({"G": first, "D": second, "step": 1}, "gan.pt")
+    budget(1_000_000)
+    assert lint("gan.pt")[1] == {
+        "oversized-storage": ["D.a.weight"],
+        "duplicate-weights": ["D.a.weight", "D.b.weight"],
+    }
+    torch.save({"G": nn.Linear(2, 2), "D": nn.Linear(3, 3)}, "gan.pt")
+    budget(6 + 11)
+    assert "over-budget" in lint("gan.pt")[1]
 
 
 def test_nan_in_an_optimizers_state(lint):

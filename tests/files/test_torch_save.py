@@ -311,8 +311,8 @@ def test_storage_sizes_leave_out_what_other_sections_use(save):
     assert list(formats.read_inventory(path).storage_bytes.values()) == [4000]
 
 
-def test_the_shortcut_leaves_the_memo_as_the_opcodes_would(save):
-    """Past the memo's first 256 places, later values point back at what a shortcut stored."""
+def test_the_fast_path_leaves_the_memo_as_the_opcodes_would(save):
+    """Past the memo's first 256 places, later values point back at what the fast path stored."""
     shapes = [(2,), (300, 2), (1, 2, 3), (70_000,), (1, 2, 1, 2, 1)] * 20
     tensors = {f"t{n}": torch.full(shape, n, dtype=torch.uint8) for n, shape in enumerate(shapes)}
     tensors |= {"same": tensors["t98"], "slice": tensors["t98"][66_000:], "last": torch.ones(1)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -11,6 +12,7 @@ from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from modinspect import formats
 from modinspect.compare.mismatch import without_wrappers
@@ -23,6 +25,8 @@ from modinspect.jobs.convert.keys import globs_for, options
 from modinspect.jobs.convert.plan import Plan
 from modinspect.progress import progress
 from modinspect.report.inventory import Entry, Inventory
+from modinspect.settings.options import Options
+from modinspect.settings.targets import Hub
 from modinspect.subject import Subject
 from modinspect.tensors.wrappers import unwrapped, wrappers_of
 from modinspect.text import plural, size_text, some
@@ -48,13 +52,18 @@ class Request(Struct, frozen=True, kw_only=True):
 
 def convert(subject: Subject, request: Request) -> list[str]:
     """The lines that tell what was done."""
+    if isinstance(subject.parsed, Hub):
+        from modinspect.runtime.loading.downloads import download
+
+        subject = subject.at(download(subject.parsed, Options(), lambda folder: None))
     stored = _read(subject, request.path)
-    model = _build(subject) if subject.options.model else None
+    model = _build(subject, stored) if subject.options.model else None
     stored = _section(subject, stored, model)
     try:
         plan = _plan(stored, request, model, subject.options.dtype)
         facts = _sharing(plan, request.as_safetensors) + _losses(plan, request.as_safetensors)
         if model:
+            plan.steps += [f"built with the file's {model.built_with}"] if model.built_with else []
             facts.append(f"loads into {model.name} with nothing missing")
         nbytes = _write(plan, request)
     except BadFile as error:
@@ -82,12 +91,18 @@ def _read(subject: Subject, path: Path) -> Inventory:
     return stored
 
 
-def _build(subject: Subject) -> Destination:
-    from modinspect.runtime.loading import load
-    from modinspect.runtime.saving import Destination
+def _build(subject: Subject, stored: Inventory) -> Destination:
+    """With the arguments that the file stores, unless the model fits better without them."""
+    from modinspect.runtime.saving import destinations
 
-    typed = {name: value for name, value in subject.typed.items() if name in ("init", "fake")}
-    return Destination(load(Subject(subject.options.model, typed)).module)
+    best: Destination | None = None
+    for model in destinations(replace(subject.options, dtype=None), stored):
+        if best is None or _fitting(stored.entries, model) > _fitting(stored.entries, best):
+            best = model
+        if _fitting(stored.entries, model) == 1:
+            break
+    assert best is not None
+    return best
 
 
 def _section(subject: Subject, stored: Inventory, model: Destination | None) -> Inventory:
@@ -107,9 +122,12 @@ def _section(subject: Subject, stored: Inventory, model: Destination | None) -> 
     return formats.read_inventory(subject.path, *models)
 
 
-def _fitting(entries: Sequence[Entry], model: Destination) -> int:
+def _fitting(entries: Sequence[Entry], model: Destination) -> float:
+    """The share of the keys and shapes that both have. A shape alone counts half."""
     names, _ = without_wrappers([entry.name for entry in entries], model.shapes)
-    return sum(model.shapes.get(names[entry.name], 0) == entry.shape for entry in entries)
+    named = sum(model.shapes.get(names[entry.name], 0) == entry.shape for entry in entries)
+    shaped = (Counter(entry.shape for entry in entries) & Counter(model.shapes.values())).total()
+    return (named + shaped) / (2 * max(len(entries), len(model.shapes), 1))
 
 
 def _plan(
