@@ -113,3 +113,13 @@ class Either(nn.Module):
 
     def forward(self, x):
         return self.left(x).relu() if self.gate(x).sum() > 0 else self.right(x)
+
+
+class Sampling(nn.Module):
+    def __init__(self, kind="Normal", validate=True):
+        super().__init__()
+        self.mean, self.out = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.make = lambda mean: getattr(torch.distributions, kind)(mean, 1, validate_args=validate)
+
+    def forward(self, x):
+        return self.out(self.make(self.mean(x)).rsample()) + x

@@ -118,6 +118,14 @@ def test_a_graph_has_its_operators_too(cli, form):
     assert changes(cli, "a.json", "c.json") == [("operators", [""], "relu(conv) → silu(conv)")]
 
 
+def test_torchs_own_helpers_count_by_their_names_and_not_by_their_insides(cli):
+    target = f"{MODELS}:Sampling"
+    taken = cli("snapshot", target)
+    assert taken.out == cli("snapshot", target, "--init", "validate=False").out
+    assert "add(input, out)" in taken.json["operators"][""]
+    assert "Laplace.rsample" in changes(cli, target, "--init-b", "kind=Laplace")[0][2]
+
+
 def test_a_file_shows_its_classes_without_running(cli):
     for name, act in (("a.pt", torch.nn.GELU), ("b.pt", torch.nn.Sigmoid)):
         torch.save(torch.nn.Sequential(torch.nn.Linear(2, 2), act()), name)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import log10
 
+from modinspect.names import grouped
 from modinspect.render import Display
 from modinspect.render.terminal.page import Block, sentence
 from modinspect.render.terminal.style import Style, painter, wrap
@@ -54,8 +55,9 @@ def verdict(outputs: Outputs) -> str:
 def shown_calls(outputs: Outputs) -> list[Pair]:
     """The calls that make a difference, and the few that lead up to the first of them."""
     makers = [pair for pair in outputs.calls if pair.verdict == "differs"]
-    if outputs.agree or not makers:
-        return makers[:_SHOWN_CAUSES]
+    makers = [calls[0] for calls in grouped(makers, lambda pair: pair.label)]
+    if not makers:
+        return []
     earlier = [p for p in outputs.calls[: outputs.calls.index(makers[0])] if p.verdict == "agrees"]
     return [*earlier[-_BEFORE_THE_FIRST:], *makers[:_SHOWN_CAUSES]]
 

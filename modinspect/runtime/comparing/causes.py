@@ -49,7 +49,7 @@ class Causes:
                 elif is_exit and call.is_leaf and held.get(call.fqn):
                     lone.append(call.fqn)
 
-    def before(self, match: Match) -> str:
+    def before(self, match: Match, start: str = "Its inputs differ.") -> str:
         """For calls whose inputs differ, though everything before them agrees."""
         old, new = match.firsts
         around = self.settings(old.parent, new.parent) if old.parent and new.parent else []
@@ -59,7 +59,7 @@ class Causes:
             found = [f"Just before it come layers that have no partner: {'; '.join(lone)}."]
         found = found or ["The same operators lead up to it, on other tensors or in another order."]
         owner = (old.parent and old.parent.fqn) or "the root"
-        return " ".join(["Its inputs differ.", *found, *(f"In {owner}, {s}." for s in around)])
+        return " ".join([start, *found, *[f"In {owner}, {some(around, 2)}."] * bool(around)])
 
     def shows_before(self, match: Match) -> bool:
         return any(self._operators(*match.firsts, is_exit=False, place=""))

@@ -20,7 +20,7 @@ DEFAULTS = {
     "float8": 2e-1,
 }
 _MOST_AXES = 5  # every order of them is tried
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
 
 
 class Tolerance(NamedTuple):
@@ -104,6 +104,8 @@ def _merges_to(sizes: list[int], wanted: list[int]) -> bool:
 
 
 def _gap(reference: Tensor, other: Tensor, tolerance: Tolerance) -> Gap:
+    if reference.dtype == other.dtype and torch.equal(reference, other):
+        return Gap(True, 0.0, 0.0)
     atol, rtol = tolerance.atol_for(reference), tolerance.rtol
     if not (reference.is_floating_point() or other.is_floating_point()):
         rtol = tolerance.given_rtol or 0

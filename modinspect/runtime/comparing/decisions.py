@@ -6,7 +6,7 @@ import re
 import sys
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ _TO_NUMBERS = (
 _SIZED_BY_VALUES = re.compile(r"nonzero\w*|argwhere|unique\w*|masked_select|pack_padded_sequence")
 _RANDOM = re.compile(r"rand|bernoulli|normal$|uniform|multinomial|dropout|exponential|poisson")
 _ENDS_A_STATEMENT = re.compile(r"RAISE_|STORE_|RETURN_|POP_TOP|JUMP_|FOR_ITER")
+_HELPERS = re.compile(r"torch\.(distributions|nn\.utils|nn\.modules\.(?!module$|container$))")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
@@ -83,11 +84,24 @@ class Draws:
         return random.getstate(), state[1][0], state[2:]
 
 
+def helper_of_torchs() -> str | None:
+    """The function of torch's, such as `Normal.rsample`, through which the model runs this."""
+    outermost = _frames()[0]
+    inside = outermost and str(outermost.f_globals.get("__name__"))
+    return outermost.f_code.co_qualname if outermost and inside and _HELPERS.match(inside) else None
+
+
+def _frames() -> tuple[FrameType | None, FrameType | None]:
+    """What the model's own code has called, and the innermost frame of that code."""
+    called, frame = None, cast(FrameType | None, sys._getframe())
+    while frame and str(frame.f_globals.get("__name__")).startswith(("modinspect.", "torch.")):
+        called, frame = frame, frame.f_back
+    return called, frame
+
+
 def _only_guards_a_raise() -> bool:
     """Whether the model's code is at an `assert`, or at an `if` whose body raises."""
-    frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith(("modinspect.", "torch.")):
-        frame = frame.f_back
+    frame = _frames()[1]
     return frame is not None and _next_is_raise(frame.f_code, frame.f_lasti)
 
 

@@ -120,9 +120,13 @@ class _Comparison:
             own = match in alone.own and not alone.own[match].agrees
             if match in alone.fed_wrongly:
                 causes[match] = " ".join([self.causes.before(match), *inside(match) * own][:2])
+            elif own and match in alone.other_inputs and not inside(match):
+                start = f"Its input {alone.other_inputs[match]} differs."
+                causes[match] = self.causes.before(match, start)
             elif own:
-                other, resized = alone.other_inputs.get(match), alone.own[match].max_abs is None
-                start = f"Its input {other} differs." if other else "Its inputs agree."
+                only_first = match in alone.other_inputs
+                start = "Its first input agrees." if only_first else "Its inputs agree."
+                resized = alone.own[match].max_abs is None
                 causes[match] = " ".join([start, *_shapes(match) * resized, *inside(match)])
         first = next(match for match in matches if match not in agreeing)
         if first in causes:

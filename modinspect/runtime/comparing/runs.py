@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from modinspect.runtime import private
@@ -66,16 +68,25 @@ class Store:
 
     def __init__(self) -> None:
         self._values: list[Tensor] = []
-        self._by_size: dict[int, list[tuple[Summary, int]]] = defaultdict(list)
+        self._by_size: dict[int, list[int]] = defaultdict(list)
+        self._by_summary: dict[Summary, list[int]] = defaultdict(list)
+        self._summaries: list[Summary] = []
 
     def keep(self, tensor: Tensor, summary: Summary) -> frozenset[int]:
-        known = self._by_size[tensor.numel()]
-        for other, number in reversed(known):
-            if other == summary and identical(self._values[number].flatten(), tensor.flatten()):
+        for number in self._by_summary[summary]:
+            if identical(self._values[number].flatten(), tensor.flatten()):
                 return frozenset([number])
-        known.append((summary, len(self._values)))
+        number = len(self._values)
+        self._by_size[tensor.numel()].append(number)
+        self._by_summary[summary].append(number)
+        self._summaries.append(summary)
         self._values.append(tensor.clone(memory_format=torch.contiguous_format))
-        return frozenset([len(self._values) - 1])
+        return frozenset([number])
+
+    @cached_property
+    def _table(self) -> NDArray[np.float64]:
+        """Asked for only once all is kept."""
+        return np.array(self._summaries).reshape(-1, 4)
 
     def value(self, seen: Seen) -> Tensor:
         """Of a tensor that was kept."""
@@ -83,18 +94,20 @@ class Store:
 
     def twins(self, tensor: Tensor, summary: Summary, tolerance: Tolerance) -> frozenset[int]:
         known = self._by_size.get(tensor.numel(), [])
-        nearest = sorted(known, key=lambda other: distance(other[0], summary))[:_CANDIDATES]
+        distances = distance(self._table[known], summary)
         gaps = {
-            number: closest(self._values[number], tensor, tolerance)[0]
-            for other, number in nearest
-            if distance(other, summary) <= 4 * max(tolerance.rtol, 1e-4)
+            known[at]: closest(self._values[known[at]], tensor, tolerance)[0]
+            for at in distances.argsort(kind="stable")[:_CANDIDATES]
+            if distances[at] <= 4 * max(tolerance.rtol, 1e-4)
         }
         least = min((gap.size for gap in gaps.values()), default=0)
         return frozenset(n for n, gap in gaps.items() if gap.agrees and gap.size <= 1.5 * least)
 
 
-def distance(one: Summary, other: Summary) -> float:
-    return max(abs(a - b) for a, b in zip(one, other, strict=True)) / (max(map(abs, one)) or 1)
+def distance(summaries: ArrayLike, other: Summary) -> NDArray[np.float64]:
+    """Of one summary, or of each row, as a share of the other's largest value."""
+    largest = max(map(abs, other)) or 1
+    return np.abs(np.subtract(summaries, other)).max(axis=-1) / largest  # type: ignore[no-any-return]
 
 
 def summary_of(tensor: Tensor) -> Summary:

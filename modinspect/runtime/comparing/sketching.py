@@ -120,20 +120,24 @@ class Sketch:
         if not decisions.is_random(operation) and all(map(self._is_constant, operands)):
             self._constants.update((id(tensor), tensor) for tensor in results)
             return
+        helper = None if call.opaque or not self._can_decide else decisions.helper_of_torchs()
         if decisions.takes_sizes_from_values(operation):
             self._sized.update((id(tensor), tensor) for tensor in results)
             self._sized_by_values |= self._can_decide and not call.opaque
-            self._decide(call)
+            self._decide(call, unless=helper)
         elif decisions.tests_values(operation):
-            self._decide(call)
+            self._decide(call, unless=helper)
         if not results:
             return
         self._notice_draws()
         for tensor in results:
             self._constants.pop(id(tensor), None)
-        if operation.name.startswith("new_") or operation.name.endswith("_like"):
-            if not decisions.is_random(operation):
-                self._constants.update((id(tensor), tensor) for tensor in results)
+        is_fresh = operation.name.startswith("new_") or operation.name.endswith("_like")
+        if helper:  # how it works inside changes between releases
+            self._add(call, helper, ())
+            call.name((t for t in results if not any(t is each for each in operands)), helper)
+        elif is_fresh and not decisions.is_random(operation):
+            self._constants.update((id(tensor), tensor) for tensor in results)
         elif operation.name in LAYOUT and operands:
             if self._is_constant(operands[0]):
                 self._constants.update((id(tensor), tensor) for tensor in results)
@@ -150,8 +154,8 @@ class Sketch:
         if not call.decided and not call.opaque:
             call.steps.append(((name, sources), settings))
 
-    def _decide(self, call: _OpenCall) -> None:
-        call.decided |= self._can_decide and not call.opaque
+    def _decide(self, call: _OpenCall, unless: object = None) -> None:
+        call.decided |= self._can_decide and not (call.opaque or unless)
 
     def _notice_draws(self) -> None:
         if self._draws.happened() and self._open:
