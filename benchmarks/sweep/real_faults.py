@@ -17,6 +17,8 @@ REAL_FAULTS = {
     "torch_geometric.TransformerConv": {UNUSED: "lin_skip is built even without root_weight."},
     "pytorch_tabnet.TabNet": {UNUSED: "The outer initial_bn is never called.", **GROUP_MATRIX},
     "pytorch_tabnet.Pretraining": GROUP_MATRIX,
+    "monai.UNetPlusPlus": {DETACHED: "Three heads run even without deep supervision."},
+    "torchfm.PNN": {UNUSED: "The linear part is built and never called."},
     "snac.SNAC": {DETACHED: "The codebook is detached, and no loss is computed for it."},
     "torchfm.AFM": {"random-in-eval": "F.dropout is called without training=self.training."},
     "dynamic_network_architectures.Plain": {

@@ -3,7 +3,8 @@
 from pathlib import Path
 from textwrap import fill
 
-from modinspect.rules import RULES
+from modinspect.rules import RULES, loop
+from modinspect.rules.rule import Rule
 
 _INTRODUCTION = """\
 <!-- Written by `python -m modinspect.rules.manual` from the rules' docstrings. -->
@@ -15,27 +16,9 @@ names, see the [config](config.md); for exit codes and formats, see [CI](ci.md).
 
 {table}
 
-## How lint runs a model
-
-The rules marked "code" need a model that can be built: a class or function, TorchScript, a pickled
-module, an exported program, a Hugging Face folder, or weights with `--model`. The others read a
-file without torch, and are all that `--static` runs; of those, `storage-only-tie` and
-`repeated-layer` need a file that records its modules, and `checkpoint-mismatch` needs the model
-built. A file whose loading would run its own Python is only read, until `--import` or `--trust`
-allows more.
-
-- Gradient rules run in train mode, over several seeds and varied inputs. With a batch of one,
-  BatchNorm stays in eval mode. `random-in-eval` and `batch-mixing` run in eval mode. The same
-  model, inputs and `--seed` give the same findings.
-- A model that fails to run gives exit code 2. If it fails only in train mode, and the inputs were
-  guessed or `--mode eval` is given, the gradient rules are skipped instead.
-- A traced or exported graph keeps the mode that it was saved in. If that may have been train mode,
-  the two eval rules are skipped.
-- `--fake` has no values, so it skips `non-finite-output` and `batch-mixing`, and the rules about
-  weights unless there is a file to read them from.
-- A rule with nothing to compare with, such as `over-budget` without a budget, is listed as skipped
-  only if `--select` names it.
-- One fault gives one finding: a NaN weight is not reported again as a NaN output.
+The rules marked "code" need a model that can be run; [how lint works](how-lint-works.md) says how
+it is run. Those marked "loop" need a training script that `modinspect run` watches. In the examples,
+`torch`, `nn` and `F` are imported, and a comment gives the command if it is not a plain `lint`.
 
 An `ignore-names` glob is matched against a finding's subjects, and a module's name covers all that
 is in it. A glob that excuses nothing gives the warning `stale-suppression`, once a run has checked
@@ -46,7 +29,7 @@ its rule on every configured model.
 def manual() -> str:
     rows = ["| Rule | Level | Needs | Finds |", "|---|---|---|---|"]
     rows += [
-        f"| [`{r.name}`](#{r.name}) | {r.severity} | {'code' if r.needs else ''} | {r.summary} |"
+        f"| [`{r.name}`](#{r.name}) | {r.severity} | {_needs(r)} | {r.summary} |"
         for r in RULES.values()
     ]
     parts = [_INTRODUCTION.format(table="\n".join(rows)).rstrip()]
@@ -57,6 +40,12 @@ def manual() -> str:
             parts += ["Wrong:", f"```python\n{example.wrong}\n```"]
             parts += ["Right:", f"```python\n{example.right}\n```"]
     return "\n\n".join(parts) + "\n"
+
+
+def _needs(rule: Rule) -> str:
+    if rule.check.__module__.startswith(loop.__name__):
+        return "loop"
+    return "code" if rule.needs or rule.wants else ""
 
 
 if __name__ == "__main__":

@@ -171,6 +171,45 @@ def test_a_loss_beside_the_logits(score, expected):
     assert (report.error, [finding.severity for finding in report.findings]) == (None, expected)
 
 
+class LanguageModel(nn.Embedding):
+    def __init__(self, score):
+        super().__init__(9, 9)
+        self.score = score
+
+    def forward(self, ids, targets=None):
+        logits = super().forward(ids)
+        return logits, None if targets is None else self.score(logits.mT, targets)
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"),
+    [
+        (F.cross_entropy, []),
+        (lambda logits, y: F.cross_entropy(logits.detach(), y), ["detached-parameter"]),
+        (lambda logits, y: F.cross_entropy(logits.log(), y), ["non-finite-output"]),
+    ],
+)
+def test_a_guess_gives_targets_so_that_the_loss_runs(score, expected):
+    report = modinspect.lint(LanguageModel(score))
+    errors = [finding.rule for finding in report.findings if finding.severity == "error"]
+    assert (report.error, errors) == (None, expected)
+
+
+def test_a_loss_that_never_ran_is_listed():
+    report = modinspect.lint(LanguageModel(lambda logits, targets: targets.score_of(logits)))
+    assert report.error is None and "the loss never ran" in skipped(report)["detached-parameter"]
+
+
+class AssertsThroughTorch(Layer):
+    def forward(self, x, targets=None):
+        torch._assert(not self.training, "this layer only predicts")
+        return super().forward(x)
+
+
+def test_a_refusal_through_torchs_assert():
+    assert modinspect.lint(AssertsThroughTorch().eval(), X).error is None
+
+
 def test_a_detached_loss_in_a_dict():
     model = Classifier(lambda logits, y: F.cross_entropy(logits, y).detach())
     model.register_forward_hook(lambda _, args, out: {"logits": out[0], "loss": out[1]})

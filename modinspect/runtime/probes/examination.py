@@ -10,7 +10,7 @@ from modinspect.errors import InspectError, OwnFault
 from modinspect.report.behaviour import Behaviour
 from modinspect.report.observations import CannotCheck, Observations, Question
 from modinspect.report.trace import Trace
-from modinspect.runtime.inputs.resolve import resolve_inputs
+from modinspect.runtime.inputs.resolve import resolve_inputs, wants_targets
 from modinspect.runtime.libraries import training_method
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
@@ -42,9 +42,8 @@ def examine(
     options: Options,
     given: Inputs | None,
     questions: Collection[Question],
-    traced: Options | None = None,
 ) -> tuple[Observations, Trace]:
-    """With `traced`, the calls of the trace are those of a run with these options."""
+    """The answers, and the calls of a first step. With no `given` inputs, they are looked for."""
     tree = Tree(loaded.module)
     seen = Observations(
         cycles=tuple(tree.cycles),
@@ -56,29 +55,24 @@ def examine(
         scripted=any(isinstance(module, jit.ScriptModule) for module in tree.modules),
     )
     asked = {question: probe for question, probe in PROBES.items() if question in questions}
-    if not asked and traced is None:
+    if not asked:
         return seen, Trace()
     if options.method == "forward" and _has_no_forward(tree.modules[0]):
         options = replace(options, method=training_method(tree.modules[0]) or "forward")
     try:
         # Eval mode asks the least of its inputs: no targets, and any batch size.
         inputs = resolve_inputs(loaded, replace(options, mode="eval"), given)
-        for_training = inputs
-        if given is None and inputs.guess is not None and inputs.left_out:
-            for_training = _with_targets(loaded, options, inputs)
+        trains = any("train" in probe.modes for probe in asked.values())
+        for_training = _with_targets(loaded, options, inputs) if trains else inputs
+        guessed = for_training.guess is not None
+        seen = replace(seen, loss_left_out=guessed and wants_targets(loaded, for_training))
         runs = Runs(Experiment(loaded, options, inputs), asked, for_training)
         seen = _answered(seen, runs, asked)
     except InspectError as error:
         reason = "modinspect itself failed" if isinstance(error, OwnFault) else FAILED
         unanswered = dict.fromkeys(asked, reason)
         return replace(seen, unanswered=unanswered), Trace(error=str(error))
-    report = runs.trace()
-    if traced is not None:
-        with Step(loaded, traced) as step:
-            step.backward(step.forward(inputs))
-        trace = step.trace(inputs)
-        report = replace(trace, error=report.error or trace.error, notes=report.notes)
-    return seen, report
+    return seen, runs.trace()
 
 
 def _has_no_forward(root: object) -> bool:
@@ -89,7 +83,11 @@ def _has_no_forward(root: object) -> bool:
 
 
 def _with_targets(loaded: Loaded, options: Options, inputs: Inputs) -> Inputs:
-    return inputs
+    """A loss that forward computes only from targets is part of what there is to check."""
+    if inputs.guess is None or loaded.fixed_mode or not wants_targets(loaded, inputs):
+        return inputs
+    found = resolve_inputs(loaded, replace(options, mode="train"), None)
+    return inputs if found.advice or wants_targets(loaded, found) else found
 
 
 def _answered(seen: Observations, runs: Runs, asked: Mapping[str, Probe]) -> Observations:

@@ -57,8 +57,14 @@ def _lines(error: BaseException) -> list[tuple[FrameType, str]]:
 
 
 def _raised_at(error: BaseException) -> tuple[FrameType, int]:
+    """`torch._assert` raises for its caller, and our own modes may come between the two."""
     frames = list(traceback.walk_tb(error.__traceback__))
-    return next(each for each in reversed(frames) if each[0].f_code.co_name != "_assert")
+    return next((each for each in reversed(frames) if not _passes_on(each[0])), frames[-1])
+
+
+def _passes_on(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return frame.f_code.co_name == "_assert" or module.startswith(("modinspect.", "torch.overrides"))
 
 
 def _test_before_raise(frame: FrameType, line: int) -> str | None:
