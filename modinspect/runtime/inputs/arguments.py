@@ -15,7 +15,6 @@ from modinspect.runtime.inputs.roles import (
     LENGTHS,
     MASK,
     NODES,
-    SAMPLE_RATE,
     TARGETS,
     Roles,
     in_batch,
@@ -23,7 +22,7 @@ from modinspect.runtime.inputs.roles import (
 from modinspect.runtime.inputs.signature import Argument, Signature
 from modinspect.runtime.inputs.usage import Usage
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.specs import Spec, Specs
+from modinspect.runtime.model.specs import SAMPLE_RATE, Spec, Specs
 from modinspect.runtime.model.tree import Tree
 
 UNKNOWN_KEY = "input"  # of a dict, until the model has asked for one

@@ -1,13 +1,14 @@
 """The input that a layer asks for, told from its class, its weights and the sizes stated."""
 
 from collections.abc import Iterable
+from math import prod
 from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime.inputs.stated import Stated
-from modinspect.runtime.model.specs import BATCH, LENGTH, Spec
+from modinspect.runtime.model.specs import BATCH, LENGTH, SAMPLE_RATE, Spec
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 
 _RECURRENT = {"RNN", "LSTM", "GRU"}
@@ -29,6 +30,8 @@ class Layers:
         self.is_batch_first = getattr(self._over_time, "batch_first", True)
         sizes = (t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
         self._large = sum(sizes) > _LARGE_MODEL
+        strides = (getattr(m, "stride", ()) for m in tree.modules if _weight(m) is not None)
+        self.strides = self.stated.patch or next((s for s in strides if type(s) is tuple and s), ())
 
     def first_inputs(self, among: Iterable[Any] | None = None, most: int = 4) -> list[Spec]:
         """What the first few layers would take, in order of registration."""
@@ -70,6 +73,13 @@ class Layers:
             return self._features(weight.shape[-1])
         return None
 
+    def cut_into_patches(self) -> list[Spec]:
+        """The input of a model that flattens each patch for its first layer."""
+        patch, asked = self.stated.patch, self.first_inputs(most=50)
+        widths = (spec.shape[-1] for spec in asked if len(spec.shape) <= 3)
+        fits = (width // prod(patch) for width in widths if patch and width % prod(patch) == 0)
+        return [self._with_axes(channels, len(patch), patch[-1]) for channels in fits][:1]
+
     def text(self) -> Spec:
         stated = self.stated.length
         length = stated if stated and stated <= _LONGEST_TEXT else LENGTH
@@ -99,14 +109,17 @@ class Layers:
     def _with_axes(self, channels: int, axes: int, patch: int | None = None) -> Spec:
         sides = self.stated.sides or ()
         if axes == 1:
-            return _planes(channels, (self.stated.length or 128,))
+            is_sound = channels <= 2 and (self.stated.is_audio or max(self.strides, default=1) > 2)
+            usual = SAMPLE_RATE if is_sound else 128
+            return _planes(channels, (self.stated.length or self.stated.side_for_patches(patch, 1) or usual,))
         if axes == 2:
             return self.image(channels, patch)
         if len(sides) == 3:
             return _planes(channels, sides)
-        if channels == 3:
+        if channels == 3 or self.stated.frames:
             return self.video(channels, patch)
-        return _planes(channels, (sides[0] if sides else 32 if self._large else 16,) * 3)
+        side = sides[0] if sides else self.stated.side_for_patches(patch, 3)
+        return _planes(channels, (side or (32 if self._large else 16),) * 3)
 
     def _features(self, width: int) -> Spec:
         length = self.stated.length if (self.stated.length or 0) <= 1024 else None

@@ -30,7 +30,7 @@ class Repairer:
         self, arguments: Arguments, fixed: Mapping[str, Spec], other_floats: Sequence[str]
     ) -> None:
         self._arguments, self._fixed, self._other_floats = arguments, fixed, other_floats
-        self._reshaper = Reshaper()
+        self._reshaper = Reshaper(arguments.layers.strides)
 
     def is_amiss(self, attempt: Attempt) -> bool:
         """Whether inputs that ran are plainly not what the model is meant for."""
@@ -44,6 +44,10 @@ class Repairer:
         free = [spec for spec in specs if spec.name not in self._fixed]
         added = [*self._other_structures(attempt, free), *self._further_arguments(attempt)]
         yield from enumerate(added)
+        # Cross-attention with no context attends to its own input, and fails on its width.
+        unset = [n for n in attempt.unset if n in self._arguments.absent(specs)]
+        for name in filter(self._arguments.may_open_a_part, dict.fromkeys(unset)):
+            yield 3, self._arguments.with_paths(specs, self._arguments.parts(name), attempt)
 
         # The first input has usually been through some layers, so a later one is likelier wrong.
         direct = [spec for spec in specs if spec.shape in attempt.failing_shapes]
@@ -68,7 +72,7 @@ class Repairer:
             return dtypes if self._fixed[name].dtype is None else []
         odds = self._scrambled_batch(attempt) or sizes_at_odds(error)
         shapes = self._reshaper.other_shapes(spec, error, odds, attempt.numbers)
-        failing = [attempt.failing_module] if attempt.failing_module is not None else []
+        failing = [attempt.failing_module] if attempt.failing_shapes and attempt.reach[0] > 1 else []
         asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
         if spec is attempt.specs[0]:
             if spec.shape[:1] == (NODES,):
@@ -91,7 +95,7 @@ class Repairer:
         names = [str(spec.name) for spec in specs]
         holders = list(dict.fromkeys(filter(None, map(parent, reversed(names)))))
         missing = re.search(_MISSING_KEY, error, re.MULTILINE)
-        keys = [missing[1] or missing[2]] if missing else re.findall(r"['\"](\w+)['\"]", error)[:3]
+        keys = [missing[1] or missing[2]] if missing else re.findall(r"['\"`](\w+)['\"`]", error)[:3]
         for holder in holders:
             if f"{holder}.boxes" in names and not missing:
                 keys += [key for key in _OF_AN_OBJECT if key in error]

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from math import prod
+from math import gcd, prod
 
 from msgspec.structs import replace
 
-from modinspect.runtime.inputs.roles import SAMPLE_RATE
-from modinspect.runtime.model.specs import BATCH, LENGTH, Spec
+from modinspect.runtime.inputs.layouts import FRAMES, other_layouts, with_tokens
+from modinspect.runtime.model.specs import BATCH, Spec
 
 # Pooling rounds down, so several sizes may fit. People mean one of these.
 _USUAL_SIDES = (8, 16, 28, 32, 48, 64, 84, 96, 112, 128, 160, 192, 224, 256, 299, 384, 512)
-_FRAMES = 4
 _LARGEST_INPUT, _SMALLEST_SIDE, _LARGEST_SIDE = 1 << 24, 4, 1024
 
 _CHANNELS = r"to have (?P<wanted>\d+) channels, but got (?P<got>\d+)"
@@ -34,9 +33,10 @@ _TOO_SMALL = (
 )
 _UNEVEN = r"Sizes of tensors must match|divisible|size of tensor a"
 _MULTIPLE = r"(?:divisible by|multiple of|chunks of)\D{0,30}(\d+)"
+_CHUNKS = r"axis of length (\d+) in chunks of (\d+)"
 _PAST_A_TABLE = r"index out of range|out of bounds"
 _WANTS_IDS = r"Long|\bInt\b|int64|indices|integer|index tensor"
-_WANTS_BOOL = r"\b[Bb]ool(ean)?\b"
+_WANTS_BOOL = r"^(?!.*indices).*\b[Bb]ool(ean)?\b"
 _WANTS_FLOAT = r"Float|Half|Double|float|[Cc]omplex|same dtype|mixed dtype"
 _WRONG_RANK = (
     r"values to unpack|elements in a list|(tuple|list) index|too many indices"
@@ -69,7 +69,9 @@ def sizes_at_odds(error: str) -> tuple[int, int]:
 class Reshaper:
     """Remembers which sizes were too small or too large, so that a search closes in."""
 
-    def __init__(self) -> None:
+    def __init__(self, strides: tuple[int, ...]) -> None:
+        """`strides` are those of the layer that cuts the input into patches, if there is one."""
+        self._strides = strides
         self._bounds: dict[tuple[object, ...], tuple[int, float]] = {}
 
     def other_shapes(
@@ -78,9 +80,12 @@ class Reshaper:
         """`odds` are the size got and the size wanted. `stated` are sizes in the failing code."""
         got, wanted = odds if all(odds) else (0, 0)
         too_small, channels = re.search(_TOO_SMALL, error), re.search(_CHANNELS, error)
-        specs = [*_rearranged(spec, error), *_swapped(spec, [(got, wanted)] if got else [])]
+        specs = [*_batch_first(spec), *_rearranged(spec, error), *_swapped(spec, [(got, wanted)] if got else [])]
         if spec.stretch:
             side = spec.shape[spec.stretch[0]]
+            specs += with_tokens(spec, self._strides, got, wanted)
+            if (cut := re.search(_CHUNKS, error)) and (length := int(cut[1])):
+                specs.append(_with_side(spec, side * int(cut[2]) // gcd(length, int(cut[2]))))
             if (multiple := re.search(_MULTIPLE, error)) and (unit := int(multiple[1])):
                 specs.append(_with_side(spec, max(-(-side // unit), 2) * unit))
             if (got and not channels) or too_small:
@@ -93,7 +98,8 @@ class Reshaper:
                 specs.append(_with_side(spec, 2 ** side.bit_length()))
         if got:
             specs += _scaled(spec, got, wanted)
-        ranks = _other_ranks(spec)
+            specs += self._resized(spec, wanted / got) if channels and spec.stretch else []
+        ranks = other_layouts(spec)
         if not got and re.search(_WRONG_RANK, error):
             specs += ranks[:2]
         if not got and not too_small:
@@ -136,6 +142,12 @@ def _free_axes(spec: Spec) -> list[int]:
     return [axis for axis in range(len(spec.shape)) if axis != (spec.stretch == (0,))]
 
 
+def _batch_first(spec: Spec) -> Iterator[Spec]:
+    """A model may turn its input round for a layer that wants the sequence first."""
+    if spec.stretch == (0,):
+        yield replace(spec, shape=(spec.shape[1], spec.shape[0], *spec.shape[2:]), stretch=(1,))
+
+
 def _rearranged(spec: Spec, error: str) -> Iterator[Spec]:
     """An image that the model takes with its channels last, or as the frames of a video."""
     batch, *rest = spec.shape or (BATCH,)
@@ -146,7 +158,7 @@ def _rearranged(spec: Spec, error: str) -> Iterator[Spec]:
         shape = (batch, *rest[1:], rest[0])
         yield replace(spec, shape=shape, stretch=tuple(axis - 1 for axis in spec.stretch))
     if re.search(rf"[Ee]xpected {len(spec.shape) + 1}\b.*(got|found) {len(spec.shape)}\b", error):
-        shape = (batch, _FRAMES, *rest)
+        shape = (batch, FRAMES, *rest)
         yield replace(spec, shape=shape, stretch=tuple(axis + 1 for axis in spec.stretch))
 
 
@@ -175,46 +187,13 @@ def _scaled(spec: Spec, got: int, wanted: int) -> Iterator[Spec]:
 def _with_stated(spec: Spec, numbers: list[int]) -> Iterator[Spec]:
     fixed = [[axis] for axis in _free_axes(spec) if axis not in spec.stretch]
     own = [spec.shape[axis] for axis in _free_axes(spec)]
-    for number in [number for number in numbers if number not in own][:5]:
+    for number in sorted((n for n in numbers if n not in own), key=lambda n: n == 1)[:5]:
         places = [list(spec.stretch), *fixed]
         for axes in places if number > 4 else reversed(places):
             yield _with_sizes(spec, axes, number)
     if len(spec.stretch) == 2 and len(new := [n for n in numbers if n not in spec.shape]) > 1:
         for height, width in (new[:2], new[1::-1]):
             yield _with_sizes(_with_side(spec, height), spec.stretch[1:], width)
-
-
-def _other_ranks(spec: Spec) -> list[Spec]:
-    """Other layouts for the same data, each with the axes of its length or its sides."""
-    batch, *rest = spec.shape or (BATCH,)
-    layouts: list[tuple[tuple[int, ...], tuple[int, ...]]]
-    match rest:
-        case []:
-            layouts = [((1,), ()), ((LENGTH,), (1,))]
-        case [length] if spec.dtype == "int64":
-            layouts = [((), ()), ((_FRAMES, length), (2,)), ((length, 1), (1,))]
-        case [length] if spec.stretch:
-            layouts = [((), ()), ((1, length), (2,)), ((length, LENGTH), (1,))]
-        case [width]:
-            side = round(width**0.5)
-            layouts = [((LENGTH, width), (1,))]
-            layouts += [((1, side, side), (2, 3))] if side * side == width else []
-            layouts += [((), ()), ((width, LENGTH), (2,)), ((LENGTH, LENGTH, width), (1, 2))]
-            layouts += [((width, 32, 32), (2, 3))]
-        case [first, second]:
-            turned = tuple(3 - axis for axis in spec.stretch if axis)
-            layouts = [((second,), (1,))] if first == 1 else []  # the model adds the channel
-            layouts += [((second, first), turned), ((second,), ()), ((), ())]
-            layouts += [((1, first, second), ()), ((LENGTH, first, second), (1,))]
-        case [channels, *sides] if len(sides) == 2:
-            layouts = [((*sides,), (1, 2))] if channels == 1 else []
-            layouts += [((channels, _FRAMES, *sides), (3, 4)), ((_FRAMES, *rest), (3, 4))]
-            layouts += [((*sides, channels), (1, 2)), ((channels, sides[0]), (2,))]
-            layouts += [((SAMPLE_RATE,), (1,))] if channels == 1 else []
-        case _:
-            layouts = [((rest[1], rest[0], *rest[2:]), spec.stretch[-2:])]
-            layouts += [((*rest[1:], rest[0]), (2, 3)), ((rest[0], *rest[-2:]), (2, 3))]
-    return [Spec(spec.name, (batch, *shape), spec.dtype, stretch) for shape, stretch in layouts]
 
 
 def _with_sizes(spec: Spec, axes: Iterable[int], size: int) -> Spec:

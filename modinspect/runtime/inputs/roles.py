@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from modinspect.runtime.inputs.layers import Layers
-from modinspect.runtime.model.specs import BATCH, LENGTH, Spec
+from modinspect.runtime.model.specs import BATCH, LENGTH, SAMPLE_RATE, Spec
 
 Shape = tuple[int, ...]
 
-NODES, SAMPLE_RATE = 12, 16_000
+NODES = 12
 
 
 def _words(words: str) -> re.Pattern[str]:
@@ -46,7 +46,7 @@ class Roles:
         whole = [stated.shape] if stated.shape else []
         whole += filter(None, [_shape_of(stated.space("observation_space"), role)])
         specs = [Spec(None, (BATCH, *shape)) for shape in whole]
-        specs += [*self._by_content(role, asked), *asked[:1]]
+        specs += [*layers.cut_into_patches(), *self._by_content(role, asked), *asked[:1]]
         if stated.sides or stated.side_for_patches(None):
             specs.append(layers.image())
         specs += [*asked, *layers.fallbacks(), layers.video(), *_waveforms()]

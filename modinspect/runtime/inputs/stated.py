@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from math import isqrt
 from typing import Any
 
 from torch import Tensor
@@ -34,11 +33,17 @@ class Stated:
         settings = [c if isinstance(c, dict) else getattr(c, "__dict__", {}) for c in configs]
         self._tables: list[dict[Any, Any]] = [*own[:1], *settings, *own[1:]]
 
-        self.sides = self._sizes(_SIDES)
+        self.sides = next((sides for sides in self._all(_SIDES) if min(sides) >= 4), None)
         self.shape = next((s for s in self._all(_WHOLE_SHAPE) if len(s) > 1), None)
         self.channels = self._size(_CHANNELS)
         self.frames = self._size(_FRAMES)
         self.length = self._size(_LENGTH)
+        self.is_audio = self._size(r"sampl\w*_?rate|n_?fft|hop_length") is not None
+        # einops cuts patches with a layer that has no weights.
+        cutters = (table.get("axes_lengths") for table in self._tables)
+        cut = next((lengths for lengths in cutters if isinstance(lengths, dict) and lengths), {})
+        sizes = [size for name, size in cut.items() if name.startswith("p")]
+        self.patch: tuple[int, ...] = tuple(sizes[2:] + sizes[:2])  # frames first
 
     def space(self, name: str) -> Any:
         """The observation or action space of a policy."""
@@ -50,15 +55,13 @@ class Stated:
             if _POSITIONS.search(name) and _is_table(tensor):
                 yield tensor.shape[-2]
 
-    def side_for_patches(self, patch: int | None) -> int | None:
-        """The image that fills the table of positions, which may have rows for class tokens."""
-        # einops cuts patches with a layer that has no weights.
-        cutters = (getattr(m, "__dict__", {}).get("axes_lengths") for m in self._tree.modules)
-        cut = next((lengths for lengths in cutters if isinstance(lengths, dict) and lengths), {})
-        patch = patch or self._size("patch_size") or cut.get("p1") or cut.get("p")
-        for rows in self.positions() if patch else ():
-            if rows - isqrt(rows) ** 2 <= 2 and rows > 2:
-                return isqrt(rows) * int(patch or 1)
+    def side_for_patches(self, patch: int | None, axes: int = 2) -> int | None:
+        """The side that fills the table of positions, which may have rows for class tokens."""
+        patch = patch or self._size("patch_size") or next(reversed(self.patch), None)
+        for rows in self.positions():
+            patches = int((rows + 0.5) ** (1 / axes))
+            if patch and patches > 1 and rows - patches**axes <= 2:
+                return patches * patch
         return None
 
     def _all(self, names: str) -> Iterator[tuple[int, ...]]:
@@ -68,9 +71,6 @@ class Stated:
                 is_sizes = sizes and all(type(size) is int and size > 0 for size in sizes)
                 if is_sizes and re.fullmatch(names, str(name).lstrip("_")):
                     yield sizes
-
-    def _sizes(self, names: str) -> tuple[int, ...] | None:
-        return next(self._all(names), None)
 
     def _size(self, names: str) -> int | None:
         return next((sizes[0] for sizes in self._all(names) if len(sizes) == 1), None)

@@ -88,8 +88,8 @@ def _drawn(
     if dtype.is_floating_point:
         is_share = TARGETS.search(role) or NOISE_LEVEL.search(role) or role == "edge_weight"
         return (torch.rand if is_share else torch.randn)(shape, generator=generator)
-    if re.search(r"label|target|^y$", role):
-        ids = range(2)  # the fewest classes that a classifier has
+    if re.search(r"label|target|^y$|categ|(^|_)cat$", role):
+        ids = range(2)  # the fewest classes that a classifier or a category has
     elif dtype == torch.uint8:
         ids = range(256)
     return torch.randint(ids.start, ids.stop, shape, generator=generator)

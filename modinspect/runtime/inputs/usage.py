@@ -6,6 +6,7 @@ import linecache
 import re
 import textwrap
 import tokenize
+from string import digits
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,7 +44,9 @@ class Usage:
         known = [path for path in self.paths if path.startswith(f"{name}.")]
         needed = [path for path in known if self.optional.isdisjoint((*ancestors(path), path))]
         holders = all_ancestors(needed)
-        return [path for path in needed if path not in holders] or known[:1]
+        # Of keys that are all optional, the first and its like, such as image0 and image1.
+        alike = [path for path in known if path.rstrip(digits) == known[0].rstrip(digits)]
+        return [path for path in needed if path not in holders] or alike
 
     def role(self, path: str) -> str:
         """The word that says most about what the tensor holds."""
@@ -127,7 +130,7 @@ class _Reader(ast.NodeVisitor):
         callee = self._member(call.func)
         owner = callee if isinstance(callee, nn.Module) else getattr(callee, "__self__", None)
         function = getattr(callee, "forward", callee)
-        by_position = [self._path(argument) for argument in call.args]
+        by_position = [None if self._is_sample(each) else self._path(each) for each in call.args]
         by_name = {keyword.arg: self._path(keyword.value) for keyword in call.keywords}
         if self._depth == _DEEPEST or not any((*by_position, *by_name.values())):
             return
@@ -176,9 +179,11 @@ class _Reader(ast.NodeVisitor):
         """The path of `x` in `x.shape` or `x.size()`."""
         node = node.func if isinstance(node, ast.Call) and not node.args else node
         if isinstance(node, ast.Attribute) and node.attr in ("shape", "size"):
-            is_sample = isinstance(node.value, ast.Name) and node.value.id in self._samples
-            return None if is_sample else self._path(node.value)
+            return None if self._is_sample(node.value) else self._path(node.value)
         return None
+
+    def _is_sample(self, node: ast.expr) -> bool:
+        return isinstance(node, ast.Name) and node.id in self._samples
 
     def _path(self, node: ast.expr) -> str | None:
         match node:

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 BATCH = 2  # BatchNorm refuses one in train mode
 LENGTH = 16
+SAMPLE_RATE = 16_000  # and so the length of a second of sound
 
 
 class Spec(Struct, frozen=True):
