@@ -1,0 +1,93 @@
+"""What watching a training loop costs, in CPU time and in peak memory.
+
+python -m benchmarks.watching
+"""
+
+import statistics
+import sys
+import time
+from contextlib import nullcontext
+
+from benchmarks.processes import run
+
+STEPS = 4
+
+
+def build(name):
+    """A function that takes one AdamW step. Random weights cost the same as trained ones."""
+    import torch
+    import torch.nn.functional as F
+
+    if name == "resnet18":
+        from sample_models.resnet import resnet18
+
+        model, x, y = resnet18(), torch.randn(4, 3, 224, 224), torch.arange(4)
+        loss = lambda: F.cross_entropy(model(x), y)  # noqa: E731
+    elif name == "distilgpt2":
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model, ids = GPT2LMHeadModel(GPT2Config(n_layer=6)), torch.randint(1000, (1, 32))
+        loss = lambda: model(ids, labels=ids).loss  # noqa: E731
+    else:
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(20)))
+        loss = lambda: model(torch.ones(4, 8)).square().mean()  # noqa: E731
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step, count=STEPS):
+    start = time.process_time()
+    for _ in range(count):
+        step()
+    return time.process_time() - start
+
+
+def time_ratios(name, rounds=3):
+    import modinspect
+
+    step, ratios = build(name), []
+    for _ in range(rounds + 1):
+        plain = seconds(step)
+        with modinspect.watch(steps=STEPS + 1):  # the step after these makes the report
+            watched, last, after = seconds(step), seconds(step, 1), seconds(step)
+        ratios.append((plain / STEPS, watched / plain, last - watched / STEPS, after / plain))
+    plain, watched, report, after = map(statistics.median, zip(*ratios[1:], strict=True))
+    print(
+        f"{name}: a plain step {plain * 1000:.0f} ms, a watched one {watched:.2f}x, "
+        f"the report {report:.2f} s, a step after the watch {after:.2f}x"
+    )
+
+
+def train(name, steps, watched):
+    import modinspect
+
+    step = build(name)
+    with modinspect.watch(steps=steps) if watched else nullcontext():
+        seconds(step, steps)
+
+
+def megabytes(name, steps, watched):
+    code = f"from benchmarks.watching import train; train({name!r}, {steps}, {watched})"
+    return run("-c", code)[1]
+
+
+def main():
+    # First, since a child's peak memory starts from its parent's.
+    names = sys.argv[1:] or ("resnet18", "distilgpt2")
+    for name in names:
+        plain, watched = (megabytes(name, STEPS, each) for each in (False, True))
+        print(f"{name}: peak memory {plain:.0f} MB plain, {watched / plain:.2f}x watched")
+    few, many = (megabytes("tiny", steps, True) for steps in (20, 2000))
+    print(f"20 tiny layers: peak memory {few:.0f} MB for 20 steps, {many:.0f} MB for 2,000")
+    for name in (*names, "tiny"):
+        time_ratios(name)
+
+
+if __name__ == "__main__":
+    main()
