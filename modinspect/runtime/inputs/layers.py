@@ -111,7 +111,9 @@ class Layers:
         if axes == 1:
             is_sound = channels <= 2 and (self.stated.is_audio or max(self.strides, default=1) > 2)
             usual = SAMPLE_RATE if is_sound else 128
-            return _planes(channels, (self.stated.length or self.stated.side_for_patches(patch, 1) or usual,))
+            return _planes(
+                channels, (self.stated.length or self.stated.side_for_patches(patch, 1) or usual,)
+            )
         if axes == 2:
             return self.image(channels, patch)
         if len(sides) == 3:

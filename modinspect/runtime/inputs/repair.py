@@ -72,7 +72,9 @@ class Repairer:
             return dtypes if self._fixed[name].dtype is None else []
         odds = self._scrambled_batch(attempt) or sizes_at_odds(error)
         shapes = self._reshaper.other_shapes(spec, error, odds, attempt.numbers)
-        failing = [attempt.failing_module] if attempt.failing_shapes and attempt.reach[0] > 1 else []
+        failing = (
+            [attempt.failing_module] if attempt.failing_shapes and attempt.reach[0] > 1 else []
+        )
         asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
         if spec is attempt.specs[0]:
             if spec.shape[:1] == (NODES,):
@@ -95,7 +97,9 @@ class Repairer:
         names = [str(spec.name) for spec in specs]
         holders = list(dict.fromkeys(filter(None, map(parent, reversed(names)))))
         missing = re.search(_MISSING_KEY, error, re.MULTILINE)
-        keys = [missing[1] or missing[2]] if missing else re.findall(r"['\"`](\w+)['\"`]", error)[:3]
+        keys = (
+            [missing[1] or missing[2]] if missing else re.findall(r"['\"`](\w+)['\"`]", error)[:3]
+        )
         for holder in holders:
             if f"{holder}.boxes" in names and not missing:
                 keys += [key for key in _OF_AN_OBJECT if key in error]

@@ -80,7 +80,11 @@ class Reshaper:
         """`odds` are the size got and the size wanted. `stated` are sizes in the failing code."""
         got, wanted = odds if all(odds) else (0, 0)
         too_small, channels = re.search(_TOO_SMALL, error), re.search(_CHANNELS, error)
-        specs = [*_batch_first(spec), *_rearranged(spec, error), *_swapped(spec, [(got, wanted)] if got else [])]
+        specs = [
+            *_batch_first(spec),
+            *_rearranged(spec, error),
+            *_swapped(spec, [(got, wanted)] if got else []),
+        ]
         if spec.stretch:
             side = spec.shape[spec.stretch[0]]
             specs += with_tokens(spec, self._strides, got, wanted)

@@ -24,7 +24,6 @@ from modinspect.runtime.probes.mixing import mixing
 from modinspect.runtime.probes.non_finite import non_finite
 from modinspect.runtime.probes.runs import FAILED, Probe, Runs
 from modinspect.runtime.probes.strays import strays
-from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
 
 PROBES: dict[str, Probe] = {

@@ -64,7 +64,9 @@ def _raised_at(error: BaseException) -> tuple[FrameType, int]:
 
 def _passes_on(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
-    return frame.f_code.co_name == "_assert" or module.startswith(("modinspect.", "torch.overrides"))
+    return frame.f_code.co_name == "_assert" or module.startswith(
+        ("modinspect.", "torch.overrides")
+    )
 
 
 def _test_before_raise(frame: FrameType, line: int) -> str | None:
