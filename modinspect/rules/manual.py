@@ -17,8 +17,8 @@ names, see the [config](config.md); for exit codes and formats, see [CI](ci.md).
 {table}
 
 The rules marked "code" need a model that can be run; [how lint works](how-lint-works.md) says how
-it is run. Those marked "loop" need a training script that `modinspect run` watches. In the examples,
-`torch`, `nn` and `F` are imported, and a comment gives the command if it is not a plain `lint`.
+it is run. Those marked "loop" need a training script that `modinspect run` watches. In the
+examples, `torch`, `nn` and `F` are imported, and a comment gives the command if it is not `lint`.
 
 An `ignore-names` glob is matched against a finding's subjects, and a module's name covers all that
 is in it. A glob that excuses nothing gives the warning `stale-suppression`, once a run has checked
