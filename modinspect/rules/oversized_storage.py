@@ -54,6 +54,7 @@ def oversized_storage(facts: Facts) -> Iterator[Fault]:
             message=f"The file stores {total:,} bytes that no tensor covers: a slice was saved "
             "with the whole of its storage.",
             fix=mend(facts, "Save tensor.clone()."),
+            owner=None,
         )
 
 

@@ -31,6 +31,8 @@ class Places:
         """The line that defines the layer or tensor at fault, or else its owner's class."""
         if fault.place:
             return fault.place
+        if fault.owner is None:
+            return None, None
         around = (*reversed([*lineage(fault.owner)]), "")
         owner = next((fqn for fqn in around if fqn in self._classes), None)
         if owner is None:

@@ -19,7 +19,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     subjects: tuple[str, ...]
     message: str
     fix: str
-    owner: str = ""  # the fqn whose class is to be edited
+    owner: str | None = ""  # the fqn whose class is to be edited; None if the file is at fault
     place: tuple[str, int] | None = None  # a file and line, in place of the owner's
     severity: Severity | None = None  # where the evidence is weaker than the rule's level
     joint: bool = False  # the subjects are at fault together, so excusing one excuses all

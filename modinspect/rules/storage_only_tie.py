@@ -46,7 +46,8 @@ def storage_only_tie(facts: Facts) -> Iterator[Fault]:
         entry for entry in facts.inventory.entries if parameters.get(entry.identity) is entry
     ]
     groups = Census(entries).groups()
-    for alike in grouped(groups, lambda group: tuple(map(pattern, group.names))):
+    # The weight and the bias of two layers were tied by the same mistake.
+    for alike in grouped(groups, lambda group: tuple(pattern(parent(n)) for n in group.names)):
         first, second, *_ = alike[0].names
         yield Fault(
             subjects=tuple(name for group in alike for name in group.names),

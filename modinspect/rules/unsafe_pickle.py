@@ -59,10 +59,10 @@ def _dangers(file: str, stored: Inventory, fix: str) -> Iterator[Fault]:
         # Pickle stores `os.system` under the name of the platform's own module.
         spelled = [re.sub(r"^(posix|nt)\.(.*)", r"os.\2 (as \g<0>)", name) for name in found]
         message = f"Unpickling {file} would call {some(spelled)}."
-        yield Fault(subjects=tuple(found), message=message, fix=fix)
+        yield Fault(subjects=tuple(found), message=message, fix=fix, owner=None)
     if operators := stored.outside_operators:
         message = f"The program in {file} can reach outside the process, through {some(operators)}."
-        yield Fault(subjects=operators, message=message, fix=fix)
+        yield Fault(subjects=operators, message=message, fix=fix, owner=None)
 
 
 def _refusals(facts: Facts, stored: Inventory) -> Iterator[Fault]:
@@ -73,6 +73,7 @@ def _refusals(facts: Facts, stored: Inventory) -> Iterator[Fault]:
             subjects=tuple(found),
             message=f"{_REFUSED}, because of these names.",
             fix=mend(facts, "Save only a state dict and plain Python values, or use safetensors."),
+            owner=None,
             severity="note",
         )
     if refused := [n for n in stored.pickle_protocols if n not in _WEIGHTS_ONLY_PROTOCOLS]:
@@ -80,5 +81,6 @@ def _refusals(facts: Facts, stored: Inventory) -> Iterator[Fault]:
             subjects=(),
             message=f"{_REFUSED}, because it is pickled with protocol {refused[-1]}.",
             fix=mend(facts, "Use torch.save, and leave out pickle_protocol."),
+            owner=None,
             severity="note",
         )

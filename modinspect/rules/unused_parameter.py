@@ -8,7 +8,7 @@ from modinspect.rules.rule import Fault, rule
 from modinspect.rules.sometimes_unused import passed_over
 
 
-@rule("error", needs="gradients")
+@rule("error", needs="gradients", yields_to=("storage-only-tie",))
 def unused_parameter(facts: Facts) -> Iterator[Fault]:
     """A trainable parameter that forward never reads.
 

@@ -52,4 +52,5 @@ def wrapper_prefix(facts: Facts) -> Iterator[Fault]:
             ),
             message=f"The keys carry {wrappers}, so the plain model will not load them.",
             fix=mend(facts, advice, next(section for section, _, prefixes in models if prefixes)),
+            owner=None,
         )

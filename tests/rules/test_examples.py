@@ -22,7 +22,6 @@ from modinspect.rules import RULES
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n"
 COMMAND = re.compile(r"^# (?:torchrun (.*) -m )?modinspect (.*)$", re.MULTILINE)
-WITH_EXAMPLES = [name for name, rule in RULES.items() if rule.example]
 
 
 @pytest.fixture
@@ -64,12 +63,12 @@ def findings_of(cli, process, samples, tmp_path, monkeypatch):
     sys.modules.pop("example", None)
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", RULES)
 def test_the_wrong_code_breaks_the_rule(name, findings_of):
     assert name in [finding["rule"] for finding in findings_of(RULES[name].example.wrong)]
 
 
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.parametrize("name", RULES)
 def test_the_right_code_is_clean(name, findings_of):
     assert findings_of(RULES[name].example.right) == []
 

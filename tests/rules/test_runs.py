@@ -43,12 +43,14 @@ class NeedsTargets(gradients.TwoLayers):
         return super().forward(x)
 
 
-def test_a_failure_in_train_mode_is_excused_only_by_a_guess_or_by_mode_eval():
+def test_missing_targets_are_guessed_or_excused_by_mode_eval():
     x = torch.randn(2, 4)
     assert "training needs targets" in modinspect.lint(NeedsTargets(), x).error
-    for report in modinspect.lint(NeedsTargets()), modinspect.lint(NeedsTargets(), x, mode="eval"):
-        assert report.error is None
-        assert "training needs targets" in skipped(report)["unused-parameter"]
+    report = modinspect.lint(NeedsTargets(), x, mode="eval")
+    assert report.error is None
+    assert "training needs targets" in skipped(report)["unused-parameter"]
+    guessed = modinspect.lint(NeedsTargets())
+    assert guessed.error is None and not guessed.skipped
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 4), (4, 4, 4)])

@@ -114,6 +114,12 @@ def test_a_lightning_module_with_no_forward_is_checked_by_its_training_step():
     (finding,) = modinspect.lint(Task(), (X, 0)).findings
     assert (finding.severity, finding.subjects) == ("error", ("spare.weight", "spare.bias"))
 
+    class Predicts(Task):
+        def forward(self, x):
+            return self.used(x)
+
+    assert modinspect.lint(Predicts(), (X, 0)).findings[0].subjects == finding.subjects
+
 
 class LogOfLogits(nn.Embedding):
     def forward(self, ids):

@@ -11,10 +11,12 @@ from modinspect.report.behaviour import Behaviour
 from modinspect.report.observations import CannotCheck, Observations, Question
 from modinspect.report.trace import Trace
 from modinspect.runtime.inputs.resolve import resolve_inputs, wants_targets
+from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.libraries import training_method
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.model.nested import named_tensors
+from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.runtime.probes import behaviour
 from modinspect.runtime.probes.attributes import Attributes
 from modinspect.runtime.probes.draws import draws
@@ -56,8 +58,10 @@ def examine(
     asked = {question: probe for question, probe in PROBES.items() if question in questions}
     if not asked:
         return seen, Trace()
-    if options.method == "forward" and _has_no_forward(tree.modules[0]):
-        options = replace(options, method=training_method(tree.modules[0]) or "forward")
+    root = tree.modules[0]
+    step = training_method(root) if options.method == "forward" else None
+    if step and (_has_no_forward(root) or _are_too_many(given or loaded.inputs, root)):
+        options = replace(options, method=step)
     try:
         # Eval mode asks the least of its inputs: no targets, and any batch size.
         inputs = resolve_inputs(loaded, replace(options, mode="eval"), given)
@@ -81,12 +85,27 @@ def _has_no_forward(root: object) -> bool:
     return all(each == ("super", "forward") for each in names)
 
 
+def _are_too_many(inputs: Inputs | None, root: nn.Module) -> bool:
+    """As a batch and its index are for a forward that only predicts."""
+    signature = signature_of(root, "forward")
+    given = len(inputs.args) if inputs else 0
+    return given > len(signature.positional()) and not signature.more_positional
+
+
 def _with_targets(loaded: Loaded, options: Options, inputs: Inputs) -> Inputs:
     """A loss that forward computes only from targets is part of what there is to check."""
     if inputs.guess is None or loaded.fixed_mode or not wants_targets(loaded, inputs):
         return inputs
     found = resolve_inputs(loaded, replace(options, mode="train"), None)
-    return inputs if found.advice or wants_targets(loaded, found) else found
+    if found.advice or wants_targets(loaded, found):
+        return inputs
+    # A guess that ran only with other shapes has dodged a crash that training would meet.
+    signature = signature_of(unwrap(loaded.module), options.method)
+    before, after = (
+        {(name, tensor.shape) for name, tensor in named_tensors(signature.name_all(each))}
+        for each in (inputs, found)
+    )
+    return found if before <= after else inputs
 
 
 def _answered(seen: Observations, runs: Runs, asked: Mapping[str, Probe]) -> Observations:

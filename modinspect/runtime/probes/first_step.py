@@ -41,6 +41,9 @@ class FirstStep:
     `finite` and `python_drew` are the same on every rank.
     """
 
+    forward_ran: bool
+    python_drew: bool
+
     def __init__(
         self,
         experiment: Experiment,
@@ -86,12 +89,14 @@ class FirstStep:
         with Dataflow(step.recorder) as self.flow:
             output = step.call(prepared)
         self.flow.end_at(all_tensors(output))
-        self.python_drew: bool = python_random_state() != random_state
+        self.python_drew = python_random_state() != random_state
         self.forward_ran, self.has_outputs = step.error is None, bool(all_tensors(output))
+        is_sharded = bool(stand_ins(step.tree))  # FSDP itself writes the parameters that it gathers
         self.written = {
             name
-            for name, _, tensor in step.tree.tensors()
-            if self.flow.wrote_to(tensor) or storages_of(tensor) != memory.get(name)
+            for name, kind, tensor in step.tree.tensors()
+            if not (is_sharded and kind == "parameter")
+            and (self.flow.wrote_to(tensor) or storages_of(tensor) != memory.get(name))
         }
         self.changed_state = bool(self.written) or settings != _settings(step.tree)
         return output

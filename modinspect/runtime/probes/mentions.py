@@ -50,7 +50,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     except SyntaxError:  # the file was edited after it was imported
         return {}
     return {
-        (node.name, min(part.lineno for part in (node, *node.decorator_list))): node
+        (node.name, (node.decorator_list or [node])[0].lineno): node
         for node in nodes
         if isinstance(node, ast.FunctionDef)
     }

@@ -83,7 +83,8 @@ class LossWatch(Watcher):
         second = args[1] if len(args) > 1 else named.get("target", named.get("other"))
         if not (isinstance(first, Tensor) and isinstance(result, Tensor)) or first.is_nested:
             return
-        if name in ("cross_entropy", "nll_loss") and not second.is_floating_point():
+        over_classes = name in ("cross_entropy", "nll_loss")
+        if over_classes and second is not None and not second.is_floating_point():
             self.class_targets = second
         self.saw_loss |= name not in (*_ARITHMETIC, "log_softmax")
         if name in _OF_LOGITS:
@@ -98,7 +99,8 @@ class LossWatch(Watcher):
         """A broadcast in plain arithmetic is a fault only if it goes straight into a loss."""
         if not self._has_suspects:
             return
-        pending, seen = [root.grad_fn for root in roots if root.numel() == 1], {None}
+        pending: list[Any] = [root.grad_fn for root in roots if root.numel() == 1]
+        seen = {None}
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
@@ -138,7 +140,8 @@ class LossWatch(Watcher):
             suspect = square and (reduced or result.shape in self._unrecorded)
         if not suspect:
             return
-        if result.grad_fn is None:
+        node: Any = result.grad_fn
+        if node is None:
             self._unrecorded.add(result.shape)
             return
         broadcast = Broadcast(
@@ -149,7 +152,7 @@ class LossWatch(Watcher):
         if is_loss:
             self._broadcasts[broadcast] = None
         else:
-            result.grad_fn.metadata[Broadcast] = broadcast
+            node.metadata[Broadcast] = broadcast
             self._has_suspects = True
 
     def _site(self, function: str, prediction: Tensor) -> LossSite:

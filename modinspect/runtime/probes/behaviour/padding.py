@@ -77,10 +77,16 @@ def _tested(runs: Runs, experiment: Experiment) -> LeakTest | None:
         else:
             assert found[0] is not None
             fqn, ignored = found[0]
-            through = "convolution" if slides and not ignored else None
+            over_edge = slides and not ignored
             sure = bool(_SURELY_PADDING.search(name)) or not experiment.inputs.synthetic
             return LeakTest(
-                Leak(fqn=fqn, through=through, mask=name, mask_ignored=ignored, sure=sure)
+                Leak(
+                    fqn=fqn,
+                    through="convolution" if over_edge else None,
+                    mask=name,
+                    mask_ignored=ignored,
+                    sure=sure,
+                )
             )
     return tested
 
