@@ -1,18 +1,21 @@
-"""Timing whole Python processes."""
+"""Timing whole Python processes, by CPU time on one thread."""
 
 import os
 import statistics
 import subprocess
 import sys
-import time
 
 
-def run(*arguments):
+def run(*arguments, cwd=None):
     """The seconds and the peak megabytes of `python ARGUMENTS`. Exit code 1 means findings."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdout=subprocess.DEVNULL,
+        cwd=cwd,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+    )
     _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
+    seconds = usage.ru_utime + usage.ru_stime
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, 1):
         raise SystemExit(f"{arguments} failed")

@@ -58,7 +58,7 @@ class Output(Struct, frozen=True, kw_only=True):
             if model.error
         ]
         # Where nothing could be traced, what to do about it matters more than the file's totals.
-        advice_first = report.command == "trace" and len(models) == 1 and not models[0].calls
+        advice_first = report.command == "trace" and [bool(m.calls) for m in models] == [False]
         for error in errors if advice_first else ():
             complain(error)
         self.write(render(report, self.format, shown))

@@ -59,7 +59,7 @@ class Archive:
 
     def size(self, name: str) -> int | None:
         record = self._records.get(name)
-        return record and record[1]
+        return record[1] if record else None
 
     def span(self, name: str) -> Span:
         if name not in self._records:

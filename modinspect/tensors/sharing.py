@@ -121,7 +121,7 @@ class Census:
 
 def _meeting(ranges: list[tuple[int, int, int]]) -> list[int]:
     """The numbers of the tensors whose range of bytes meets another's. Most do not."""
-    found = set()
+    found = set[int]()
     furthest, holder = -1 << 64, 0
     for start, end, number in sorted(ranges):
         if start < furthest:

@@ -22,13 +22,18 @@ RUNNING = "--input --value --input-file --mode --method --seed"
 RANKS, SHOWING = "--world-size --timeout", "--depth --filter --all"
 OUTPUT = "--output -o --verbose -v"
 BACKWARD = "--backward --no-backward"
+JUDGING = "--select --ignore --fail-on --strict --causal"
 FLAGS = {
-    "trace": f"{LOADING} {RUNNING} {BACKWARD} --ops --cost --time {RANKS} {SHOWING} --format",
+    "trace": f"{LOADING} {RUNNING} {BACKWARD} --ops --cost --time {RANKS} {SHOWING} --format "
+    "--stats --dtype --autocast --optimizer --fit --names",
     "params": f"--dedupe --tree --sort --stats --load {LOADING} {RANKS} {SHOWING} --format",
-    "lint": f"--static --select --ignore --fail-on --baseline {LOADING} {RUNNING} {RANKS} --all "
-    "--format",
+    "lint": f"--static {JUDGING} --baseline {LOADING} {RUNNING} {RANKS} --all --format "
+    "--jobs --dtype --autocast",
+    "run": f"--steps -m --timeout {JUDGING} --stats {SHOWING} --names --format",
+    "convert": "--model --init --key --rename --drop --transpose --dtype --dry-run",
     "snapshot": f"--static {LOADING} {RUNNING} {BACKWARD}",
-    "diff": f"--values --init --key --fake --device {RUNNING} {BACKWARD} --all --format",
+    "diff": f"--values --init --key --fake --device {RUNNING} {BACKWARD} --all --format "
+    "--outputs --atol --rtol --as --model-a --model-b --key-a --key-b --init-a --init-b",
     "graph": f"{BACKWARD} --pass {LOADING} {RUNNING} --filter --format",
     "rule": "",
 }
@@ -36,7 +41,8 @@ FORMATS = {
     "trace": "text json html perfetto",
     "params": "text json csv markdown html",
     "lint": "text json github sarif junit markdown html",
-    "diff": "text json html",
+    "run": "text json github sarif junit markdown html",
+    "diff": "text json html markdown",
     "graph": "text json python dot",
 }
 CALLS = ["target", "args", "kwargs", "options"]
@@ -52,7 +58,7 @@ API = {
     "unique_state_dict": ["module", "keep_vars"],
 }
 KEYWORDS = """model init key imports trust fake device world_size timeout input value input_file
-    mode method backward seed ops cost time"""
+    mode method backward seed ops cost time stats dtype autocast optimizer fit causal"""
 MODEL = "sample_models.tiny_lm:TinyLM"
 
 

@@ -43,6 +43,7 @@ PUBLIC = {
     "trace guessed": lambda m, x: modinspect.trace(m),
     "lint": modinspect.lint,
     "assert_clean": modinspect.assert_clean,
+    "watch": watched,
     "params": lambda m, x: modinspect.params(m, stats=True),
     "graph": lambda m, x: len(modinspect.graph(m, x, backward=True).graph.nodes),
     "unique_state_dict": lambda m, x: list(modinspect.unique_state_dict(m)),
