@@ -71,5 +71,5 @@ def test_mode_reaches_the_cpp_side_and_is_put_back(build, width):
 def test_an_archive_from_torch_save_is_read_and_cannot_run(cli, tmp_path):
     extension().save_new(str(path := tmp_path / "net.pt"))
     assert modinspect.params(path).totals == modinspect.params(net()).totals
-    result = cli("trace", path)
+    result = cli("trace", path, "--all")
     assert result.code == 2 and "has no methods" in result.err and "block.fc.weight" in result.out

@@ -99,3 +99,17 @@ def test_a_caught_error_leaves_no_parent_behind():
         with pytest.raises(RuntimeError):
             nn.Sequential(nn.Linear(5, 1))(torch.ones(2, 4))
         assert tracker.parents == {"Global"}
+
+
+def test_a_compiled_backward_pass_is_no_module():
+    import torch._dynamo
+
+    seen = []
+
+    def compiler(graph):
+        graph.register_forward_pre_hook(lambda *_: seen.append(tracker.parents))
+        return graph
+
+    with modinspect.ModuleTracker() as tracker, torch._dynamo.compiled_autograd._enable(compiler):
+        torch.ones(2, requires_grad=True).exp().sum().backward()
+    assert (seen, tracker.calls) == ([{"Global"}], ())

@@ -148,6 +148,13 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_compiled_backward(module: nn.Module) -> bool:
+    """Compiled autograd runs a whole backward pass as one graph module."""
+    return isinstance(module, torch.fx.GraphModule) and type(module).__name__.startswith(
+        "CompiledAutograd"
+    )
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Neither it nor what it calls. Unlike `torch.compiler.disable`, this imports no compiler."""
     frames = need("torch._C:_dynamo.eval_frame")

@@ -52,7 +52,9 @@ class Names:
 
     def find(self, module: nn.Module, caller: Name | None) -> Name:
         """Name a module that was not in any tree so far."""
-        if caller is None:
+        if caller is None and private.is_compiled_backward(module):
+            self.hide([module])
+        elif caller is None:
             tree = Tree(module)
             self.add(tree, type_name(tree.modules[0]))
             self._searched_everywhere = False
