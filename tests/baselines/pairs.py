@@ -194,3 +194,63 @@ class WithPositions(nn.Module):
 
     def forward(self, x):
         return self.fc(x + self.positions())
+
+
+def statically_quantized(broken=False):
+    """Each convolution takes in its BatchNorm and its ReLU, and leaves an Identity for each."""
+    quantization, net = torch.ao.quantization, convolutions()
+    if broken:
+        net[4].running_var.fill_(1e-3)
+    net = quantization.fuse_modules(net, [[str(n), str(n + 1), str(n + 2)] for n in (0, 3, 6)])
+    net = nn.Sequential(quantization.QuantStub(), *net, quantization.DeQuantStub()).eval()
+    net.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    quantization.prepare(net, inplace=True)(torch.randn(16, 3, 8, 8))
+    return quantization.convert(net)
+
+
+class Branch(nn.Module):
+    """With a scale of zero it starts as the identity, as timm's residual blocks do."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.fc, self.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+        self.drop = None if scale else nn.Identity()
+        nn.init.constant_(self.norm.weight, scale)
+
+    def forward(self, x):
+        return x + self.norm(self.fc(self.drop(x) if self.drop else x))
+
+
+def branches(scale=1.0):
+    return nn.Sequential(Branch(scale), Branch(scale))
+
+
+class Heads(nn.Module):
+    """Attention by hand or by torch's layer, over a table of positions."""
+
+    def __init__(self, stock=False, fault=None):
+        super().__init__()
+        self.stock, self.fault = stock, fault
+        self.first, self.table = nn.Linear(8, 8), nn.Parameter(torch.randn(5, 8))
+        self.norm, layer = nn.LayerNorm(8), nn.MultiheadAttention(8, 2, batch_first=True)
+        if fault == "table":
+            nn.init.zeros_(self.table)
+        if fault == "transposed":
+            layer.out_proj.weight.data = layer.out_proj.weight.T.clone()
+        if stock:
+            self.attention = layer
+        else:
+            self.qkv, self.out = nn.Linear(8, 24), layer.out_proj
+            self.qkv.weight, self.qkv.bias = layer.in_proj_weight, layer.in_proj_bias
+
+    def forward(self, x):
+        x = self.norm(self.first(x) + self.table)
+        if self.stock:
+            return self.attention(x, x, x)[0]
+        heads = 4 if self.fault == "heads" else 2
+        q, k, v = self.qkv(x).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        if self.fault:
+            k = torch.cat([k], -2)  # as a key-value cache does, to no effect
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=self.fault == "causal")
+        y = y.transpose(1, 2).flatten(2)
+        return self.out(y[:, -1:] if self.fault == "last" else y)

@@ -120,6 +120,34 @@ def test_folded_batchnorm(run, renumbered, partner):
     assert "folded" in first(wrong)[1]
 
 
+def test_a_statically_quantized_layer_stands_for_the_three_that_it_took_in(run):
+    arguments = (":convolutions", ":statically_quantized", *IMAGE)
+    assert calls(run(*arguments), "agrees").keys() >= {("2", "1"), ("5", "4"), ("8", "7")}
+    assert list(calls(run(*arguments, "--init-b", "broken=True"), "differs")) == [("5", "4")]
+
+
+def test_a_branch_that_starts_at_zero_is_blamed_where_it_is(run):
+    report = run(":branches", "--init-a", "scale=0", "--init-b", "scale=1", "--input", "3x4")
+    assert list(calls(report, "differs")) == [("0.norm", "0.norm"), ("1.norm", "1.norm")]
+    assert not calls(report, "harmless")
+
+
+@pytest.mark.parametrize(
+    ("stock", "fault", "cause"),
+    [
+        (False, "table", "table differs by up to"),
+        (False, "heads", "attention takes 2×2×5×4 in A and 2×4×5×2 in B"),
+        (False, "causal", "only B runs scaled_dot_product_attention(is_causal=True)"),
+        (False, "last", "It is given 2×5×8 in A and 2×1×8 in B."),
+        (True, "transposed", "out.weight ↔ attention.out_proj.weight is the other's transpose."),
+    ],
+)
+def test_a_cause_between_calls(run, stock, fault, cause):
+    arguments = (":Heads", "--input", "2x5x8", "--init-b", f"stock={stock}")
+    assert run(*arguments)["changes"] == []
+    assert cause in first(run(*arguments, "--init-b", f"fault={fault}"))[1]
+
+
 def test_another_shape_is_blamed_once(run):
     report = run(":convolutions", "--init-b", "stride=2", *IMAGE)
     assert list(calls(report, "differs")) == [("3", "3")]
@@ -224,6 +252,12 @@ def test_what_cannot_be_compared_is_an_error(cli, arguments, cause):
     result = cli("diff", *(f"{PAIRS}{a}" if a.startswith(":") else a for a in arguments))
     assert (result.code, result.out) == (2, "")
     assert cause in result.err
+
+
+def test_a_model_that_ends_the_process_is_no_agreement(process):
+    unruly = PAIRS.parent.parent / "verdict" / "unruly.py"
+    result = process("diff", "--outputs", f"{unruly}:Sound", f"{unruly}:Vanishes", "--input=2x4")
+    assert result.code == 2 and "exited with code 0" in result.err
 
 
 def test_text_and_markdown(cli):

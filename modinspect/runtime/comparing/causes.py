@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -13,12 +14,19 @@ from modinspect.compare.movement import measure
 from modinspect.report.inventory import Entry
 from modinspect.runtime.comparing.closeness import Tolerance
 from modinspect.runtime.comparing.matches import Match, Weights
+from modinspect.runtime.comparing.operations import LAYOUT
 from modinspect.runtime.comparing.runs import Called, Ran, Run
 from modinspect.runtime.comparing.settings import settings_of
 from modinspect.runtime.comparing.sides import Model
 from modinspect.text import shape_text, some
 
-_TRANSPOSED = "The weight is the other's transpose."
+_IS_TURNED = "is the other's transpose"
+_TRANSPOSED = f"The weight {_IS_TURNED}."
+# These only rearrange values, which two right models often do in different ways.
+_MOVES = {
+    "transpose", "permute", "movedim", "swapaxes", "split", "unbind", "cat", "stack", "getitem",
+    "slice", "select", "narrow",
+}  # fmt: skip
 
 
 class Causes:
@@ -27,20 +35,21 @@ class Causes:
         models: tuple[Model, Model],
         runs: tuple[Run, Run],
         weights: tuple[Weights, Weights],
-        matches: list[Match],
+        agrees: dict[Match, bool],
         tolerance: Tolerance,
     ) -> None:
-        self._weights, self._tolerance = weights, tolerance
+        self._weights, self._tolerance, self._agrees = weights, tolerance, agrees
         self._modules = [dict(model.tree.named) for model in models]
+        self._entries = [{e.name: e for held in side.values() for e in held} for side in weights]
         self._method = models[0].options.method
         self._spelled_alike = models[0].loaded.fixed_mode == models[1].loaded.fixed_mode
-        edges = {(call, False) for match in matches for call in match.firsts}
-        edges |= {(call, True) for match in matches for call in match[:2]}
+        edges = {(call, False) for match in agrees for call in match.firsts}
+        edges |= {(call, True) for match in agrees for call in match[:2]}
         # What ran before each edge of a paired call, since the last such edge.
         self._stretches: dict[tuple[Called, bool], list[Ran]] = {}
         self._passed_over: dict[Called, list[str]] = {}  # the layers there that have no partner
         for run, held in zip(runs, weights, strict=True):
-            start, lone = 0, []
+            start, lone = 0, list[str]()
             for call, is_exit, end in run.edges:
                 if (call, is_exit) in edges:
                     self._stretches[call, is_exit], start = run.operations[start:end], end
@@ -53,16 +62,20 @@ class Causes:
         """For calls whose inputs differ, though everything before them agrees."""
         old, new = match.firsts
         around = self.settings(old.parent, new.parent) if old.parent and new.parent else []
-        found = [*self._operators(old, new, is_exit=False, place="Just before it")]
         sides = zip("AB", (self._passed_over[old], self._passed_over[new]), strict=True)
-        if lone := [f"{some(names)} in {side}" for side, names in sides if names]:
-            found = [f"Just before it come layers that have no partner: {'; '.join(lone)}."]
-        found = found or ["The same operators lead up to it, on other tensors or in another order."]
+        lone = "; ".join(f"{some(names)} in {side}" for side, names in sides if names)
+        found = (
+            self._weights_read(old, new, is_exit=False)
+            or [f"Just before it come layers that have no partner: {lone}."] * bool(lone)
+            or _resized(old, new)
+            or self.operators(old, new, is_exit=False, place="Just before it")
+            or ["What leads up to it works on other tensors, or in another order."]
+        )
         owner = (old.parent and old.parent.fqn) or "the root"
         return " ".join([start, *found, *[f"In {owner}, {some(around, 2)}."] * bool(around)])
 
     def shows_before(self, match: Match) -> bool:
-        return any(self._operators(*match.firsts, is_exit=False, place=""))
+        return bool(self.operators(*match.firsts, is_exit=False, place=""))
 
     def inside(self, match: Match, *, acts_transposed: bool) -> list[str]:
         """For calls that differ on the same inputs. Empty where nothing can be seen."""
@@ -79,10 +92,12 @@ class Causes:
         if acts_transposed:
             return [_TRANSPOSED]
         found = [f"The setting {text}." for text in self.settings(old, new)]
-        found += self._tensors(old, new)
-        place = "In it" if old.is_leaf and new.is_leaf else "After its last paired call"
-        operators = [*self._operators(old, new, is_exit=True, place=place)]
-        if old.is_leaf and new.is_leaf and old.type != new.type and operators and not found:
+        both_leaves = old.is_leaf and new.is_leaf
+        own = self._tensors(old, new) if both_leaves else ()
+        found += [*own] or self._weights_read(old, new, is_exit=True)
+        place = "In it" if old.is_leaf or new.is_leaf else "After its last paired call"
+        operators = self.operators(old, new, is_exit=True, place=place)
+        if both_leaves and old.type != new.type and operators and not found:
             return [f"A has {old.type} where B has {new.type}."]
         return found if found and (old.is_leaf or new.is_leaf) else found + operators
 
@@ -112,50 +127,115 @@ class Causes:
         error = error.cpu().float().flatten()
         return bool(min((error - shift).norm(), (error + shift).norm()) < 0.1 * shift.norm())
 
+    def operators(self, old: Called, new: Called, *, is_exit: bool, place: str) -> list[str]:
+        """The most telling difference that does not also lead up to a call that agrees."""
+        differences = self._differences(old, new, is_exit=is_exit)
+        return [f"{place}, {text}." for text in differences if text not in self._harmless][:1]
+
+    @cached_property
+    def _harmless(self) -> set[str]:
+        agreeing = [match for match, agrees in self._agrees.items() if agrees]
+        edges = [(m.firsts, False) for m in agreeing] + [(m[:2], True) for m in agreeing]
+        return {text for calls, end in edges for text in self._differences(*calls, is_exit=end)}
+
+    def _differences(self, old: Called, new: Called, *, is_exit: bool) -> Iterator[str]:
+        sides = self._stretches[old, is_exit], self._stretches[new, is_exit]
+        was, now = ([r for r in side if r.name not in _MOVES | LAYOUT] for side in sides)
+        spelled = str if self._spelled_alike else _fractions
+        yield from _only([r.name for r in was], [r.name for r in now])
+        if [r.name for r in was] == [r.name for r in now]:
+            for one, other in zip(was, now, strict=True):
+                for shapes in zip(one.shapes, other.shapes, strict=False):
+                    if len(shapes[0]) == len(shapes[1]) and shapes[0] != shapes[1]:
+                        first, second = map(shape_text, shapes)
+                        yield f"{one.name} takes {first} in A and {second} in B"
+        moves = ([r for r in side if r.name in _MOVES] for side in sides)
+        for olds, news in ((was, now), moves):
+            shared = {r.name for r in olds} & {r.name for r in news}
+            yield from _only(
+                [f"{r.name}({spelled(r.settings)})" for r in olds if r.name in shared],
+                [f"{r.name}({spelled(r.settings)})" for r in news if r.name in shared],
+            )
+        yield from _only(*([r.name for r in side if r.name in _MOVES] for side in sides))
+
     def _tensors(self, old: Called, new: Called) -> Iterator[str]:
-        olds, news = (
-            list(w.get(c.fqn, ())) for w, c in zip(self._weights, (old, new), strict=True)
-        )
-        pairs = []
-        for key in (_attribute, lambda entry: prod(entry.shape or ())):
-            for was in list(olds):
-                if now := next((entry for entry in news if key(entry) == key(was)), None):
-                    pairs.append((was, now))
-                    olds, news = (
-                        [e for e in olds if e is not was],
-                        [e for e in news if e is not now],
-                    )
+        olds, news = (w.get(c.fqn, []) for w, c in zip(self._weights, (old, new), strict=True))
+        pairs, lone = _paired(olds, news, (_attribute, _size))
         for was, now in pairs:
-            name, measured = _attribute(was), measure(was, now)
-            if measured is None:
-                one, other = shape_text(was.shape), shape_text(now.shape)
-                yield f"The {name} is {one} in A and {other} in B."
-                continue
-            moved, turned = measured
-            size = moved.relative if moved.relative is not None else moved.changed
-            if moved.non_finite:
-                yield f"The {name} is not finite on one side."
-            elif size > self._tolerance.rtol / 4:
-                order = _same_values(was, now)
-                how = "holds the same values in another order" if order else "differs"
-                yield f"The {name} {how}{'' if order else f' by up to {moved.max_abs or 0:.2g}'}."
+            how, turned = self._moved(was, now)
+            if how:
+                yield f"The {_attribute(was)} {how}."
             elif turned and old.type == new.type:
                 yield _TRANSPOSED
-        for side, rest in (("A", olds), ("B", news)) if pairs or old.type == new.type else ():
+        for side, rest in zip("AB", lone, strict=True) if pairs or old.type == new.type else ():
             if names := [_attribute(entry) for entry in rest if entry.kind == "parameter"]:
                 yield f"Only {side} has the {some(names)}."
 
-    def _operators(self, old: Called, new: Called, *, is_exit: bool, place: str) -> Iterator[str]:
-        was, now = self._stretches[old, is_exit], self._stretches[new, is_exit]
-        counts = [Counter(ran.name for ran in side) for side in (was, now)]
-        if counts[0] == counts[1]:
-            spelled = str if self._spelled_alike else _fractions
-            counts = [
-                Counter(f"{r.name}({spelled(r.settings)})" for r in side) for side in (was, now)
-            ]
-        only = {"A": list(counts[0] - counts[1]), "B": list(counts[1] - counts[0])}
-        if parts := [f"only {side} runs {some(names)}" for side, names in only.items() if names]:
-            yield f"{place}, {', and '.join(parts)}."
+    def _weights_read(self, old: Called, new: Called, *, is_exit: bool) -> list[str]:
+        """Of the weights that no paired call covers, such as a table of positions."""
+        olds, news = (
+            [held[n] for n in dict.fromkeys(n for r in ran for n in r.weights) if n in held]
+            for held, ran in zip(
+                self._entries, (self._stretches[c, is_exit] for c in (old, new)), strict=True
+            )
+        )
+        # Only where both read the same sizes is it safe to pair them by size.
+        alike = sorted(map(_size, olds)) == sorted(map(_size, news))
+        pairs, _ = _paired(olds, news, (lambda entry: entry.name, _size)[: 1 + alike])
+        moves = [(was, now, *self._moved(was, now)) for was, now in pairs]
+        # Two classes may keep every matrix in opposite ways.
+        opposite = any(turned and was.shape != now.shape for was, now, _, turned in moves)
+        leaves = is_exit and old.is_leaf and new.is_leaf
+        return [
+            f"{' ↔ '.join(dict.fromkeys((was.name, now.name)))} {how or _IS_TURNED}."
+            for was, now, how, turned in moves
+            if how or (turned and not opposite and not leaves)
+        ][:2]
+
+    def _moved(self, was: Entry, now: Entry) -> tuple[str | None, bool]:
+        """How two weights differ, if they do, and whether one had to be transposed."""
+        measured = measure(was, now)
+        if measured is None:
+            return f"is {shape_text(was.shape)} in A and {shape_text(now.shape)} in B", False
+        moved, turned = measured
+        size = moved.relative if moved.relative is not None else moved.changed
+        if moved.non_finite:
+            return "is not finite on one side", turned
+        if size <= self._tolerance.rtol / 4:
+            return None, turned
+        if _same_values(was, now):
+            return "holds the same values in another order", turned
+        return f"differs by up to {moved.max_abs or 0:.2g}", turned
+
+
+def _paired(
+    olds: list[Entry], news: list[Entry], keys: Iterable[Callable[[Entry], object]]
+) -> tuple[list[tuple[Entry, Entry]], tuple[list[Entry], list[Entry]]]:
+    """The pairs by each key in turn, and what is left on each side."""
+    pairs = []
+    for key in keys:
+        for was in olds:
+            if now := next((entry for entry in news if key(entry) == key(was)), None):
+                pairs.append((was, now))
+                olds, news = [e for e in olds if e is not was], [e for e in news if e is not now]
+    return pairs, (olds, news)
+
+
+def _only(olds: list[str], news: list[str]) -> list[str]:
+    only = {"A": Counter(olds) - Counter(news), "B": Counter(news) - Counter(olds)}
+    parts = [f"only {side} runs {some(list(names))}" for side, names in only.items() if names]
+    return [", and ".join(parts)] if parts else []
+
+
+def _resized(old: Called, new: Called) -> list[str]:
+    shapes = [call.inputs[call.main_input].shape for call in (old, new) if call.inputs]
+    if len({shape.numel() for shape in shapes}) < 2:
+        return []
+    return [f"It is given {shape_text(shapes[0])} in A and {shape_text(shapes[1])} in B."]
+
+
+def _size(entry: Entry) -> int:
+    return prod(entry.shape or ())
 
 
 def _attribute(entry: Entry) -> str:

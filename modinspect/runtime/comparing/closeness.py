@@ -19,6 +19,7 @@ DEFAULTS = {
     "int8": 8e-2,
     "float8": 2e-1,
 }
+_QUANTIZED = ("int8", "float8")
 _MOST_AXES = 5  # every order of them is tried
 _CHUNK = 1 << 16
 
@@ -125,6 +126,9 @@ def _gap(reference: Tensor, other: Tensor, tolerance: Tolerance) -> Gap:
             largest = max(largest, float(steps.max()))
             distance, norm = hypot(distance, float(steps.norm())), hypot(norm, float(was.norm()))
     relative = float(f"{distance / norm:.3g}") if norm else None if distance else 0.0
+    # Quantizing clips the few values beyond its range, so the tensor counts as a whole too.
+    if tolerance.precision in _QUANTIZED and tolerance == Tolerance(tolerance.precision):
+        agrees |= reference.is_floating_point() and distance <= rtol * norm
     return Gap(agrees, largest, relative)
 
 

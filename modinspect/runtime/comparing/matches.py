@@ -63,7 +63,7 @@ def side_by_side(
     ]
 
     def by_size(groups: list[list[Called]], held: Weights) -> dict[Hashable, list[list[Called]]]:
-        found = defaultdict(list)
+        found: dict[Hashable, list[list[Called]]] = defaultdict(list)
         for group in groups:
             weight = sum(prod(held[call.fqn][0].shape or ()) for call in group)
             found[weight, sum(call.outputs[0].shape.numel() for call in group)].append(group)
@@ -111,36 +111,46 @@ def _share(olds: list[Seen], news: list[Seen]) -> bool:
 
 
 def with_chains(mates: dict[Called, Called], olds: list[Called], news: list[Called]) -> list[Match]:
-    """Moves a pair on to the BatchNorm or the activation that the other side has folded in."""
+    """Widens a pair over the BatchNorm or the activation that the other side has folded in."""
     partners = mates | {new: old for old, new in mates.items()}
     following: dict[Called, Called] = {}
     for calls in (olds, news):
-        following.update(pairwise(call for call in calls if call.is_leaf))
+        following.update(pairwise(c for c in calls if c.is_leaf and not c.passes_through))
+    following = {call: later for call, later in following.items() if call.feeds(later)}
     preceding = {later: call for call, later in following.items()}
-    absorbed: set[Called] = set()
 
-    def end_of_chain(call: Called, fused: Called) -> Called:
-        while (later := following.get(call)) and call.feeds(later) and not later.passes_through:
-            alone = later not in partners or partners[later].passes_through
-            folds = "BatchNorm" in later.type or later.type in fused.type.removeprefix(later.type)
-            if not (alone and folds):
+    def is_free(call: Called) -> bool:
+        """Folding leaves an Identity under the old name."""
+        return call not in partners or partners[call].passes_through
+
+    def folds(call: Called, fused: Called) -> bool:
+        return "BatchNorm" in call.type or call.type in fused.type.removeprefix(call.type)
+
+    def chain(call: Called, fused: Called, *, ends_here: bool) -> list[Called]:
+        earlier = [call]
+        while not _share(earlier[0].inputs, fused.inputs):
+            before = preceding.get(earlier[0])
+            if before is None or not is_free(before):
                 break
-            absorbed.add(call := later)
-        return call
+            earlier.insert(0, before)
+        if not (ends_here and _share(earlier[0].inputs, fused.inputs)):
+            while len(earlier) > 1 and not all(folds(each, fused) for each in earlier[1:]):
+                del earlier[0]
+        while not ends_here and (later := following.get(earlier[-1])):
+            if not (is_free(later) and folds(later, fused)):
+                break
+            earlier.append(later)
+        return earlier
 
-    def start_of_chain(call: Called, fused: Called) -> Called:
-        earlier: Called | None = call
-        while earlier and not _share(earlier.inputs, fused.inputs):
-            before = preceding.get(earlier)
-            earlier = (
-                before if before and before.feeds(earlier) and before not in partners else None
-            )
-        return earlier or call
-
-    matches = []
+    matches, absorbed = [], set[Called]()
     for old, new in mates.items():
-        if _share(old.outputs, new.outputs):
-            matches.append(Match(old, new, (start_of_chain(old, new), start_of_chain(new, old))))
-        elif old not in absorbed and new not in absorbed:
-            matches.append(Match(end_of_chain(old, new), end_of_chain(new, old), (old, new)))
+        was, now = [old], [new]
+        if not (old.passes_through or new.passes_through):
+            ends_here = _share(old.outputs, new.outputs)
+            was = chain(old, new, ends_here=ends_here)
+            now = chain(new, old, ends_here=ends_here)
+        matches.append(Match(was[-1], now[-1], (was[0], now[0])))
+        for calls, links in ((olds, was), (news, now)):
+            if len(links) > 1:
+                absorbed.update(calls[calls.index(links[0]) : calls.index(links[-1]) + 1])
     return [m for m in matches if m.is_chain or absorbed.isdisjoint(m[:2])]

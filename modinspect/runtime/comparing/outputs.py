@@ -23,6 +23,7 @@ from modinspect.text import shape_text, some
 
 _GROWS = "The difference is small here, and grows later."
 _HEALED = 30  # times smaller
+_CLEARLY = 3  # times the tolerance
 
 
 def compare_outputs(
@@ -55,7 +56,8 @@ class _Comparison:
             raise InspectError(f"{second.name} returns other tensors each time that it runs.")
         self.matches = [match for match in matches if self.gaps.get(match)]
         self.gap = {match: worst(self.gaps[match]) for match in self.matches}
-        self.causes = Causes(self.models, self.runs, weights, self.matches, self.tolerance)
+        agrees = {match: gap.agrees for match, gap in self.gap.items()}
+        self.causes = Causes(self.models, self.runs, weights, agrees, self.tolerance)
 
     def report(self) -> DiffReport:
         first, second = self.models
@@ -95,10 +97,12 @@ class _Comparison:
         agreeing = [match for match in self.matches if self.gap[match].agrees]
         around = {call: match for match in agreeing for call in match[:2]}
         fed = {n: m for m in agreeing for seen in m.firsts[0].inputs[:1] for n in seen.twins}
+        order = {match: number for number, match in enumerate(self.matches)}
 
         def is_healed(match: Match) -> bool:
             later = [around.get(call) for side in match[:2] for call in side.callers()]
-            later += [fed.get(n) for seen in match.before.outputs[:1] for n in seen.twins]
+            takers = (fed.get(n) for seen in match.before.outputs[:1] for n in seen.twins)
+            later += [m for m in takers if m and order[m] > order[match]]
             # A difference near the tolerance dips under it and comes back.
             gone = self.gap[match].size / _HEALED
             return any(m and (m is self.root or self.gap[m].size < gone) for m in later)
@@ -128,6 +132,11 @@ class _Comparison:
                 start = "Its first input agrees." if only_first else "Its inputs agree."
                 resized = alone.own[match].max_abs is None
                 causes[match] = " ".join([start, *_shapes(match) * resized, *inside(match)])
+        if self.tolerance.precision not in ("float32", "float64"):
+            # Rounding alone takes a few calls just past the tolerance, which a real fault dwarfs.
+            sizes = {m: (self.gap if m in alone.fed_wrongly else alone.own)[m].size for m in causes}
+            if clear := [m for m in causes if sizes[m] > _CLEARLY * self.tolerance.rtol]:
+                return {match: causes[match] for match in clear}
         first = next(match for match in matches if match not in agreeing)
         if first in causes:
             return causes
@@ -170,7 +179,7 @@ class _Comparison:
             settings = [
                 f"{match.before.fqn or 'the root'} ({text})"
                 for match in twins
-                if self.gap[match].max_abs
+                if self.gap[match].max_abs and not match.before.passes_through
                 for text in self.causes.settings(match.before, match.after)
             ]
             if settings:

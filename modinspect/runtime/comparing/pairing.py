@@ -101,7 +101,10 @@ def _scores(
 
     def spoken_for(table: Table) -> Table:
         table = table & ~passing[0]
-        rows, columns = table.any(1)[:, None] & leaves[0], table.any(0)[None, :] & leaves[1]
+        rows, columns = (
+            table.any(1, keepdims=True) & leaves[0],
+            table.any(0, keepdims=True) & leaves[1],
+        )
         return (rows | columns) & ~table  # type: ignore[no-any-return]
 
     # Two layers whose weights were swapped still stand for their namesakes.
@@ -111,7 +114,7 @@ def _scores(
     plausible = named | weighted | holding | similar
     idle = named & (passing[0] | passing[1])
     refused = (spoken_for(equal) & ~idle) | (spoken_for(weighted) & ~(named & typed))
-    allowed = equal | swapped | (plausible & ~refused)
+    allowed = equal | (named & typed & fed) | (plausible & ~refused)
     evidence = (swapped, equal, weighted, named, holding, fed, typed, as_heavy, as_deep)
     points = np.array([30, 12, 8, 6, 4, 3, 2, 2, 1], np.int32)
     scores = 1 + sum(table * worth for table, worth in zip(evidence, points, strict=True))

@@ -127,6 +127,8 @@ class Ran(NamedTuple):
 
     name: str
     settings: str
+    shapes: tuple[torch.Size, ...]  # of its operands
+    weights: tuple[str, ...]  # the names of those that the model holds
 
 
 class Edge(NamedTuple):
@@ -155,6 +157,7 @@ class Run:
         self._open: dict[int, Called] = {}
         self._counts: Counter[str] = Counter()
         self._watch = Operations(step, self._ran)
+        self._weights = {id(t): name for name, _, t in reversed(list(step.tree.tensors()))}
         prepared = step.prepare(inputs)
         step.recorder.listeners.append(self)
         with self._watch.watching():
@@ -200,10 +203,11 @@ class Run:
             self.dtypes.add("qint8")
         operands = operation.operands()
         idle = "dropout" in operation.name and operation.result is operands[0]
-        if results and operands and operation.name not in LAYOUT and not idle:
-            self.operations.append(
-                Ran(operation.name.removesuffix("_dynamic"), operation.settings())
-            )
+        weights = tuple(self._weights[id(t)] for t in operands if id(t) in self._weights)
+        if results and operands and (weights or operation.name not in LAYOUT) and not idle:
+            name = operation.name.removesuffix("_dynamic")
+            shapes = tuple(tensor.shape for tensor in operands if not tensor.is_nested)
+            self.operations.append(Ran(name, operation.settings(), shapes, weights))
 
 
 def _numbers_as_tensors(output: Any) -> Any:

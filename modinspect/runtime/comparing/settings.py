@@ -33,7 +33,7 @@ def settings_of(module: Any, method: str = "forward") -> dict[str, Any]:
 @cache
 def _read_by(cls: type, method: str) -> frozenset[str]:
     """What forward and the methods that it reaches mention. What they assign to is state."""
-    read, written = set(getattr(cls, "__constants__", ())), set()
+    read, written = set(getattr(cls, "__constants__", ())), set[str]()
     pending, visited = ["forward", method], set()
     while pending:
         name = pending.pop()
