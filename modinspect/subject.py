@@ -48,7 +48,7 @@ class Subject:
 
     @cached_property
     def parsed(self) -> Path | Code | Hub | None:
-        """None for a live model."""
+        """The file, code or hub model that the target names. None for a live model."""
         return None if self.is_live else parse_target(self.target)
 
     @property
@@ -72,7 +72,7 @@ class Subject:
 
     @cached_property
     def code_source(self) -> CodeSource | None:
-        """None for weights only."""
+        """Where the code that runs it comes from. None if it is weights only."""
         path = self.path
         if self.is_live or isinstance(self.parsed, Code):
             return "live" if self.is_live else "named"

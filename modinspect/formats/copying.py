@@ -87,7 +87,7 @@ def cast(entry: Entry, dtype: str) -> Entry:
 
 
 def transposed(entry: Entry) -> Entry:
-    """Of a dense matrix."""
+    """The entry of a dense matrix, with its two axes swapped."""
     assert entry.shape is not None
     read = entry.read
     if isinstance(read, Assembled):

@@ -12,7 +12,7 @@ from modinspect.report.inventory import Inventory, Neighbour
 
 
 def models_here() -> list[str]:
-    """For a command that was given no target."""
+    """The model files in the current folder, for a command that was given no target."""
     here = Path()
     if _is_one_model(here):
         return ["."]

@@ -79,7 +79,7 @@ def _is_main_file(path: Path) -> bool:
 
 
 def weights_in(folder: Path) -> Path | None:
-    """None for a config.json without weights."""
+    """The file that holds the folder's model. None if there is only a config.json."""
     if usual := usual_files(folder):
         return usual[0]
     files = sorted(file for file in folder.iterdir() if not file.is_dir())

@@ -108,7 +108,7 @@ def _ties_what_is_stored(config: dict[str, Any], cls: _Class, flags: list[bool])
 
 
 def _class_of(config: dict[str, Any], entries: dict[str, Entry]) -> _Class | None:
-    """With ties of which each has a name in the file."""
+    """The config's model class, with only those ties of which the file stores a name."""
     match config.get("architectures"):
         case [str(name), *_]:
             known = _classes(re.escape(name))

@@ -114,7 +114,7 @@ def _tokens(code: str) -> list[str]:
 
 
 def _unescaped(text: str) -> str:
-    """Only the escapes that can hide a letter, or join two lines."""
+    """Decode the escapes that could hide a letter of an operator's name, or join two lines."""
     return re.sub(
         r"\\([0-3][0-7]{2}|x[0-9a-fA-F]{2}|\n)",
         lambda escape: codecs.decode(escape[0], "unicode_escape"),

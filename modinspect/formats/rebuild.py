@@ -161,7 +161,7 @@ class Rebuilder:
         return replace(values, layout="nested")
 
     def _moved(self, name: str, node: Object) -> Entry:
-        """From a device without storages, saved as a copy on the CPU."""
+        """A tensor from a device without storages, which torch saves as a copy on the CPU."""
         return self.entry(name, node.args[0])
 
 

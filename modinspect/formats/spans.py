@@ -37,7 +37,7 @@ class Span(Struct, frozen=True, gc=False):
         return cls(source, 0, len(source) if isinstance(source, bytes) else source.size)
 
     def part(self, offset: int, size: int) -> "Span":
-        """Of a span that is not deflated."""
+        """A range inside this span, which must not be deflated."""
         if offset < 0 or size < 0 or offset + size > self.size:
             raise truncated(f"it ends after {self.size:,} bytes and needs {offset + size:,}")
         return Span(self.source, self.start + offset, size)
@@ -62,7 +62,7 @@ class Span(Struct, frozen=True, gc=False):
         return data
 
     def blocks(self) -> Iterator[bytes]:
-        """Of a span that is not deflated."""
+        """The bytes a block at a time. The span must not be deflated."""
         for offset in range(0, self.size, _BLOCK):
             yield self.part(offset, min(_BLOCK, self.size - offset)).read()
 

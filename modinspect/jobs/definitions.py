@@ -31,7 +31,7 @@ def require_defined(code: Code) -> None:
 
 
 def _file_of(module: str) -> Path | None:
-    """None where it cannot be told."""
+    """The module's source file, or None if that cannot be told without importing it."""
     top, *inner = module.split(".")
     spec = PathFinder.find_spec(top, [os.getcwd(), *sys.path]) or find_spec(top)
     if spec is None and (find_spec("torch") is None or Path("src", top).exists()):

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 STATIC = "--static runs nothing"
 _WEIGHTS_ONLY = "the file holds weights and no code; name the code with --model"
+_ALL_MODELS = "The values of all of them were checked."
 
 log = logging.getLogger("modinspect")
 
@@ -45,7 +46,7 @@ def gather(
     *,
     static: bool,
 ) -> Facts | None:
-    """None where there is nothing to read without running it."""
+    """The facts about one target. None for code under --static, which has nothing to read."""
     name, options = subject.name, subject.options
     baseline = read_snapshot(config.baseline) if config.baseline else None
     stored, unread = _read(subject, static)
@@ -69,6 +70,8 @@ def gather(
     def unbuilt(stored: Inventory, reason: str, error: str | None = None) -> Facts:
         seen = Observations(unanswered=dict.fromkeys(get_args(Question), reason))
         report = summarize(name, stored)
+        notes = (f"{n} {_ALL_MODELS}" if n == stored.choice else n for n in report.notes)
+        report = replace(report, notes=tuple(notes))
         return facts(stored, report, error, stored=stored, not_built=reason, seen=seen)
 
     if stored and problems:

@@ -101,7 +101,7 @@ class _Child:
         sending.close()
 
     def ending(self) -> _Ending | None:
-        """None while it runs."""
+        """How the process ended, or None while it still runs."""
         # Asked first: what it sent before it ended is then sure to be in the pipe.
         code = self._process.exitcode
         with suppress(EOFError, OSError):

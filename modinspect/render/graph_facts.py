@@ -36,5 +36,5 @@ def verdict(model: ModelReport) -> Iterator[tuple[str, Style]]:
 
 
 def remarks(model: ModelReport) -> list[str]:
-    """For the formats that can only hold comments."""
+    """The notes and the verdict as plain lines, for formats that can only hold comments."""
     return [*(f"note: {note}" for note in model.notes), *(text for text, _ in verdict(model))]

@@ -44,7 +44,7 @@ class Hierarchy:
             self.children[child], name = [], child
 
     def runs(self, names: list[str]) -> list[Run]:
-        """As indices into `names`."""
+        """The runs of identical siblings, as indices into `names`."""
         return runs(range(len(names)), names, [self.kinds[name] for name in names])
 
     def shown(self, root: str, display: Display) -> set[str]:

@@ -36,7 +36,7 @@ def condition(stats: Stats | None) -> Condition | None:
 
 
 def gradient_condition(tensor: TensorRow) -> Condition | None:
-    """For a report in which gradients were measured."""
+    """The state of a tensor's gradient, in a report in which gradients were measured."""
     if tensor.grad_norm is None:
         return "not finite" if tensor.has_grad else None
     return "ordinary" if tensor.grad_norm else "dead"

@@ -244,7 +244,7 @@ def _write(plan: Plan, request: Request) -> int:
 
 
 def _try_casts(entries: dict[str, Entry], advance: Callable[[int], None]) -> None:
-    """Only the values tell whether a cast overflows."""
+    """Cast everything once, since only the values tell whether a cast overflows."""
     for entry in entries.values():
         for block in entry.read.bits() if isinstance(entry.read, copying.Cast) else ():
             advance(block.nbytes)

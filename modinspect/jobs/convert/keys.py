@@ -81,5 +81,5 @@ def globs_for(names: Collection[str], keys: Iterable[str]) -> list[str]:
 
 
 def options(option: str, values: Iterable[str]) -> str:
-    """As they would be typed."""
+    """The option repeated for each value, as it would be typed in a shell."""
     return " ".join(f"{option} {shlex.quote(value)}" for value in dict.fromkeys(values))

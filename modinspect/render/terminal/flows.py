@@ -21,7 +21,7 @@ class Flow(Struct, frozen=True, gc=False):
     ending: str = "none"
 
     def complete(self, unsaid: str) -> str:
-        """With every value, and its keyword."""
+        """The call's inputs and outputs in full, each with its keyword."""
         inputs, outputs = (", ".join(spelled(v, unsaid, named=True) for v in side) for side in self)
         return f"{inputs or 'none'} → {outputs or self.ending}".strip()
 
@@ -54,7 +54,7 @@ def usual_float(flows: Iterable[Flow]) -> str:
 
 
 def spelled(value: Value, unsaid: str = "", *, named: bool = False) -> str:
-    """As `--input` takes it."""
+    """A value's shape and dtype, as `--input` takes them."""
     keyword = f"{printable(value.name)}=" if named and value.name else ""
     dtype = "" if value.dtype in (unsaid, "") else f":{printable(value.dtype)}"
     return keyword + shape_text(value.shape) + dtype

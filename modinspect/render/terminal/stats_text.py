@@ -83,7 +83,7 @@ def _numbers(calls: Sequence[Call], phase: Phase, paint: Paint) -> tuple[str, ..
 
 
 def _share(part: int, whole: int) -> str:
-    """Only all of them is 100%."""
+    """A percentage that never rounds to 0% or to 100%."""
     if part == whole:
         return "100%"
     return "<1%" if part < whole / 100 else ">99%" if part > whole * 0.99 else f"{part / whole:.0%}"

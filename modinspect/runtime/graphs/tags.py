@@ -22,7 +22,7 @@ def tags_of(node: fx.Node) -> dict[str, Any]:
 
 
 def fqn_of(node: fx.Node) -> str | None:
-    """Also for the graphs of `symbolic_trace` and `torch.export`."""
+    """The module that a node came from, also in graphs of `symbolic_trace` or `torch.export`."""
     if "fqn" in node.meta:
         return node.meta["fqn"]  # type: ignore[no-any-return]
     if stack := node.meta.get("nn_module_stack"):

@@ -18,7 +18,7 @@ class Inputs(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, held: Any) -> Self:
-        """From a tensor, a tuple of arguments or a dict of keywords."""
+        """Make inputs from a tensor, a tuple of arguments or a dict of keywords."""
         if isinstance(held, Mapping):
             return cls(kwargs=dict(held))
         return cls(args=tuple(held) if type(held) in (tuple, list) else (held,))

@@ -149,7 +149,7 @@ class Owners:
 
 
 def operator_name(operator: Any) -> str:
-    """Such as `aten.addmm`, without the overload."""
+    """The name without its overload, such as `aten.addmm`."""
     return f"{operator.namespace}.{operator.__name__.partition('.')[0]}"
 
 
