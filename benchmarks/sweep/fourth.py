@@ -162,12 +162,6 @@ def rectified_flow_pytorch():
     )
 
 
-def x_unet():
-    from x_unet import XUnet
-
-    yield case("Nested", later(XUnet, 8, dim_mults=(1, 2), nested_unet_depths=(1, 1)), images(16))
-
-
 def linear_attention_transformer():
     from linear_attention_transformer import LinearAttentionTransformerLM
 
@@ -218,19 +212,8 @@ def torchdiffeq():
     yield case("Adjoint", later(Solved, odeint_adjoint), randn(3, 4))
 
 
-def schnetpack():
-    from schnetpack import nn as parts
-    from schnetpack import representation
-
-    atoms = {"_atomic_numbers": randint(1, 9, (6,)), "_Rij": randn(10, 3)}
-    atoms |= {"_idx_i": randint(6, (10,)), "_idx_j": randint(6, (10,))}
-    for name in ("SchNet", "PaiNN"):
-        basis, cutoff = parts.GaussianRBF(8, 5.0), parts.CosineCutoff(5.0)
-        yield case(name, later(getattr(representation, name), 16, 2, basis, cutoff), dict(atoms))
-
-
 LIBRARIES = (
     *(torchaudio, vocos, nnaudio, pypots, torchrl, pykeen, torch_frame, unet, deepinv, torchsr),
-    *(pytorchcv, spikingjelly, s5, rectified_flow_pytorch, x_unet, linear_attention_transformer),
-    *(product_key_memory, colt5_attention, loralib, torchdiffeq, schnetpack),
+    *(pytorchcv, spikingjelly, s5, rectified_flow_pytorch, linear_attention_transformer),
+    *(product_key_memory, colt5_attention, loralib, torchdiffeq),
 )

@@ -15,6 +15,7 @@ Cause = Literal[
     "spare-output",
     "detach",
     "no_grad",
+    "library",
     "checkpoint",
     "number",
     "decision",
@@ -76,10 +77,11 @@ class Idle(Struct, frozen=True):
     """Why a `part` of the model, which got no gradient, may be meant to get none.
 
     An `argument` may switch it on; another `method` uses it; a `returned` object holds it; it is a
-    `copy` of another part; it is a `separate` network; or it is `written` to by forward.
+    `copy` of another part; it is a `separate` network; it is `written` to by forward; or it is
+    behind a `switch` that changes, such as a count of steps.
     """
 
-    reason: Literal["argument", "method", "returned", "copy", "separate", "written"]
+    reason: Literal["argument", "method", "returned", "copy", "separate", "written", "switch"]
     part: str
     method: str = ""
 
@@ -117,6 +119,7 @@ class Draw(Struct, frozen=True, kw_only=True):
     operator: str | None
     sure: bool  # False in a saved graph that may be in train mode
     drops: bool = True  # dropout or its kin, and not a sample
+    meant: bool = False  # a library's own code asks for it in every mode
 
 
 class Mixing(Struct, frozen=True, kw_only=True):

@@ -19,8 +19,8 @@ def batch_mixing(facts: Facts) -> Iterator[Fault]:
     scores between pairs of samples. The batch is the first axis of the first input. It is taken to
     be the second where samples are independent along that, and it is the shorter and at most 4
     long. Where either could be meant, the finding is a note. It is also a note for a model that
-    samples, as mixup does. An output whose batch is folded into
-    another axis, as in `view(-1, vocabulary)`, is not checked.
+    samples, as mixup does. An output whose batch is folded into another axis, as in `view(-1,
+    vocabulary)`, is not checked.
 
     Wrong:
 

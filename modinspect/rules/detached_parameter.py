@@ -10,7 +10,7 @@ from modinspect.rules.rule import Fault, Unchecked, rule
 
 _FREEZE = "If it is not meant to train, freeze it with requires_grad_(False)."
 _DISCARDED = "is discarded: no tensor that the model returns is computed from it"
-_OFTEN_MEANT = ("side-loss", "not-in-loss", "spare-output", "decision")
+_OFTEN_MEANT = ("side-loss", "not-in-loss", "spare-output", "decision", "library")
 _WORDS: dict[Cause, tuple[str, str]] = {
     "discarded": (
         "the output of {call} " + _DISCARDED,
@@ -35,6 +35,10 @@ _WORDS: dict[Cause, tuple[str, str]] = {
     "no_grad": (
         "{call} runs under torch.no_grad()",
         "Move the call out of the no_grad block.",
+    ),
+    "library": (
+        "the library's own code for {call} runs it under torch.no_grad(), probably on purpose",
+        "See how that library means it to be trained.",
     ),
     "checkpoint": (
         "{call} is inside a reentrant checkpoint, none of whose inputs requires grad",
@@ -77,8 +81,8 @@ def detached_parameter(facts: Facts) -> Iterator[Fault | Unchecked]:
     A loss that is cut off is an error, though the logits beside it have their gradients. The
     finding is a note where the training loop may use the result after all: an auxiliary loss, an
     output beside `loss`, one of a submodule's several outputs, or a choice or sample that the
-    model returns. It is also a note for the idle parts that `unused-parameter` lists, and in a
-    graph that was saved in eval mode.
+    model returns. It is also a note for the idle parts that `unused-parameter` lists, for a
+    `no_grad` in an installed library's own code, and in a graph that was saved in eval mode.
 
     Wrong:
 

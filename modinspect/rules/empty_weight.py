@@ -8,6 +8,7 @@ from modinspect.rules.rule import Fault, rule
 from modinspect.rules.tensors import is_parameter
 
 _MARKER = re.compile(r"(dummy|device|marker)[^.]*$")
+_LAYER = re.compile(r"Linear|Embedding|LayerNorm|(Conv|BatchNorm)\dd")
 
 
 @rule("error")
@@ -20,7 +21,8 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
     Gather the full state dict before saving, or use `torch.distributed.checkpoint`.
 
     An empty buffer is fine, and so is an empty parameter whose name says that it only marks the
-    device, or that holds a set of no tokens, as in 0×384 or 1×0×384.
+    device, or that holds a set of no tokens, as in 0×384 or 1×0×384. So is a layer of width zero
+    that runs, as in a model of a table with no numeric columns.
 
     Wrong:
 
@@ -36,7 +38,11 @@ def empty_weight(facts: Facts) -> Iterator[Fault]:
         # modinspect lint model.pt
     """
     entries = (*facts.distinct(), *facts.others("model", "average"))
-    names = tuple(entry.name for entry in entries if _is_placeholder(entry))
+    # torch's own layers cannot run with a placeholder, so one that ran was built with no width.
+    misfit = facts.mismatch is not None and facts.mismatch.misshapen
+    calls = () if facts.report.error or misfit else facts.report.calls
+    ran = {call.fqn for call in calls if _LAYER.fullmatch(call.type)}
+    names = tuple(e.name for e in entries if _is_placeholder(e) and parent(e.name) not in ran)
     if names:
         yield Fault(
             subjects=names,

@@ -26,6 +26,10 @@ _WORDS = {
         "It looks like a network that is trained by a loss of its own.",
         "To be sure, use `modinspect run` on the training script.",
     ),
+    "switch": (
+        "It is used under a condition that may change, such as a count of steps or a flag.",
+        "To be sure, use `modinspect run` on the training script.",
+    ),
     "written": ("Forward writes to it, so it seems to be updated by hand.", _FREEZE),
 }
 

@@ -23,8 +23,9 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
 
     The warning is for dropout and its kin: attention dropout, stochastic depth, RReLU, and a mask
     that is drawn, rescaled and multiplied in by hand. Other draws get one note, since policies,
-    VAEs, diffusion losses and masked autoencoders sample on purpose. Random numbers that do not
-    change the output are fine, and so are those that only the first call draws.
+    VAEs, diffusion losses and masked autoencoders sample on purpose. Dropout to which an installed
+    library passes `training=True` is a note too. Random numbers that do not change the output are
+    fine, and so are those that only the first call draws.
 
     Wrong:
 
@@ -51,6 +52,8 @@ def random_in_eval(facts: Facts) -> Iterator[Fault]:
     dropping = [draw for draw in facts.seen.draws if draw.drops]
     for draws in grouped(dropping, lambda draw: pattern(draw.fqn)):
         doubt = "" if draws[0].sure else " That is no fault if the graph was saved in train mode."
+        if draws[0].meant:
+            doubt = " The library passes training=True, so that is probably meant."
         yield Fault(
             subjects=tuple(dict.fromkeys(draw.fqn for draw in draws)),
             message=f"{_drawn(facts, draws[0])}{doubt}",

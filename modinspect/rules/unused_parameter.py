@@ -23,10 +23,11 @@ def unused_parameter(facts: Facts) -> Iterator[Fault]:
     so a head that only training uses is fine.
 
     The finding is only a note for a part that may be idle by design. Such a part is behind an
-    optional argument, is used by another method such as `training_step`, is held by a returned
-    distribution, is a target network or an average, or is a critic with a loss of its own. It is
-    also a note where guessed values chose a branch, and in a graph that was saved in eval mode. A
-    layer that no code mentions, or that the module's own settings switch off, is an error.
+    optional argument, or a flag or counter that the model's methods change. Or it is used by
+    another method such as `training_step`, is held by a returned distribution, is a target network
+    or an average, or is a critic with a loss of its own. It is also a note where guessed values
+    chose a branch, and in a graph that was saved in eval mode. A layer that no code mentions, or
+    that the module's own settings switch off, is an error.
 
     Wrong:
 

@@ -231,3 +231,30 @@ class Classifier(nn.Linear):
     def forward(self, x, targets):
         logits = super().forward(x)
         return logits, self.score(logits, targets)
+
+
+class AfterAWarmUp(Spare):
+    steps = 0
+
+    def forward(self, x):
+        self.steps += 1
+        if self.steps < 1000:
+            return self.main(x)
+        return self.main(self.spare(x))
+
+
+class SwitchedOnLater(Spare):
+    def enable(self):
+        self.enabled = True
+
+    def forward(self, x):
+        return self.main(self.spare(x) if self.enabled else x)
+
+
+class WithNoNumericColumns(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.numeric = nn.Linear(0, 4)
+
+    def forward(self, x):
+        return super().forward(x) + self.numeric(x[:, :0])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import modinspect
 from tests.operators.models import Apply
 
 X = torch.randn(6, 8)
@@ -151,3 +152,29 @@ def test_a_branch_that_is_scaled_down_on_purpose(findings):
 
     model = nn.Sequential(nn.Linear(8, 8), *[Scaled(8, 8) for _ in range(8)], nn.Linear(8, 2))
     assert findings(model, X) == []
+
+
+@pytest.mark.parametrize("x", [torch.zeros(2, 8), torch.zeros(2, 8, dtype=torch.long)])
+def test_an_input_of_zeros_kills_no_relu(findings, x):
+    first = nn.Identity() if x.is_floating_point() else nn.Embedding(9, 8, padding_idx=0)
+    assert findings(nn.Sequential(first, dead(32, 0)), x) == []
+
+
+def test_an_input_of_zeros_hides_no_dead_layer(finding):
+    assert finding("zero-gradient", "warning", dead(4, -20), torch.zeros(2, 8))
+
+
+@pytest.mark.parametrize("samples", [2, 3])
+def test_zero_biases_before_norms_do_not_wait_for_each_other(findings, samples):
+    blocks = [nn.Sequential(nn.Linear(8, 2), nn.BatchNorm1d(2), nn.Linear(2, 8)) for _ in range(9)]
+    for block in blocks:
+        nn.init.zeros_(block[0].bias)
+    assert findings(nn.Sequential(*blocks), X[:samples], select="zero-gradient") == []
+
+
+def test_a_layer_under_vmap_is_passed_over():
+    class Mapped(nn.Sequential):
+        def forward(self, x):
+            return torch.vmap(super().forward)(x)
+
+    assert not modinspect.lint(Mapped(nn.Linear(8, 2)), X, select="extreme-scale").skipped

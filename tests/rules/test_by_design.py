@@ -1,5 +1,7 @@
 """What is meant gets at most a note, and the real fault that looks like it is still reported."""
 
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,8 @@ class Applies(nn.Module):
         (models.ReturnsASample, DETACHED, "note"),
         (models.TakesOneOutput, DETACHED, "note"),
         (models.WithACopy, UNUSED, "note"),
+        (models.AfterAWarmUp, UNUSED, "note"),
+        (models.SwitchedOnLater, UNUSED, "note"),
         (models.Spare, UNUSED, "error"),
         (models.SwitchedOffForGood, UNUSED, "error"),
         (models.OnlyLookedAfter, UNUSED, "error"),
@@ -166,3 +170,37 @@ def test_a_later_sample_that_reaches_only_earlier_ones():
     backwards = Between(Applies(lambda x: x.flip(0).cumsum(0).flip(0)))
     (finding,) = modinspect.lint(backwards, torch.randn(3, 4)).findings
     assert "Samples first mix in Between.middle" in finding.message
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_layer_of_width_zero_that_runs():
+    assert found(models.WithNoNumericColumns()) == []
+
+
+DELIBERATE = """
+import torch
+from torch import nn
+
+class Prenet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scorer, self.head = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        with torch.no_grad():
+            scores = self.scorer(x)
+        return nn.functional.dropout(self.head(scores), training=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("folder", "levels"), [("site-packages", ("note", "note")), ("own", ("error", "warning"))]
+)
+def test_what_a_library_spells_out_is_meant(tmp_path, monkeypatch, folder, levels):
+    name = f"prenet_of_{folder[:3]}"
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / f"{name}.py").write_text(DELIBERATE)
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    model = importlib.import_module(name).Prenet()
+    assert found(model) == list(zip((DETACHED, "random-in-eval"), levels, strict=True))
+    assert found(Between(Applies(torch.no_grad()(nn.Tanh())))) == [(DETACHED, "error")]

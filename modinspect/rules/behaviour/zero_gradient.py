@@ -42,6 +42,7 @@ def zero_gradient(facts: Facts) -> Iterator[Fault]:
     Zero weights that have a gradient are moved a little, as an update would move them, and the
     step is repeated. So LoRA's A, gates that start at zero and adaLN-zero are fine. So are unused
     rows of an embedding, a bias before a norm, and a gradient that only this batch leaves at zero.
+    An input of all zeros or all ones is replaced by random values for this rule.
     Dead ReLUs are a note where stored weights were run on made-up inputs.
 
     Wrong:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut, CutOffLoss
 from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.source import is_installed
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.recording.backward import loss_in, named_losses
 from modinspect.runtime.recording.recorder import Frame
@@ -23,6 +24,8 @@ class CutFinder:
 
     def __init__(self, flow: Dataflow, output: Any, modules: list[Any]) -> None:
         self._flow = flow
+        kinds = {id(module): type(module) for module in modules}
+        self._installed = {key for key, kind in kinds.items() if _is_third_party(kind)}
         outputs = all_tensors(output)
         self._in_floats = flow.leading_to([t for t in outputs if is_inexact(t)])
         self._in_scalars = flow.leading_to([t for t in outputs if is_inexact(t) and not t.dim()])
@@ -48,11 +51,19 @@ class CutFinder:
                 cause, where = "spare-output", Operation(0, "", call)
             elif cause in ("number", "no_grad") and self._is_decision(where):
                 cause = "decision"
+            elif cause == "no_grad" and (call := self._library_behind(where)):
+                cause, where = "library", Operation(0, "", call)
             names[cause, where.fqn, where.name].append(name)
         return tuple(
             Cut(cause=cause, fqn=fqn, operator=operator, names=tuple(each))
             for (cause, fqn, operator), each in names.items()
         )
+
+    def _library_behind(self, cut: Operation) -> Frame | None:
+        """The call that switched gradients off, if its code is an installed library's."""
+        around = cut.frame.lineage() if cut.frame else []
+        call = next((each for each in around if each not in self._flow.without_grad), None)
+        return call if call and call.source in self._installed else None
 
     def _is_decision(self, cut: Operation) -> bool:
         """Whether the model returns a choice or a sample, as a policy does when it acts."""
@@ -144,6 +155,11 @@ def cut_off_loss(
             where = Cut(cause=cut.cut, fqn=cut.fqn, operator=cut.name, names=tuple(names))
             return CutOffLoss(cut=where, sure=sure)
     return None
+
+
+def _is_third_party(kind: type) -> bool:
+    """torch's own layers never switch gradients off, so the user's hook or patch did."""
+    return is_installed(kind) and not kind.__module__.startswith("torch.")
 
 
 def _loss(output: object) -> Tensor | None:

@@ -69,6 +69,7 @@ class Dataflow:
         self.losses: list[Operation] = []  # torch's loss operators, where they have a fixed target
         self.returned: dict[Frame, list[Operation]] = {}  # what made the outputs of each call
         self.useful: set[Operation] = set()  # those that lead to the result
+        self.without_grad: set[Frame] = set()  # the calls that began with gradients off
         self._recorder = recorder
         self._watch = OperatorWatch(recorder, after=[self._saw], desugar=False)
 
@@ -82,7 +83,8 @@ class Dataflow:
         self._recorder.listeners.remove(self)
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        pass
+        if not torch.is_grad_enabled():
+            self.without_grad.add(frame)
 
     def exited(self, frame: Frame, output: Any) -> None:
         self.returned[frame] = [op for _, t in named_tensors(output) for op in self._origins(t)]

@@ -1,5 +1,6 @@
 """Randomness that changes the output in eval mode, and whether it is dropout or sampling."""
 
+import ast
 import re
 from typing import Any
 
@@ -9,9 +10,11 @@ from modinspect.formats import traits_of
 from modinspect.report.observations import CannotCheck, Draw
 from modinspect.runtime.model.equality import differ
 from modinspect.runtime.model.session import on_any_rank
+from modinspect.runtime.model.source import is_installed
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.first_step import FirstStep, python_random_state
+from modinspect.runtime.probes.mentions import methods_of
 from modinspect.runtime.recording.recorder import Frame
 
 _SEEDS = 16
@@ -22,6 +25,7 @@ _DROPPING_OPERATOR = re.compile("dropout|attention|rrelu|rnn|lstm|gru")
 _DROPPING_LAYER = re.compile("Dropout|DropPath|DropBlock|DropConnect|StochasticDepth")
 _MAKES_MASK = re.compile(r"aten\.(bernoulli|floor|[gl][te])_?")
 _RESCALES = re.compile(r"aten\.div_?")
+_ALWAYS_ON = re.compile(r"dropout.*\btraining=True")
 _NEARBY = 8  # operators, which is enough to make a mask, rescale and apply it
 
 
@@ -30,10 +34,15 @@ def draws(experiment: Experiment, first: FirstStep) -> tuple[Draw, ...]:
         "Dropout" in frame.type for frame in first.step.recorder.frames
     )
     found: dict[tuple[str, bool], Draw] = {}
+    modules = dict(first.step.tree.named)
     for operation in _that_count(first.flow):
         drops = _is_dropout(first.flow, operation)
-        draw = Draw(fqn=operation.fqn, operator=operation.name, sure=sure, drops=drops)
-        found.setdefault((draw.fqn, drops), draw)
+        fqn = operation.fqn
+        if (fqn, drops) not in found:
+            meant = drops and _insists_on_dropout(type(modules.get(fqn)))
+            found[fqn, drops] = Draw(
+                fqn=fqn, operator=operation.name, sure=sure, drops=drops, meant=meant
+            )
     if not experiment.has_values:
         return tuple(found.values())
     by_torch = on_any_rank(bool(found))
@@ -80,6 +89,12 @@ def _is_dropout(flow: Dataflow, draw: Operation) -> bool:
     masks = any(_MAKES_MASK.fullmatch(op.name) and not op.learned for op in reached)
     applied = any(op.name in ("aten.mul", "aten.mul_", "aten.masked_fill") for op in reached)
     return masks and applied and any(_RESCALES.fullmatch(op.name) for op in nearby)
+
+
+def _insists_on_dropout(kind: type) -> bool:
+    """As Tacotron's prenet does. In the user's own code, `training=True` may well be a slip."""
+    methods = methods_of(kind) if is_installed(kind) else ()
+    return any(_ALWAYS_ON.search(ast.unparse(method)) for method in methods)
 
 
 def _mode_unknown(experiment: Experiment) -> bool:

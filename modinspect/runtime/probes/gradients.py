@@ -118,6 +118,8 @@ def _idle(
             and (("unknown" in ways and inputs.left_out) or ("forward" in ways and weak_guess))
         ) or (cause == "discarded" and (weak_guess or (can_choose and "argument" in later_ways))):
             yield name, Idle("argument", part)
+        elif cause is None and parts.is_behind_a_switch(part):
+            yield name, Idle("switch", part)
 
 
 def _has_choices(root: object, method: str, inputs: Inputs) -> bool:

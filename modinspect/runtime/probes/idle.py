@@ -16,6 +16,7 @@ from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.nested import plain_objects
 from modinspect.runtime.model.tree import Tree, is_container, type_name
 from modinspect.runtime.probes.reach import Reach, Route
+from modinspect.runtime.probes.switches import is_behind_a_switch
 
 _AVERAGE = re.compile(r"(^|[._])(ema|swa)($|[._\d])|averagedmodel", re.IGNORECASE)
 _COPY = re.compile(
@@ -47,6 +48,7 @@ class IdleParts:
         self._called = {id(self._modules[fqn]) for fqn in called if fqn in self._modules}
         self._reach = cache(self._reach_to)
         self._original = cache(self._original_of)
+        self._switched = cache(lambda fqn, name: is_behind_a_switch(self._modules[fqn], name))
 
     def by_design(self, name: str) -> Idle | None:
         """As a copy of another part, or a network that is trained apart from the rest."""
@@ -69,10 +71,17 @@ class IdleParts:
         """
         steps = [*ancestors(name), name]
         part = next(fqn for fqn in steps if fqn not in self._alive and fqn not in read)
-        held = part
-        while parent(held) and self._is_list(parent(held)):
-            held = parent(held)
-        return part, self._reach(parent(held)).routes_to(held.rpartition(".")[2])
+        owner, attribute = self._holder_of(part)
+        return part, self._reach(owner).routes_to(attribute)
+
+    def is_behind_a_switch(self, part: str) -> bool:
+        return self._switched(*self._holder_of(part))
+
+    def _holder_of(self, part: str) -> tuple[str, str]:
+        """The module whose code can name a part, and the attribute that the part is in."""
+        while parent(part) and self._is_list(parent(part)):
+            part = parent(part)
+        return parent(part), part.rpartition(".")[2]
 
     def _is_list(self, fqn: str) -> bool:
         module = self._modules[fqn]

@@ -43,6 +43,15 @@ def definition_of(code: Any) -> ast.FunctionDef | None:
     return _definitions(text).get((code.co_name, code.co_firstlineno))
 
 
+def methods_of(cls: type) -> list[ast.FunctionDef]:
+    """With its properties and what it inherits, except from torch."""
+    bases = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
+    members = (getattr(each, "fget", each) for base in bases for each in vars(base).values())
+    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    codes = (each.__code__ for each in functions if inspect.isfunction(each))
+    return list(filter(None, map(definition_of, codes)))
+
+
 @cache
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     try:

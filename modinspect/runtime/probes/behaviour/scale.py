@@ -12,6 +12,7 @@ from modinspect.names import parent
 from modinspect.report.behaviour import ScaleChange
 from modinspect.report.observations import CannotCheck
 from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.summaries import norm_of
 from modinspect.runtime.probes.behaviour.forgiving import Watcher, forgiven, watched
 from modinspect.runtime.probes.runs import Runs
@@ -40,6 +41,8 @@ class _Sizes(Watcher):
     def exited(self, frame: Frame, output: Any) -> None:
         if frame.fqn not in self._layers or frame.recompute or type(output) is not Tensor:
             return
+        if not storages_of(output):
+            return  # inside vmap, a tensor gives no number
         if output.is_floating_point() and (norm := norm_of(output)):
             self.activations.append((frame.fqn, norm / sqrt(output.numel())))
         if output.grad_fn is not None:

@@ -25,7 +25,7 @@ from modinspect.runtime.probes.behaviour.forgiving import Watcher, watched
 from modinspect.runtime.probes.behaviour.nodes import inputs_of, kind, producer
 from modinspect.runtime.probes.first_step import FirstStep, trainable
 from modinspect.runtime.probes.runs import Runs
-from modinspect.runtime.probes.variation import seeded_generator
+from modinspect.runtime.probes.variation import is_plain, seeded_generator, varied
 from modinspect.runtime.recording.operators import OperatorWatch, operator_name
 from modinspect.runtime.step import Step
 
@@ -73,10 +73,13 @@ def answer(runs: Runs) -> tuple[ZeroGradient, ...]:
         raise CannotCheck("a zero gradient cannot be followed through sharded or packed weights")
     at_zero = {name for name, tensor in weights.items() if _is_zero(tensor)}
 
+    # An input of zeros or ones stands in for data, and switches off what data would switch on.
+    is_dummy = on_any_rank(_is_constant(experiment.leading))
+    inputs = varied(experiment, 0) if is_dummy else experiment.inputs
     nudged: set[str] = set()
     for _ in range(_MOST_UPDATES):
         nudged |= at_zero & gradients.moving
-        trial = _Trial(first, nudged)
+        trial = _Trial(first, inputs, nudged)
         gradients = trial.gradients
         if not on_any_rank(bool(gradients.zero)):
             return ()
@@ -87,9 +90,14 @@ def answer(runs: Runs) -> tuple[ZeroGradient, ...]:
 
     deadlocked: set[str] = set()
     if on_any_rank(bool(at_zero - nudged)):
-        deadlocked = gradients.zero & _Trial(first, at_zero).gradients.moving
+        deadlocked = gradients.zero & _Trial(first, inputs, at_zero).gradients.moving
+    if all(name.endswith("bias") for name in deadlocked):
+        deadlocked = set()  # a bias before a norm gets only rounding errors, which may be zero
     trusted = not (experiment.inputs.synthetic and experiment.loaded.stored is not None)
-    return tuple(_explained(trial.deaths, list(weights), gradients.zero, deadlocked, trusted))
+    found = _explained(trial.deaths, list(weights), gradients.zero, deadlocked, trusted)
+    if is_dummy and inputs is experiment.inputs:  # ids that may all stand for padding
+        return tuple(each for each in found if each.cause in ("step-function", "one-element"))
+    return tuple(found)
 
 
 class _Death(NamedTuple):
@@ -119,7 +127,7 @@ def _explained(
 class _Trial:
     """A training step in which the `nudged` weights have left zero, as after an update."""
 
-    def __init__(self, first: FirstStep, nudged: Collection[str]) -> None:
+    def __init__(self, first: FirstStep, inputs: Inputs, nudged: Collection[str]) -> None:
         experiment = first.experiment
         self.gradients = _Gradients()
         self.deaths: list[_Death] = []
@@ -131,7 +139,7 @@ class _Trial:
                 tensor = weights[name]
                 undo.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = (_NUDGE * torch.randn(tensor.shape, generator=generator)).to(tensor)
-            prepared = step.prepare(experiment.inputs)
+            prepared = step.prepare(inputs)
             with OperatorWatch(step.recorder, before=[self._rectifying], only=_is_rectifier):
                 output = step.call(prepared)
             for node in nodes_between(all_tensors(output)):
@@ -196,6 +204,10 @@ def _weights(step: Step) -> dict[str, Tensor]:
 
 def _is_rectifier(operator: Any) -> bool:
     return operator_name(operator) in _RECTIFIERS
+
+
+def _is_constant(tensor: Tensor | None) -> bool:
+    return tensor is not None and is_plain(tensor) and bool((tensor == tensor.flatten()[0]).all())
 
 
 def _is_zero(tensor: Tensor) -> bool:
