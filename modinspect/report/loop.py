@@ -9,7 +9,7 @@ from modinspect.report.model import Report
 Place = tuple[str, int]  # a file of the user's, and a line
 
 # What there may be evidence of. Each is judged by one rule.
-Topic = Literal["unheld", "stale", "idle", "mode", "retained", "replicas", "batches"]
+Topic = Literal["unheld", "stale", "idle", "mode", "retained", "replicas", "batches", "alias"]
 
 
 class ParameterGroup(Struct, frozen=True, kw_only=True):

@@ -250,6 +250,63 @@ HEALTHY = {
     model = Later()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     """ + LOOP,
+    "a head for each task": """
+    class Tasks(Net):
+        def __init__(self):
+            super().__init__()
+            self.named = nn.ModuleDict({"a": nn.Linear(4, 4), "b": nn.Linear(4, 4)})
+            self.listed = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        def forward(self, x, task="a", number=0):
+            return self.listed[number](self.named[task](super().forward(x)))
+    model = Tasks()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP,
+    "an unregistered tensor that an optimizer holds": """
+    class Mixed(Net):
+        def __init__(self):
+            super().__init__()
+            self.mix = torch.ones(4, requires_grad=True)
+        def forward(self, x):
+            return super().forward(x) * self.mix
+    model = Mixed()
+    optimizer = torch.optim.SGD([*model.parameters(), model.mix], lr=0.1)
+    """ + LOOP,
+    "a loss of its own for one head": """
+    model, other = Net(), nn.Linear(8, 4)
+    first = torch.optim.SGD(model.parameters(), lr=0.1)
+    both = torch.optim.SGD([*model.parameters(), *other.parameters()], lr=0.1)
+    for x, y in batches():
+        for optimizer, part in ((first, model), (both, other)):
+            both.zero_grad()
+            F.cross_entropy(part(x), y).backward()
+            optimizer.step()
+    """,
+    "frozen while the other steps": """
+    generator, critic = Net(), mlp(4, 1)
+    optimizers = {part: torch.optim.Adam(part.parameters()) for part in (generator, critic)}
+    for x, _ in batches():
+        for part, optimizer in optimizers.items():
+            for each in optimizers:
+                each.requires_grad_(each is part)
+            optimizer.zero_grad()
+            critic(generator(x)).square().mean().backward()
+            optimizer.step()
+    """,
+    "gradients gathered by hand": SGD + """
+    for x, y in batches():
+        totals = [0] * 6
+        for half in (slice(4), slice(4, 8)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x[half]), y[half]).backward()
+            totals = [total + p.grad.clamp(-1, 1) for total, p in zip(totals, model.parameters())]
+        for total, p in zip(totals, model.parameters()):
+            p.grad.copy_(total)
+        optimizer.step()
+    """,
+    "an average that is switched off": SGD + """
+    raw_model = model
+    ema_model = copy.deepcopy(model) if "--ema" in sys.argv else model
+    """ + LOOP,
 }  # fmt: skip
 
 

@@ -44,7 +44,7 @@ PLANTED = {
     "head left out": ("""
     model = Net()
     optimizer = torch.optim.AdamW(model.body.parameters())  # here
-    """ + LOOP, "not-in-optimizer", "error", "left out of AdamW"),
+    """ + LOOP, "not-in-optimizer", "error", "AdamW was not given"),
     "head replaced": ("""
     model = Net()
     optimizer = torch.optim.AdamW(model.parameters())  # here
@@ -70,7 +70,26 @@ PLANTED = {
     "a temperature left out": ("""
     model, temperature = Net(), nn.Parameter(torch.ones(()))
     optimizer = torch.optim.AdamW(model.parameters())  # here
-    """ + LOOP.replace("model(x)", "model(x) / temperature"), "not-in-optimizer", "error", "left"),
+    """ + LOOP.replace("(x)", "(x) / temperature"), "not-in-optimizer", "error", "not given"),
+    "an encoder left out": ("""
+    encoder, decoder = mlp(8, 4), Net().head
+    model = lambda x: decoder(encoder(x).repeat(1, 4))
+    optimizer = torch.optim.AdamW(decoder.parameters())  # here
+    """ + LOOP, "not-in-optimizer", "error", "not given"),
+    "a second critic left out": ("""
+    first, second = mlp(8, 4), mlp(8, 4)
+    model = lambda x: first(x) + second(x)
+    optimizer = torch.optim.AdamW(first.parameters())  # here
+    """ + LOOP, "not-in-optimizer", "error", "not given"),
+    "both optimizers hold the critic": (
+        GAN.replace("# here", "").replace("generator.parameters())", "critic.parameters()) # here"),
+        "not-in-optimizer", "error", "same parameters"),
+    "a target network that is not detached": ("""
+    model = mlp(8, 4)
+    lagging = copy.deepcopy(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    """ + MARKED_CALL.replace("model(x)", "model(x) - 0.9 * lagging(x)"),
+        "not-in-optimizer", "note", "no optimizer holds"),
     "perceptual loss": (SGD + """
     class PerceptualLoss(nn.Module):
         def __init__(self):
@@ -85,16 +104,16 @@ PLANTED = {
         optimizer.step()
     """, "not-in-optimizer", "note", "no optimizer holds"),
     "no zero_grad": (SGD + MARKED_CALL.replace("optimizer.zero_grad()", ""),
-        "stale-gradient", "error", "nothing clears"),
+        "stale-gradient", "error", "not cleared"),
     "no zero_grad, by hand": ("""
     model = Net()
     for x, y in batches():
         F.cross_entropy(model(x), y).backward()  # here
         for p in model.parameters():
             p.data -= 0.1 * p.grad
-    """, "stale-gradient", "error", "nothing clears"),
+    """, "stale-gradient", "error", "not cleared"),
     "the wrong optimizer is cleared": (GAN.replace("g_optimizer.zero", "c_optimizer.zero"),
-        "stale-gradient", "error", "nothing clears"),
+        "stale-gradient", "error", "not cleared"),
     **{
         f"cleared before the step, set_to_none={to_none}": (f"""
     model = Net()
@@ -103,13 +122,22 @@ PLANTED = {
         F.cross_entropy(model(x), y).backward()
         optimizer.zero_grad(set_to_none={to_none})  # here
         optimizer.step()
-    """, "no-update", "error", "cleared between")
+    """, "no-update", "error", "between backward")
         for to_none in (True, False)
     },
+    "cleared while accumulating": (SGD + """
+    for step, (x, y) in enumerate(batches()):
+        optimizer.zero_grad()  # here
+        F.cross_entropy(model(x), y).backward()
+        if step % 3 == 0:
+            optimizer.step()
+    """, "no-update", "warning", "only its last batch"),
+    "the wrong optimizer steps": (GAN.replace("g_optimizer.step", "c_optimizer.step"),
+        "no-update", "error", "never called"),
     "no step": (SGD + MARKED_CALL.replace("optimizer.step()", ""),
-        "no-update", "error", "never steps"),
+        "no-update", "error", "never called"),
     "the generator never steps": (GAN.replace("g_optimizer.step()", ""),
-        "no-update", "error", "never steps"),
+        "no-update", "error", "never called"),
     "no backward": (SGD + LOOP.replace(".backward()", "").replace(".step()", ".step()  # here"),
         "no-update", "error", "no backward"),
     "all frozen": ("""
@@ -183,6 +211,47 @@ PLANTED = {
     model = Spare()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     """ + LOOP, "unused-parameter", "error", "reads spare"),
+    "a layer with the name of a function": ("""
+    class Spare(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)  # here
+        def forward(self, x):
+            return super().forward(x / x.norm(dim=1, keepdim=True))
+    model = Spare()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "unused-parameter", "error", "reads norm"),
+    "a layer of a ModuleDict that forward leaves out": ("""
+    class Parts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"body": mlp(8, 4), "last": nn.LayerNorm(4)})  # here
+        def forward(self, x):
+            return self.parts.body(x)
+    model = Parts()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "unused-parameter", "error", "reads parts.last"),
+    "a plain tensor that forward never sees": ("""
+    class Policy(Net):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.ones(4, requires_grad=True)  # here
+        def scores(self, x):
+            return self.head(self.body(x)) * self.scale
+    model = Policy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP.replace("model(x)", "model.scores(x)"), "unregistered-parameter", "error", "scale"),
+    "one column used on two lines": ("""
+    model = mlp(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches():
+        value = model(x)
+        loss = (value - y).square().mean()  # here
+        loss = loss + (value - y).abs().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    """, "loss-broadcast", "warning", "8×8"),
     "softmax into cross-entropy": (SGD + MARKED_CALL.replace("(x)", "(x).softmax(1)"),
         "loss-input", "warning", "softmax"),
     "a column against a row": ("""

@@ -156,6 +156,28 @@ def test_models_are_named_and_losses_are_not_models(run):
     assert second == {"lr": 0.1, "weight_decay": 0, "names": ["Linear.weight", "Linear.bias"]}
 
 
+def test_a_copy_for_each_task_is_one_model(run, findings):
+    result = run(
+        """
+    shared = mlp(8, 4)
+    for x, y in batches():
+        model = copy.deepcopy(shared)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        shared.load_state_dict(model.state_dict())
+    """
+    )
+    assert (result.json["steps"], findings(result.out)) == (4, [])
+    assert (len(result.json["models"]), len(result.json["optimizers"])) == (1, 1)
+
+
+def test_the_names_in_an_optimizer_are_folded(cli, script):
+    named = "nn.Sequential(OrderedDict(fc1=nn.Linear(8, 8), fc2=nn.Linear(8, 8), out=mlp(8, 4)))"
+    code = "\n    from collections import OrderedDict" + FOREVER.replace("Net()", named)
+    assert "fc*.{weight,bias} ×2, out.0.{weight,bias}\n" in cli("run", script(code)).out
+
+
 def test_stats_are_those_of_the_first_step(run):
     result = run(
         """

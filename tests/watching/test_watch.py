@@ -134,7 +134,7 @@ def test_lint_checks_an_optimizer_without_a_loop():
     halves = [torch.optim.SGD(part.parameters(), lr=0.1) for part in (model[:2], model[2:])]
     modinspect.assert_clean(model, x, optimizer=halves)
     (left_out,) = modinspect.lint(model, x, optimizer=halves[0]).findings
-    assert (left_out.subjects, "left out" in left_out.message) == (("3.weight", "3.bias"), True)
+    assert (left_out.subjects, "not given" in left_out.message) == (("3.weight", "3.bias"), True)
     model[0] = nn.Linear(8, 8)
     (replaced,) = modinspect.lint(model, x, optimizer=optimizer).findings
     assert (replaced.subjects, "replaced" in replaced.message) == (("0.weight", "0.bias"), True)

@@ -1,21 +1,22 @@
 """`run` in a terminal: each model as `trace` shows it, the optimizers, and then the findings."""
 
-from collections import Counter
+import re
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from modinspect.names import pattern
+from modinspect.names import grouped
 from modinspect.render import Display
 from modinspect.render.lint_facts import verdict
 from modinspect.render.terminal import lint_text, trace_text
-from modinspect.render.terminal.page import Block, joined, sentence, title
+from modinspect.render.terminal.page import Block, joined, notes, sentence, title
 from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.loop import OptimizerInfo, RunReport
 from modinspect.text import plural, printable, some
 
 _NAMES_SHOWN = 24
+_NUMBER = re.compile(r"\d+(?=[._]|$)")
 _COLUMNS = (
     Column("group"),
     Column("lr", right=True),
@@ -33,12 +34,13 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
     models = [model for model in report.models if model.totals]
     for model in models:
         yield title(model, display)
-        yield from trace_text.blocks(model, display)
+        yield from trace_text.blocks(replace(model, notes=()), display)
     yield from (_optimizer(optimizer, display) for optimizer in report.optimizers)
     for model in models:
-        if len(models) > 1 and (model.findings or model.skipped):
+        if len(models) > 1 and (model.findings or model.skipped or model.notes):
             yield sentence(f"In {model.target}", display, "bold")
-        yield from lint_text.finding_blocks(model, display)
+        *findings, skipped = lint_text.finding_blocks(model, display)
+        yield from (*findings, skipped + notes(model, display))
     if models:
         watched = f"Watched {plural(report.steps, 'step')}."
         yield sentence(f"{watched} {verdict(report)}", display, "bold")
@@ -67,10 +69,23 @@ def _optimizer(optimizer: OptimizerInfo, display: Display) -> Block:
 
 
 def _folded(names: Sequence[str]) -> str:
-    """`layers.*.fc.weight ×12` for the same name in every layer."""
-    counts = Counter(map(pattern, names))
-    folded = (f"{pattern(n)} ×{counts[pattern(n)]}" if counts[pattern(n)] > 2 else n for n in names)
-    return some(list(dict.fromkeys(folded)), _NAMES_SHOWN)
+    """`layer*.fc.{weight,bias} ×12` for the same names in every layer."""
+    layers = []
+    for group in grouped(names, lambda name: name.rpartition(".")[0] or name):
+        owner = group[0].rpartition(".")[0]
+        own = ",".join(name.rpartition(".")[2] for name in group)
+        layers.append(f"{owner}.{{{own}}}" if group[1:] else group[0])
+    folded = []
+    for alike in grouped(layers, lambda name: _NUMBER.sub("*", name)):
+        folded += [f"{_starred(alike)} ×{len(alike)}"] if alike[1:] else alike
+    return some(folded, _NAMES_SHOWN)
+
+
+def _starred(alike: list[str]) -> str:
+    """With a star for each number that differs among them."""
+    columns = zip(*map(_NUMBER.findall, alike), strict=False)
+    marks = (column[0] if len(set(column)) == 1 else "*" for column in columns)
+    return _NUMBER.sub(lambda _: next(marks, "*"), alike[0])
 
 
 def _number(value: float | None) -> str:

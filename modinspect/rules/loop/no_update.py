@@ -6,18 +6,25 @@ from modinspect.rules.rule import Fault, Unchecked, rule
 
 _WORDS: Words = {
     "cleared": (
-        "The gradients are cleared between the backward pass and the step, so {about} has nothing "
-        "to follow.",
+        "This line clears the gradients between backward() and step(), so {about} steps without "
+        "any and the model does not learn.",
         "Call zero_grad() before backward(), or after step().",
         None,
     ),
+    "last-batch": (
+        "This line clears the gradients while they are being accumulated, so each step of {about} "
+        "uses only its last batch.",
+        "Call zero_grad() once for every step, outside the loop that accumulates.",
+        "warning",
+    ),
     "never-steps": (
-        "The parameters of {about} get gradients, but it never steps, so they never train.",
-        "Call its step() after backward().",
+        "These parameters get gradients here, but step() is never called on the {about} that holds "
+        "them, so they never train.",
+        "Call that optimizer's step() after backward().",
         None,
     ),
     "no-backward": (
-        "{about} steps, but no backward pass runs, so it has no gradients to follow.",
+        "{about} steps, but no backward pass runs, so there are no gradients to apply.",
         "Call loss.backward() before step().",
         None,
     ),
@@ -27,7 +34,7 @@ _WORDS: Words = {
         None,
     ),
     "frozen": (
-        "Nothing that {about} holds is trainable.",
+        "No parameter that {about} holds is trainable, so its steps change nothing.",
         "Call requires_grad_(True) on what is meant to train, and give that to the optimizer.",
         None,
     ),
@@ -66,7 +73,8 @@ def no_update(facts: Facts) -> Iterator[Fault | Unchecked]:
     Call `zero_grad()`, `backward()` and `step()` in this order, for every optimizer.
 
     It is a warning when the weights are bfloat16 or float16, and most updates are too small to
-    survive rounding. A warm-up from zero is fine, and so are steps that a GradScaler skips. An
+    survive rounding. So is `zero_grad()` inside a loop that accumulates, which loses all batches
+    but the last. A warm-up from zero is fine, and so are steps that a GradScaler skips. An
     optimizer that steps less often than another is waited for, up to 50 steps of the other.
 
     Wrong:

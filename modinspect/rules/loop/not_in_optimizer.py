@@ -6,32 +6,39 @@ from modinspect.rules.rule import Fault, Unchecked, rule
 
 _WORDS: Words = {
     "left-out": (
-        "Gradients arrive here, but this was left out of {about}, so it never trains.",
-        "Give it to the optimizer, or freeze what is not meant to train with "
+        "These parameters get gradients, but {about} was not given them, so they never train.",
+        "Give them to the optimizer, or freeze what is not meant to train with "
         "requires_grad_(False).",
         None,
     ),
     "replaced": (
-        "Gradients arrive here, but this was replaced after {about} was built. That still holds "
-        "the old tensors, which are in no model, so the new ones never train.",
+        "These parameters never train, because they were replaced after {about} was built. The "
+        "optimizer still holds the old tensors, which the model no longer uses.",
         "Build the optimizer after the last change to the model.",
         None,
     ),
     "other-model": (
-        "Gradients arrive here, but {about} holds the parameters of another model, which get "
-        "none. Nothing trains.",
+        "These parameters get gradients and never train, because {about} was given the "
+        "parameters of another model.",
+        "Build the optimizer from this model's parameters.",
+        None,
+    ),
+    "twice": (
+        "These parameters get gradients and never train, because this {about} was given the same "
+        "parameters as another optimizer.",
         "Build the optimizer from this model's parameters.",
         None,
     ),
     "by-hand": (
-        "Gradients arrive here, but the script's own update leaves this out, so it never trains.",
-        "Update it too, or freeze what is not meant to train with requires_grad_(False).",
+        "These parameters get gradients, but the script's own update skips them, so they never "
+        "train.",
+        "Update them too, or freeze what is not meant to train with requires_grad_(False).",
         None,
     ),
     "untrained": (
-        "Gradients are computed for this network, and no optimizer holds it.",
+        "This network gets gradients, but no optimizer holds it, so it does not train.",
         "If it is meant to train, give it to an optimizer. If not, freeze it with "
-        "requires_grad_(False), which saves their time and memory.",
+        "requires_grad_(False), which saves time and memory.",
         "note",
     ),
 }
@@ -49,8 +56,9 @@ def not_in_optimizer(facts: Facts) -> Iterator[Fault | Unchecked]:
 
     A parameter that the script updates by hand is fine, and so are a GAN's other network and an
     optimizer that steps master copies. It is a note for a whole network that nothing trains, such
-    as a perceptual loss. `run` and `watch` check this, and `lint(model, batch,
-    optimizer=optimizer)` does without a loop.
+    as a perceptual loss or a teacher. It stays an error if that network is in train mode and either
+    feeds one that trains, as an encoder does, or is its twin and no copy, as a second critic is.
+    `run` and `watch` check this, and `lint(model, batch, optimizer=optimizer)` does without a loop.
 
     Wrong:
 

@@ -12,8 +12,8 @@ _WORDS: Words = {
         None,
     ),
     "alone": (
-        "The ranks hold different values for these weights: only some of them run this line, "
-        "which changes the gradients.",
+        "The ranks hold different values for these weights: this line changes the gradients, and "
+        "only some ranks run it.",
         "Clip or scale the gradients on every rank.",
         None,
     ),

@@ -6,9 +6,9 @@ from modinspect.rules.rule import Fault, Unchecked, rule
 
 _WORDS: Words = {
     "not-cleared": (
-        "This backward pass adds to gradients that the last step has used, and the next step uses "
-        "them again: nothing clears them in between.",
-        "Call zero_grad() once for every step, on the optimizer that holds these.",
+        "The gradients are not cleared after a step. This backward pass adds to the old ones, so "
+        "each step applies the earlier gradients again.",
+        "Call zero_grad() once for every step, on the optimizer that holds these parameters.",
         None,
     ),
 }

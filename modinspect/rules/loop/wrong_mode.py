@@ -12,9 +12,9 @@ _WORDS: Words = {
         None,
     ),
     "train": (
-        "This call is scored and trains nothing, as in validation, but it runs in train mode: "
-        "dropout is on, and BatchNorm learns from this data.",
-        "Call eval() before it, and train() after it.",
+        "This looks like validation, but the model runs in train mode, in which dropout is on and "
+        "BatchNorm learns from the validation data.",
+        "Call eval() before this line, and train() after the validation.",
         None,
     ),
 }

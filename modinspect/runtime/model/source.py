@@ -13,7 +13,9 @@ from types import FunctionType
 from modinspect.paths import shown, start_folder
 from modinspect.runtime.model.imports import module_of
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
+_TYPED_IN = ("<stdin", "<python-input", "<ipython-input")
 
 
 def class_source(cls: type) -> tuple[str | None, int | None]:
@@ -26,14 +28,21 @@ def is_installed(cls: type) -> bool:
     file = getattr(module_of(cls), "__file__", None)
     if file is None:
         return cls.__module__ != "__main__"  # a notebook's classes have no file
-    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return not is_users_file(file)
+
+
+@cache
+def is_users_file(file: str) -> bool:
+    """As opposed to generated code, and to a file of Python, of a library or of modinspect."""
+    if file.startswith("<"):
+        return file.startswith(_TYPED_IN)
+    return "-packages" not in file and not file.startswith((_STANDARD_LIBRARY, OWN_FOLDER))
 
 
 def user_line(stack: StackSummary) -> str | None:
     """The innermost place in the user's own code, such as `model.py:12`."""
-    not_theirs = ("<", str(Path(__file__).parents[2]), _STANDARD_LIBRARY)
     for frame in reversed(stack):
-        if "-packages" not in frame.filename and not frame.filename.startswith(not_theirs):
+        if is_users_file(frame.filename):
             return f"{shown(frame.filename)}:{frame.lineno}"
     return None
 

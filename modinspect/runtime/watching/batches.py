@@ -45,7 +45,7 @@ def best_of(root: nn.Module, batches: list[Batch]) -> Batch | None:
     whole = [batch for batch in batches if batch.module is root]
     # A lone layer says little, and its first axis need not be the batch.
     networks = {id(b.module): b for b in reversed(batches) if not _is_layer(b.module)}
-    return whole[0] if whole else max(networks.values(), key=size, default=None)
+    return max(whole, key=_elements) if whole else max(networks.values(), key=size, default=None)
 
 
 def are_next_tokens(batch: Batch | None, targets: Tensor | None) -> bool:
@@ -60,6 +60,10 @@ def are_next_tokens(batch: Batch | None, targets: Tensor | None) -> bool:
     if ids is None or ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
         return False
     return shifted(ids.cpu(), targets.cpu()) is not None
+
+
+def _elements(batch: Batch) -> int:
+    return sum(tensor.numel() for tensor in all_tensors((batch.inputs.args, batch.inputs.kwargs)))
 
 
 def _is_layer(module: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from modinspect.report.loop import Place
 from modinspect.runtime import private
+from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.parallel import stand_ins
@@ -18,6 +19,7 @@ from modinspect.runtime.probes.behaviour.losses import LossWatch
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.recording.recording import Recording
 from modinspect.runtime.watching import modes, stack
+from modinspect.runtime.watching.accumulation import Accumulation
 from modinspect.runtime.watching.backward import Pass
 from modinspect.runtime.watching.batches import are_next_tokens
 from modinspect.runtime.watching.cuts import CHOOSING, CUTTING, Cuts
@@ -30,10 +32,13 @@ from modinspect.runtime.watching.retention import Retention
 from modinspect.runtime.watching.steps import Steps
 from modinspect.runtime.watching.uses import Use, Uses
 
-_CLEARING = frozenset({"set grad", "zero_", "_foreach_zero_"})
-_CLIPPING = frozenset(
-    {"mul_", "div_", "clamp_", "_foreach_mul_", "_foreach_div_", "_foreach_clamp_min_"}
-)
+# What a torch function does, if it is given a gradient.
+_TOUCHING = {
+    **dict.fromkeys(("set grad", "zero_", "_foreach_zero_"), "cleared"),
+    **dict.fromkeys(("set data", "copy_"), "rewritten"),
+    **dict.fromkeys(("mul_", "div_", "clamp_"), "scaled"),
+    **dict.fromkeys(("_foreach_mul_", "_foreach_div_", "_foreach_clamp_min_"), "scaled"),
+}
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 _PASSES_WITH_CUTS = 32  # looking for them walks the graph
 
@@ -49,6 +54,7 @@ class Events:
         self.optimizers = Optimizers()
         self.steps = Steps(steps, self.optimizers, self.ledger)
         self.cuts = Cuts()
+        self.accumulation = Accumulation()
         self.validations = modes.Validations()
         self.retention = Retention(self.uses)
         self.replicas = Replicas()
@@ -61,7 +67,6 @@ class Events:
         self.had_its_chance = True  # False if the script was cut short
         self._recomputing: dict[Frame, int] = {}
         self._recomputed: list[Use] = []
-        self._known_models = 0
         # The first lines that cleared or scaled a gradient since the last backward pass.
         self._touched: dict[str, Place | None] | None = None
 
@@ -136,6 +141,8 @@ class Events:
         self.losses.before_backward(roots)
         self.steps.before_pass()
         self.ledger.before(backward, self.models.all)
+        cleared_at = (self._touched or {}).get("cleared")
+        self.accumulation.passing(self.ledger.entries.values(), self.steps.overflows, cleared_at)
         self.cuts.passing(backward.place, reaches_any=bool(backward.uses))
         self.validations.trained(roots, backward.uses)
         self.running_pass = backward
@@ -182,8 +189,13 @@ class Events:
             self.take_stock(set())
             tracked.note_samples(self.ledger)
 
-    def gradients_are_ready(self, tracked: Tracked) -> None:
+    def gradients_are_ready(self, tracked: Tracked, *, has_closure: bool) -> None:
         touched, self._touched = self._touched or {}, None
+        lost = self.accumulation.stepping()
+        # LBFGS evaluates its closure many times, and a script may gather gradients itself.
+        if lost and not has_closure and not touched.keys() & {"cleared", "rewritten"}:
+            entries = (self.ledger.entry(tensor) for tensor in tracked.tensors())
+            tracked.lost_at += [lost[entry] for entry in entries if entry in lost][:1]
         tracked.take_gradients(self.ledger, touched.get("cleared"))
         self.cuts.stepping(tracked.tensors())
         self.replicas.scaled_at = touched.get("scaled") or self.replicas.scaled_at
@@ -201,18 +213,34 @@ class Events:
             model = self.models.of(module)
             if model is None:
                 return None
-            for fresh in self.models.all[self._known_models :]:
-                tensors = fresh.parameters().values()
-                self.cuts.pending.update(id(tensor) for tensor in tensors if tensor.requires_grad)
-                fresh.keep_inventory()
-            self._known_models = len(self.models.all)
+            self._meet_models()
             use = self.uses.begin(model, frame, module, given)
             self.saw_validation |= not use.with_grad and model.has_backward
             inputs = all_tensors((given.args, given.kwargs))
             use.sites = self.validations.behind(inputs)
+            if use.place not in model.fed_at and any(tensor.grad_fn for tensor in inputs):
+                model.fed_at.add(use.place)
+                for earlier in self.uses.behind(nodes_between(inputs)):
+                    earlier.model.feeds.add(model)
             if has_group():
                 self.replicas.called(use, inputs)
             return use
+
+    def _meet_models(self) -> None:
+        while self.models.replaced:
+            gone = self.models.replaced.pop()
+            self.ledger.forget_model(gone)
+            self.validations.forget_model(gone)
+            for model in self.models.all:
+                model.feeds.discard(gone)
+        while self.models.fresh:
+            fresh = self.models.fresh.pop()
+            tensors = fresh.parameters().values()
+            self.cuts.pending.update(id(tensor) for tensor in tensors if tensor.requires_grad)
+            fresh.keep_inventory()
+            fresh.find_plain_leaves()
+            for held in fresh.plain_leaves.values():
+                self.ledger.entry(held.tensor).note_values()
 
     def _look_for_unseen_models(self, backward: Pass) -> None:
         fresh = (leaf for key, leaf in backward.leaves.items() if key not in self.ledger.entries)
@@ -223,16 +251,15 @@ class Events:
                 strangers.pop(key, None)
         for model in self.models.add_owners(list(strangers.values())) if strangers else ():
             self.uses.keep_unseen(model, backward.place)
+        self._meet_models()
 
     def _ran_outside(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if name == "is_leaf":
             self._look_for_constructor()
         elif function is CHECK_FOR_OVERFLOW:
             self.steps.overflows += bool(args[1])
-        elif self._touched is not None and (name in _CLEARING or name in _CLIPPING):
-            how = "cleared" if name in _CLEARING else "scaled"
-            if how not in self._touched:
-                self._touched[how] = stack.user_place()
+        elif self._touched is not None and (how := _TOUCHING.get(name)):
+            self._touched[how] = self._touched.get(how) or stack.user_place()
         if self.validations.sources:
             made = tensors_among((result,), {})
             if made or name == "__setitem__":

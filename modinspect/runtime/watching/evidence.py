@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from modinspect.names import grouped, lineage
 from modinspect.report.loop import Evidence, Loop, Place, Topic
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.aliases import aliases_of
 from modinspect.runtime.watching.events import Events
 from modinspect.runtime.watching.ledger import NOWHERE, Entry
+from modinspect.runtime.watching.left_out import meant_for
 from modinspect.runtime.watching.models import Model, is_criterion
 from modinspect.runtime.watching.optimizers import Tracked
 from modinspect.runtime.watching.replicas import Rank, start_alike
@@ -37,6 +39,8 @@ class Findings:
         self._checked: set[Topic] = {"mode"}
         self.holds_wrong_tensors: list[Tracked] = []
 
+        for model in models:
+            self._evidence[model] += aliases_of(model)
         self._modes()
         if events.tried_backward or events.optimizers.stepping():
             self._checked |= {"unheld", "stale", "idle", "retained"}
@@ -108,6 +112,11 @@ class Findings:
             if tracked in starved:
                 self.holds_wrong_tensors += starved
                 apart = []
+            elif not trains and (meant := meant_for(model, self._events)):
+                cause, tracked = meant
+                self.holds_wrong_tensors += [tracked] * (cause == "twice")
+                self._add(model, "unheld", cause, names, tracked.place, tracked)
+                continue
             if apart:
                 self._add(model, "unheld", "untrained", apart, model.called_at)
             if names := [name for name in names if name not in apart]:
@@ -131,7 +140,9 @@ class Findings:
         stepping = optimizers.stepping()
         trains = any(tracked.outcomes["gradients"] for tracked in stepping)
         for tracked in stepping:
-            if tracked.outcomes["gradients"]:
+            if len(tracked.lost_at) >= max(2, tracked.steps - 1):
+                self._blame(tracked, "last-batch", tracked.lost_at[-1] or tracked.stepped_at)
+            elif tracked.outcomes["gradients"]:
                 self._unmoved(tracked)
             elif tracked.outcomes["cleared"]:
                 self._blame(tracked, "cleared", tracked.cleared_at or tracked.stepped_at)
@@ -178,7 +189,12 @@ class Findings:
         if self._steps.taken < 2 + (not self._events.optimizers.stepping()):
             reason = "too few steps were seen"
             self._unseen[self.main].setdefault("stale", reason)
-        stale = [entry for entry in self._entries.values() if entry.stale]
+        # Where the wrong optimizer steps, its gradients go stale as well. That is one fault.
+        found = (each for evidence in self._evidence.values() for each in evidence)
+        told = {each.place for each in found if each.cause == "never-steps"}
+        twice = {id(t) for each in self.holds_wrong_tensors for t in each.tensors()}
+        stale = [e for k, e in self._entries.items() if e.stale and k not in twice]
+        stale = [entry for entry in stale if entry.stale not in told]
         for entries in grouped(stale, lambda entry: entry.stale):
             model, names = self._host([entry.tensor for entry in entries])
             holding = (t for t in self._events.optimizers.all if entries[0] in self._entries_of(t))

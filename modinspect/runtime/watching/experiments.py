@@ -37,7 +37,7 @@ def experimented(
     options = replace(
         options,
         stats=False,
-        autocast=batch.autocast and dtype_name(batch.autocast),  # type: ignore[arg-type]
+        autocast=batch.autocast and dtype_name(batch.autocast),
         causal=options.causal or model.predicts_next_token,
     )
     if batch.module is not model.root:
@@ -46,6 +46,8 @@ def experimented(
         options, part = replace(options, method=_PART), model.tree.fqn(batch.module)
         note = f"The script calls only parts of {model.type}. The experiments ran on {part}."
         watched = replace(watched, trace=replace(watched.trace, notes=(*watched.trace.notes, note)))
+    for tensor in watched.trained:
+        tensor.requires_grad_()  # a GAN may have been stopped with one network frozen
     try:
         found, trace = examine(Loaded.of(model.root, "module"), options, batch.inputs, asked)
     except Exception as error:
@@ -70,7 +72,7 @@ def experimented(
         without_ddp=seen.without_ddp,
         ddp_told=seen.ddp_told,
     )
-    return replace(watched, seen=found)
+    return replace(watched, seen=watched.settle(found))
 
 
 def without_experiments(watched: SeenModel, reason: str) -> SeenModel:

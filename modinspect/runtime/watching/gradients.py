@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from modinspect.names import ancestors, lineage, parent
 from modinspect.report.observations import Cut, Gradients
+from modinspect.runtime.model.imports import module_of
 from modinspect.runtime.model.source import names_in_methods
 from modinspect.runtime.model.tree import is_container
 from modinspect.runtime.probes.experiment import is_own_code
@@ -15,8 +17,6 @@ from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.cuts import Reason
 from modinspect.runtime.watching.events import Events
 from modinspect.runtime.watching.models import Model
-
-_NO_USE = re.compile("init|reset|optimizer|param|load|save|freeze")  # in the name of a method
 
 
 def gradients_of(model: Model, events: Events, excused: set[int]) -> tuple[Gradients, list[str]]:
@@ -46,10 +46,13 @@ def gradients_of(model: Model, events: Events, excused: set[int]) -> tuple[Gradi
     unread = [name for name, reason in reasons.items() if reason is None]
     alive = {step for name in entries.keys() - unread for step in lineage(name)}
     tops = {name: next(s for s in lineage(name) if s not in alive) for name in unread}
-    awaited = [top for top in dict.fromkeys(tops.values()) if _is_mentioned(model, top)]
     deciding = events.cuts.deciding & model.tree.names.keys()
     called = [model.tree.names[key][0] for key in model.called & model.tree.names.keys()]
     parts = IdleParts(model.tree, entries.keys() - set(never), called)
+    first_in = {top: name for name, top in tops.items()}
+    awaited = [top for top, name in first_in.items() if _may_be_used(model, parts, top, name)]
+    optimizers = events.optimizers.all
+    sometimes = {key for each in optimizers for key in each.with_gradient & each.without_gradient}
     idle = {name: parts.by_design(name) for name in never if len(never) < len(judged)}
     found = Gradients(
         idle={name: why for name, why in idle.items() if why is not None and why.reason == "copy"},
@@ -58,7 +61,7 @@ def gradients_of(model: Model, events: Events, excused: set[int]) -> tuple[Gradi
             Cut(cause=cause, fqn=fqn, operator=operator, place=place, names=tuple(names))
             for (cause, fqn, operator, place), names in cuts.items()
         ),
-        sometimes=tuple(n for n, e in judged.items() if 0 < e.steps_with_gradient < e.steps),
+        sometimes=tuple(n for n, e in judged.items() if id(e.tensor) in sometimes),
         twice=tuple(name for name, entry in judged.items() if entry.twice),
         deciding=frozenset(model.tree.names[key][0] for key in deciding),
     )
@@ -80,15 +83,20 @@ def _reason(model: Model, events: Events, name: str, tensor: Tensor) -> Reason |
     return reason
 
 
-def _is_mentioned(model: Model, fqn: str) -> bool:
-    """Whether a method other than the constructor, or the script, may use it at another time."""
+def _may_be_used(model: Model, parts: IdleParts, part: str, name: str) -> bool:
+    """Whether the model's code, or the script, may read this part at another time."""
     modules = dict(model.tree.named)
-    holder, attribute = modules.get(parent(fqn)), fqn.rpartition(".")[2]
-    if holder is None or attribute.isdecimal():
-        return False
+    holder, key = modules[parent(part)], part.rpartition(".")[2]
+    ways = {route.way for route in parts.routes_to(name)[1]}
+    if key.isdecimal():
+        return "argument" in ways
     if is_container(holder):
-        return True  # chosen by a key, such as the head of each task
-    methods = names_in_methods(type(holder))
-    using = (names for method, names in methods.items() if not _NO_USE.search(method))
-    called = rf"\b(?!self\b)\w+\.{re.escape(attribute)}\("
-    return any(attribute in names for names in using) or bool(stack.find_line(called, None))
+        # Its keys are picked at run time, as a task's head is, unless forward spells them out.
+        spelled = names_in_methods(type(modules[parent(parent(part))])).get("forward", ())
+        return key in spelled or not any(other in spelled for other in holder)
+    if hasattr(torch, key) or hasattr(nn.functional, key):
+        # `F.linear(...)` and `x.norm()` are no uses of a layer with that name.
+        file = getattr(module_of(type(holder)), "__file__", None) or ""
+        own = ways and stack.matching_lines(rf"\bself\.{key}\b(?!\s*=)", [file])
+        return bool(own or stack.matching_lines(rf"\b{re.escape(model.variable or '_')}\.{key}\("))
+    return bool(ways or stack.matching_lines(rf"\b(?!self\b)\w+\.{re.escape(key)}\("))

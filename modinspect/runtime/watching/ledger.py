@@ -102,6 +102,7 @@ class Entry:
 class Ledger:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
+        self.saw_passing_parameter = False
         self._without_gradient: set[int] = set()
 
     def entry(self, tensor: Tensor) -> Entry:
@@ -115,6 +116,15 @@ class Ledger:
             entry.in_model = True
             if tensor.requires_grad:
                 entry.note_values()
+
+    def forget_model(self, model: Model) -> None:
+        for tensor in model.parameters().values():
+            self.entries.pop(id(tensor), None)
+
+    def untrained_strangers(self, held: set[int]) -> set[int]:
+        """The ids of tensors of no model that get gradients, and that nothing updates."""
+        strangers = {k: e for k, e in self.entries.items() if not e.in_model and k not in held}
+        return {key for key, entry in strangers.items() if entry.passes and not entry.has_moved()}
 
     def before(self, backward: Pass, models: Iterable[Model]) -> None:
         gathered = {key for model in models for key in stand_ins(model.tree)}
@@ -148,4 +158,5 @@ class Ledger:
         for key, entry in list(self.entries.items()):
             passing = entry.passes <= 1 and key not in backward.leaves
             if passing and not entry.in_model and key not in held:
+                self.saw_passing_parameter |= isinstance(entry.tensor, nn.Parameter)
                 del self.entries[key]

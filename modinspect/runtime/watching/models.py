@@ -16,6 +16,7 @@ from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.tree import Tree, is_container, type_name, unwrap
 from modinspect.runtime.private.distributed import is_ddp, is_dtensor
 from modinspect.runtime.private.watching import Loss, is_compiled
+from modinspect.runtime.probes.attributes import Attributes, Held
 from modinspect.runtime.recording.naming import Names
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.batches import Batch
@@ -44,6 +45,9 @@ class Model:
         self.inventory: Inventory | None = None  # taken early if it needs the process group
         self.used_with_grad = False
         self.called_at: Place | None = None  # in training, if it was
+        self.feeds: set[Model] = set()  # the models that take its output, with its graph
+        self.fed_at: set[Place | None] = set()  # the calls whose inputs were traced back
+        self.plain_leaves: dict[int, Held] = {}  # attributes that require grad, by their ids
 
     @property
     def has_backward(self) -> bool:
@@ -55,6 +59,13 @@ class Model:
             inventory = Loaded.of(self.root, "module").inventory()
             entries = tuple(replace(entry, read=None) for entry in inventory.entries)
             self.inventory = replace(inventory, entries=entries)
+
+    def find_plain_leaves(self) -> None:
+        held = (names[0] for names in Attributes(self.tree).tensors.values())
+        leaves = (each for each in held if each.tensor.requires_grad and each.tensor.is_leaf)
+        self.plain_leaves = {
+            id(each.tensor): each for each in leaves if not isinstance(each.tensor, nn.Parameter)
+        }
 
     def parameters(self) -> dict[str, Tensor]:
         """Read anew, each under its first name. Under FSDP, the shards."""
@@ -70,6 +81,8 @@ class Model:
 class Models:
     def __init__(self, names: Names) -> None:
         self.all: list[Model] = []
+        self.fresh: list[Model] = []  # added since the caller last emptied this
+        self.replaced: list[Model] = []  # dropped since then
         self._names = names
         self._of: dict[int, Model] = {}  # by the id of any module in it
         self._others: dict[int, nn.Module] = {}  # losses, metrics and transforms
@@ -92,15 +105,15 @@ class Models:
     def add_owners(self, tensors: list[Tensor]) -> list[Model]:
         """The models of these parameters, which ran with no call, as in `model.forward(x)`."""
         running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
-        named = [held for _, held in _module_variables()]
+        named = [held for _, held in module_variables()]
         holders = [m for m in map(unwrap, running + named) if id(m) not in self._of]
-        missing, known = set(map(id, tensors)), len(self.all)
+        missing, added = set(map(id, tensors)), []
         for holder in sorted(holders, key=lambda holder: -len(Tree(holder).modules)):
             own = {id(tensor) for _, _, tensor in Tree(holder).tensors()}
             if not own.isdisjoint(missing) and _is_model(holder):
                 missing -= own
-                self._add(holder)
-        return self.all[known:]
+                added.append(self._add(holder))
+        return added
 
     def refresh(self, model: Model) -> None:
         """A script may add or replace layers at any time."""
@@ -119,13 +132,24 @@ class Models:
 
         return [model for model in self.all if not is_part(model)]
 
-    def _add(self, root: nn.Module) -> None:
-        holding = [(name, held) for name, held in _module_variables() if unwrap(held) is root]
+    def _add(self, root: nn.Module) -> Model:
+        variables = module_variables()
+        holding = [(name, held) for name, held in variables if unwrap(held) is root]
         running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
         outer = [held for _, held in holding] + [m for m in running if unwrap(m) is root]
         wrappers = [wrapper for held in outer for wrapper in Tree(held).wrappers]
-        self.all.append(Model(root, holding[0][0] if holding else None, wrappers))
-        self.refresh(self.all[-1])
+        model = Model(root, holding[0][0] if holding else None, wrappers)
+        # A script may make a copy for each task or client. The latest then stands for them all.
+        named = {id(unwrap(held)) for _, held in variables}
+        for earlier in [m for m in self.all if m.variable and id(m.root) not in named]:
+            if (earlier.variable, earlier.type) == (model.variable, model.type):
+                self.all.remove(earlier)
+                self.replaced.append(earlier)
+                self._of = {key: m for key, m in self._of.items() if m is not earlier}
+        self.all.append(model)
+        self.fresh.append(model)
+        self.refresh(model)
+        return model
 
     def _forget_others(self) -> None:
         self._others.clear()
@@ -163,14 +187,14 @@ def _owner(module: nn.Module) -> nn.Module | None:
     if not _is_model(module):
         return None
     # `model.encoder(x)`, unless the script has a name for that part.
-    named = [unwrap(held) for _, held in _module_variables(parts=False)]
+    named = [unwrap(held) for _, held in module_variables(parts=False)]
     if any(held is module for held in named):
         return module
     holders = [held for held in named if _is_model(held) and _holds(held, module)]
     return max(holders, key=lambda holder: len(Tree(holder).modules), default=module)
 
 
-def _module_variables(*, parts: bool = True) -> list[tuple[str, nn.Module]]:
+def module_variables(*, parts: bool = True) -> list[tuple[str, nn.Module]]:
     return [
         (name, value)
         for name, value in stack.variables()

@@ -100,6 +100,9 @@ class Validations:
         if given:
             self.sources.update((tensor, given) for tensor in outputs)
 
+    def forget_model(self, model: Model) -> None:
+        self._sites = {key: site for key, site in self._sites.items() if site.model is not model}
+
     def behind(self, tensors: Iterable[Tensor]) -> frozenset[Site]:
         return frozenset().union(*(self.sources.get(tensor, ()) for tensor in tensors))
 

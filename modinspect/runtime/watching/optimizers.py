@@ -41,6 +41,12 @@ class Tracked:
         self.rates: list[float] = []  # the highest of the first step, and of the last
         self.stepped_at: Place | None = None
         self.cleared_at: Place | None = None
+        self.lost_at: list[
+            Place | None
+        ] = []  # for each step, the line that cleared earlier batches
+        # The ids of tensors that had a gradient in some step, and of those that had none in one.
+        self.with_gradient: set[int] = set()
+        self.without_gradient: set[int] = set()
         self.has_copies = False  # whether it steps tensors that backward gives no gradient itself
         # Of weights of 16 bits: some values from before the first step, and which had a gradient.
         self._samples: dict[Entry, Tensor] = {}
@@ -76,7 +82,9 @@ class Tracked:
                 found.add("cleared")
             elif gradient is not None and entry.passes:
                 found.add("zeros")
-            entry.steps_with_gradient += gradient is not None or entry.dropped
+            had = gradient is not None or entry.dropped
+            entry.steps_with_gradient += had
+            (self.with_gradient if had else self.without_gradient).add(id(entry.tensor))
             entry.dropped = False
         ranked: tuple[Outcome, ...] = ("gradients", "cleared", "zeros")
         outcome = next((each for each in ranked if each in found), outcome)
@@ -128,9 +136,12 @@ class Optimizers:
                 return tracked
         fresh = Tracked(optimizer, self._built.get(optimizer) or _built_at(optimizer))
         for tracked in self.all:
-            # A script may build its optimizer anew in every step.
-            if tracked.optimizer() is None and _ids(tracked) == _ids(fresh):
+            # A script may build its optimizer anew in every step, or for each copy of a model.
+            same = _ids(tracked) == _ids(fresh) or (tracked.steps and tracked.place == fresh.place)
+            if same and tracked.optimizer() is None:
                 tracked.optimizer = fresh.optimizer
+                if _ids(tracked) != _ids(fresh):
+                    tracked.with_gradient, tracked.without_gradient = set(), set()
                 return tracked
         self.all.append(fresh)
         return fresh
@@ -173,7 +184,7 @@ def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float | Tensor) else None
 
 
-def _subclasses(base: type) -> Iterable[type]:
+def _subclasses(base: type[Optimizer]) -> Iterable[type[Optimizer]]:
     for derived in base.__subclasses__():
         yield derived
         yield from _subclasses(derived)

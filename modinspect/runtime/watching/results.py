@@ -2,7 +2,8 @@
 
 import logging
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import get_args
 
 from msgspec import Struct
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.errors import describe
+from modinspect.names import grouped
 from modinspect.report.behaviour import Behaviour, Broadcast, LossInput
 from modinspect.report.inventory import Inventory
 from modinspect.report.loop import Loop, OptimizerInfo, ParameterGroup
@@ -26,6 +28,7 @@ from modinspect.runtime.watching.evidence import NO_BACKWARD, Findings
 from modinspect.runtime.watching.gradients import gradients_of
 from modinspect.runtime.watching.models import Model, titles
 from modinspect.runtime.watching.optimizers import Tracked
+from modinspect.runtime.watching.strays import as_trained
 from modinspect.runtime.watching.watcher import Watcher
 from modinspect.settings.options import Options
 from modinspect.text import plural, shape_text, some
@@ -45,6 +48,8 @@ class SeenModel(Struct, frozen=True, kw_only=True):
     trace: Trace
     seen: Observations
     loop: Loop
+    trained: tuple[Tensor, ...]  # the parameters that got a gradient
+    settle: Callable[[Observations], Observations]  # corrects what is said of unregistered things
     gradient_norms: dict[str, float | None]
 
 
@@ -104,12 +109,17 @@ def _seen(
     def is_own(fault: LossInput | Broadcast) -> bool:
         return findings.home_of(fault.site.producer_id) is model
 
+    # One output of the wrong shape is one fault, however many lines use it.
+    broadcasts = grouped(
+        filter(is_own, events.losses.broadcasts()),
+        lambda fault: (fault.site.producer_id or fault.site.place, fault.result),
+    )
     seen = replace(
         seen,
         gradients=gradients,
         behaviour=Behaviour(
             loss_inputs=tuple(filter(is_own, events.losses.loss_inputs())),
-            broadcasts=tuple(filter(is_own, events.losses.broadcasts())),
+            broadcasts=tuple(min(alike, key=lambda b: b.site.place or ()) for alike in broadcasts),
         ),
         unanswered={} if events.steps.passes else dict.fromkeys(_OF_BACKWARD, NO_BACKWARD),
         without_ddp=model.ddp is None,
@@ -119,12 +129,21 @@ def _seen(
     reached = {id(e.tensor) for e in entries.values() if e and (e.passes or e.steps_with_gradient)}
     inventory = model.inventory or loaded.inventory()
     if events.steps.passes:
-        rows = (replace(row, has_grad=row.identity in reached) for row in inventory.entries)
+        # A GAN may have frozen one network for the moment, while the other steps.
+        rows = (
+            replace(row, has_grad=True, trainable=True)
+            if row.identity in reached
+            else replace(row, has_grad=False)
+            for row in inventory.entries
+        )
         inventory = replace(inventory, entries=tuple(rows))
 
     notes = _notes_on_the_run(events) if model is findings.main else []
     if awaited:
-        notes.append(f"No step that was seen read {some(awaited)}, which other code may use.")
+        notes.append(
+            f"These steps did not use {some(awaited)}. Other code mentions that, so it may train "
+            "later: raise --steps to be sure."
+        )
     if model.is_compiled:
         notes.append("This model is compiled, and ran uncompiled while it was watched.")
     called = {model.tree.names[key][0] for key in model.called & model.tree.names.keys()}
@@ -139,8 +158,10 @@ def _seen(
         model=model,
         inventory=inventory,
         trace=trace,
-        seen=seen,
+        seen=as_trained(seen, model, events),
         loop=findings.loop_of(model),
+        trained=tuple(e.tensor for e in entries.values() if e and e.passes),
+        settle=partial(as_trained, model=model, events=events),
         gradient_norms={n: e.norm for n, e in entries.items() if e and e.norm is not None},
     )
 
@@ -148,9 +169,14 @@ def _seen(
 def _notes_on_the_run(events: Events) -> list[str]:
     steps, notes = events.steps, []
     if steps.passes and steps.taken < steps.wanted:
-        notes.append(f"Only {steps.taken:,} of {plural(steps.wanted, 'step')} were seen.")
+        notes.append(
+            f"The script took {steps.taken:,} of the {plural(steps.wanted, 'step')} wanted."
+        )
     if steps.passes and not events.saw_validation and events.depends_on_mode:
-        notes.append("No validation ran in these steps, so the switches of mode were not seen.")
+        notes.append(
+            "No validation followed these steps, so a missing eval() or train() around it could "
+            "not be seen. Raise --steps to get that far."
+        )
     return notes
 
 
@@ -169,7 +195,7 @@ def _failure(
     order = watcher.failed_pass.owners if watcher.failed_pass else []
     how = "failed in backward" if order else "failed"
     frame, cause = frame or (order[-1] if order else None), describe(failure)
-    model = frame and watcher.events.uses.keep_failure(frame, cause, order)
+    model = watcher.events.uses.keep_failure(frame, cause, order) if frame else None
     where = "The script"
     if model and frame:
         where = ".".join(filter(None, (model.type, model.tree.names.get(frame.source, [""])[0])))
@@ -183,7 +209,7 @@ def _described(tracked: Tracked, named: dict[Model, str]) -> OptimizerInfo:
         for name, tensor in model.parameters().items():
             homes.setdefault(id(tensor), (title, name))
     models = dict.fromkeys(homes[id(t)][0] for t in tracked.tensors() if id(t) in homes)
-    variables = {}
+    variables: dict[int, str] = {}
     if not homes.keys() >= set(map(id, tracked.tensors())):
         variables = {id(value): name for name, value in reversed([*stack.variables()])}
 

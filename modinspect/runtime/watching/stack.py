@@ -1,11 +1,9 @@
 """What the Python stack tells of the user's script: its lines, and its variables."""
 
 import linecache
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache
 from inspect import CO_OPTIMIZED
 from itertools import islice
 from types import FrameType, ModuleType
@@ -13,11 +11,9 @@ from typing import Any
 
 from modinspect.paths import shown
 from modinspect.report.loop import Place
-from modinspect.runtime.model.source import is_installed
+from modinspect.runtime.model.source import OWN_FOLDER, is_installed, is_users_file
 
 _MOST_ITEMS = 16  # a larger container is data
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_NOT_THE_USERS = ("<frozen", "<string", "<eval", _OURS, os.path.dirname(os.__file__))
 
 # The script that `run` was given is the user's wherever it lies, also in an installed package.
 script_file: str | None = None
@@ -25,7 +21,7 @@ script_file: str | None = None
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
     """From the innermost outward."""
-    frame = start or sys._getframe(1)
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -34,15 +30,10 @@ def frames(start: FrameType | None = None) -> Iterator[FrameType]:
 def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
     for frame in frames(start or sys._getframe(1)):
         file = frame.f_code.co_filename
-        if file == script_file or _is_users(file):
+        if file == script_file or is_users_file(file):
             yield frame
         elif frame.f_code.co_qualname == "Script.watched" and script_file:
             return  # the rest is what started modinspect
-
-
-@cache
-def _is_users(file: str) -> bool:
-    return "-packages" not in file and not file.startswith(_NOT_THE_USERS)
 
 
 def user_place(start: FrameType | None = None) -> Place | None:
@@ -65,7 +56,8 @@ def selves() -> Iterator[tuple[FrameType, Any]]:
     """The object of each method that is running, from the innermost outward."""
     for frame in frames():
         code = frame.f_code
-        if code.co_argcount and "." in code.co_qualname and not code.co_filename.startswith(_OURS):
+        is_method = code.co_argcount and "." in code.co_qualname
+        if is_method and not code.co_filename.startswith(OWN_FOLDER):
             yield frame, local_variables(frame).get(code.co_varnames[0])
 
 
@@ -97,12 +89,16 @@ def members(value: Any) -> list[tuple[str, Any]]:
 
 def find_line(pattern: str, near: Place | None, files: Iterable[str] = ()) -> Place | None:
     """The line that matches, in the user's running files or in these, nearest to a place."""
+    file, line = near or ("", 0)
+    found = matching_lines(pattern, files)
+    return min(found, key=lambda place: (place[0] != file, abs(place[1] - line)), default=None)
+
+
+def matching_lines(pattern: str, files: Iterable[str] = ()) -> list[Place]:
     running = [frame.f_code.co_filename for frame in user_frames()]
-    found = [
+    return [
         (shown(file), number)
         for file in dict.fromkeys([*running, *filter(None, [script_file]), *files])
         for number, line in enumerate(linecache.getlines(file), start=1)
         if re.search(pattern, line.partition("#")[0])
     ]
-    file, line = near or ("", 0)
-    return min(found, key=lambda place: (place[0] != file, abs(place[1] - line)), default=None)

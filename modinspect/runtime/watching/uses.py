@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable
 from threading import get_ident
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -84,7 +84,7 @@ class Uses:
             # A view that is then changed in place loses its node, and its base's stays.
             for node in (tensor.grad_fn, getattr(view_base(tensor), "grad_fn", None)):
                 if node is not None:
-                    node.metadata.setdefault(self._key, []).append(mark)
+                    cast(Any, node).metadata.setdefault(self._key, []).append(mark)
         if use.model.batch is None and use.batch is not None:
             use.model.batch = best_of(use.model.root, [use.batch])
         del mark
@@ -126,7 +126,7 @@ class Uses:
         if use is not None:
             failed.error = cause
             use.model.trace = self._trace(use.model, [use], backward)
-        return use and use.model
+        return use.model if use else None
 
     def tidy(self) -> None:
         """Call between uses. A script that only infers would otherwise fill the memory."""

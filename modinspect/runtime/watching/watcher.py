@@ -141,7 +141,7 @@ class Watcher:
             self._stepping.append(_Stepping(tracked, sys._getframe(1), has_closure=has_closure))
             self.events.before_step(tracked)
             if not has_closure:
-                self.events.gradients_are_ready(tracked)
+                self.events.gradients_are_ready(tracked, has_closure=False)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if not self._stepping or self._stepping[-1].frame is not sys._getframe(2):
@@ -149,7 +149,7 @@ class Watcher:
         step = self._stepping.pop()
         with self._guarded():
             if step.has_closure:
-                self.events.gradients_are_ready(step.tracked)
+                self.events.gradients_are_ready(step.tracked, has_closure=True)
             self.events.stepped(step.tracked)
         self._see_if_enough()
 

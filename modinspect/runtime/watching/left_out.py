@@ -1,0 +1,54 @@
+"""A whole model that gets gradients and never moves: was it meant to train, and by whom?"""
+
+import re
+
+from modinspect.names import common_start, grouped
+from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.events import Events
+from modinspect.runtime.watching.models import Model
+from modinspect.runtime.watching.optimizers import Tracked
+
+_FIXED = re.compile(r"targ|teacher|ema|ref|old|frozen|fixed|pretrained", re.IGNORECASE)
+
+
+def meant_for(model: Model, events: Events) -> tuple[str, Tracked] | None:
+    """The cause, and the optimizer at fault. None for a teacher or a perceptual loss."""
+    if not model.root.training or _FIXED.search(model.variable or ""):
+        return None
+    stepping = events.optimizers.stepping()
+    for alike in grouped(stepping, lambda tracked: frozenset(map(id, tracked.tensors()))):
+        if alike[1:]:
+            return "twice", _named_after(model, alike)
+    others = [other for other in events.models.all if other is not model]
+    twins = [m for m in others if _shapes(m) == _shapes(model) and m.type == model.type]
+    if any(_first_values(twin, events) == _first_values(model, events) for twin in twins):
+        return None  # it began as a copy, as a target network does
+    for other in (*twins, *(other for other in others if other in model.feeds)):
+        own = set(map(id, other.parameters().values()))
+        for tracked in stepping:
+            if not own.isdisjoint(map(id, tracked.tensors())):
+                return "left-out", tracked
+    return None
+
+
+def _shapes(model: Model) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in model.parameters().values()]
+
+
+def _first_values(model: Model, events: Events) -> list[int | None]:
+    entries = (events.ledger.entry(tensor) for tensor in model.parameters().values())
+    return [entry.first_checksum for entry in entries]
+
+
+def _named_after(model: Model, alike: list[Tracked]) -> Tracked:
+    """`optimizer_G` for `netG` or for `generator`. Otherwise the one that was built last."""
+    variables = {id(value): name.lower() for name, value in reversed([*stack.variables()])}
+    names = [variables.get(id(tracked.optimizer()), "") for tracked in alike]
+    start = len(common_start(names))
+    end = len(common_start(name[::-1] for name in names))
+    own = (model.variable or model.type).lower()
+    for tracked, name in zip(alike, names, strict=True):
+        mark = name[start : len(name) - end]
+        if mark and (own.startswith(mark) or own.endswith(mark)):
+            return tracked
+    return alike[-1]
