@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError, OwnFault
+from modinspect.paths import start_folder
 from modinspect.report.findings import Finding
-from modinspect.report.loop import RunReport
+from modinspect.report.loop import Place, RunReport
 from modinspect.report.model import ModelReport
 from modinspect.rules.facts import Facts
 from modinspect.settings.options import Options
@@ -135,8 +136,8 @@ def _judged(
         raise InspectError(
             "The selected rules have to run the model again, which watch never does."
         )
-    models = [linter.judge(_facts(watched, linter), rules) for watched in results.models]
-    models = _without_repeats(models)
+    models = _without_repeats([linter.judge(_facts(m, linter), rules) for m in results.models])
+    models = [_placed(m, seen.place) for m, seen in zip(models, results.models, strict=True)]
     if not models:
         models = [ModelReport(target=name, error=results.error or _NO_MODEL)]
     return RunReport(
@@ -152,6 +153,19 @@ def _without_repeats(models: list[ModelReport]) -> list[ModelReport]:
         kept.append(replace(model, findings=tuple(f for f in model.findings if f not in told)))
         told.update(model.findings)
     return kept
+
+
+def _placed(model: ModelReport, place: Place | None) -> ModelReport:
+    """A model of stock layers has no source of the user's. The script's line stands in for it."""
+    if place is None:
+        return model
+    findings = (
+        finding
+        if finding.file and os.path.isfile(os.path.join(start_folder(), finding.file))
+        else replace(finding, file=place[0], line=place[1])
+        for finding in model.findings
+    )
+    return replace(model, findings=tuple(findings))
 
 
 def _facts(watched: SeenModel, linter: Linter) -> Facts:

@@ -78,7 +78,8 @@ PLANTED = {
     """ + LOOP, "not-in-optimizer", "error", "not given"),
     "a second critic left out": ("""
     first, second = mlp(8, 4), mlp(8, 4)
-    model = lambda x: first(x) + second(x)
+    lagging = copy.deepcopy(second)
+    model = lambda x: first(x) + second(x) + lagging(x).detach()
     optimizer = torch.optim.AdamW(first.parameters())  # here
     """ + LOOP, "not-in-optimizer", "error", "not given"),
     "both optimizers hold the critic": (
@@ -166,6 +167,8 @@ PLANTED = {
     """, "wrong-mode", "warning", "runs in train mode"),
     "a sum of losses": (KEEPING.format(start="total = 0", keep="total += loss"),
         "graph-retained", "warning", "`total`"),
+    "a sum on the model": (KEEPING.format(start="model.sum = 0", keep="model.sum += loss"),
+        "graph-retained", "warning", "`model.sum`"),
     "a list of losses": (KEEPING.format(start="history = []", keep="history.append(loss)"),
         "graph-retained", "warning", "`history`"),
     "detached in the script": (SGD + """
@@ -289,6 +292,10 @@ PLANTED = {
     """ + LOOP.replace("model(x)", call), "batch-mixing", "warning", "mix")
         for model, call in [("Centred()", "model.forward(x)"), ("Task()", "model.predict(x)")]
     },
+    "a fault in stock layers": ("""
+    model = nn.Sequential(nn.Linear(8, 4), nn.Softmax(0), nn.Linear(4, 4))  # here
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    """ + LOOP, "batch-mixing", "warning", "mix"),
     "layers in a list": ("""
     class Listed(Net):
         def __init__(self):

@@ -36,12 +36,18 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
         yield title(model, display)
         yield from trace_text.blocks(replace(model, notes=()), display)
     yield from (_optimizer(optimizer, display) for optimizer in report.optimizers)
-    for model in models:
+    # What was skipped in every model, as after a crash, is said once.
+    first = models[0].skipped if models else ()
+    common = [skip for skip in first if all(skip in model.skipped for model in models)]
+    for whole in models:
+        model = replace(whole, skipped=tuple(s for s in whole.skipped if s not in common))
         if len(models) > 1 and (model.findings or model.skipped or model.notes):
             yield sentence(f"In {model.target}", display, "bold")
         *findings, skipped = lint_text.finding_blocks(model, display)
-        yield from (*findings, skipped + notes(model, display))
+        yield from (*findings, notes(model, display) + skipped)
     if models:
+        remarks = replace(models[0], findings=(), skipped=tuple(common))
+        yield from lint_text.finding_blocks(remarks, display)
         watched = f"Watched {plural(report.steps, 'step')}."
         yield sentence(f"{watched} {verdict(report)}", display, "bold")
 

@@ -19,16 +19,17 @@ def meant_for(model: Model, events: Events) -> tuple[str, Tracked] | None:
     for alike in grouped(stepping, lambda tracked: frozenset(map(id, tracked.tensors()))):
         if alike[1:]:
             return "twice", _named_after(model, alike)
-    others = [other for other in events.models.all if other is not model]
-    twins = [m for m in others if _shapes(m) == _shapes(model) and m.type == model.type]
+    holders = {
+        other: tracked
+        for other in events.models.all
+        for tracked in stepping
+        if not set(map(id, other.parameters().values())).isdisjoint(map(id, tracked.tensors()))
+    }
+    twins = [m for m in holders if _shapes(m) == _shapes(model) and m.type == model.type]
     if any(_first_values(twin, events) == _first_values(model, events) for twin in twins):
         return None  # it began as a copy, as a target network does
-    for other in (*twins, *(other for other in others if other in model.feeds)):
-        own = set(map(id, other.parameters().values()))
-        for tracked in stepping:
-            if not own.isdisjoint(map(id, tracked.tensors())):
-                return "left-out", tracked
-    return None
+    partners = [*twins, *(other for other in holders if other in model.feeds)]
+    return ("left-out", holders[partners[0]]) if partners else None
 
 
 def _shapes(model: Model) -> list[tuple[int, ...]]:

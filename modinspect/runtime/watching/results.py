@@ -1,6 +1,7 @@
 """What a watch hands over: for each model, all that the rules and the views need."""
 
 import logging
+import re
 import traceback
 from collections.abc import Callable, Collection
 from functools import partial
@@ -14,7 +15,7 @@ from modinspect.errors import describe
 from modinspect.names import grouped
 from modinspect.report.behaviour import Behaviour, Broadcast, LossInput
 from modinspect.report.inventory import Inventory
-from modinspect.report.loop import Loop, OptimizerInfo, ParameterGroup
+from modinspect.report.loop import Loop, OptimizerInfo, ParameterGroup, Place
 from modinspect.report.observations import Observations, Question
 from modinspect.report.trace import Trace
 from modinspect.runtime import private
@@ -48,6 +49,7 @@ class SeenModel(Struct, frozen=True, kw_only=True):
     trace: Trace
     seen: Observations
     loop: Loop
+    place: Place | None  # for a finding that has no line in the user's code
     trained: tuple[Tensor, ...]  # the parameters that got a gradient
     settle: Callable[[Observations], Observations]  # corrects what is said of unregistered things
     gradient_norms: dict[str, float | None]
@@ -160,10 +162,18 @@ def _seen(
         trace=trace,
         seen=as_trained(seen, model, events),
         loop=findings.loop_of(model),
+        place=_built_at(model),
         trained=tuple(e.tensor for e in entries.values() if e and e.passes),
         settle=partial(as_trained, model=model, events=events),
         gradient_norms={n: e.norm for n, e in entries.items() if e and e.norm is not None},
     )
+
+
+def _built_at(model: Model) -> Place | None:
+    """The line that first assigns the model's variable, or else the line that calls it."""
+    name = re.escape((model.variable or "").rpartition(".")[2])
+    lines = stack.matching_lines(rf"^\s*(self\.)?{name}\s*=[^=].*\(") if name else []
+    return next(iter(lines), model.called_at)
 
 
 def _notes_on_the_run(events: Events) -> list[str]:

@@ -65,6 +65,8 @@ class Retention:
             for name, value in (*stack.variables(), *attributes)
             if not oldest.isdisjoint(self._uses.behind(nodes_between(_tensors_in(value))))
         ]
+        # `meter.total` says more than `meter`.
+        holders = sorted(holders, key=lambda name: any(h.startswith(f"{name}.") for h in holders))
         for name in dict.fromkeys(holders):
             adds_to = _ADDS_TO.format(re.escape(name.rpartition(".")[2]))
             if place := stack.find_line(adds_to, self._backward_at, filter(None, [own_file])):
