@@ -12,6 +12,7 @@ from modinspect.errors import CLEAN, FAILED, FINDINGS
 from modinspect.report.findings import LEVELS, Finding, Skipped
 from modinspect.report.model import ModelReport
 from modinspect.rules.judging import Coverage
+from modinspect.text import some
 
 
 class Demands(Struct, frozen=True, kw_only=True):
@@ -47,7 +48,7 @@ def explained(failures: Iterable[tuple[str, str]]) -> str | None:
     rules: dict[str, dict[str, None]] = {}
     for rule, reason in failures:
         rules.setdefault(reason.rstrip("."), {})[rule] = None
-    lines = (f"{', '.join(names)} cannot run: {reason}." for reason, names in rules.items())
+    lines = (f"{some([*names])} cannot run: {reason}." for reason, names in rules.items())
     return "\n".join(lines) or None
 
 

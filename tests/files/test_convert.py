@@ -368,3 +368,9 @@ def test_the_model_is_built_with_the_arguments_that_the_file_stores(convert, fak
     assert "the file's hyper_parameters" in convert(checkpoint, "--model", NET, *fake).out
     checkpoint["state_dict"] = Net().state_dict()
     assert convert(checkpoint, "--model", NET, *fake).code == 0
+
+
+def test_the_summary_names_no_more_than_was_dropped(cli, tmp_path):
+    torch.save(nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))).state_dict(), tmp_path / "a.pt")
+    result = cli("convert", tmp_path / "a.pt", "--drop", "1.weight", "-o", tmp_path / "b.pt")
+    assert result.out.startswith("dropped 1.weight\n")

@@ -260,3 +260,11 @@ def test_quantized_weights_are_counted():
     expected = sum(p.numel() for p in scriptable.Recurrent().parameters())
     report = modinspect.trace(model, torch.randn(2, 3, 4))
     assert (report.error, report.totals.unique) == (None, expected)
+
+
+def test_fabrics_wrapper_is_left_out_of_the_names():
+    from lightning.fabric import Fabric
+
+    wrapped = Fabric(accelerator="cpu").setup_module(nn.Sequential(nn.Linear(2, 2)))
+    report = modinspect.trace(wrapped, torch.ones(1, 2))
+    assert [(call.fqn, call.type) for call in report.calls] == [("", "Sequential"), ("0", "Linear")]

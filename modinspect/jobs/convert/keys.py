@@ -77,7 +77,8 @@ def globs_for(names: Collection[str], keys: Iterable[str]) -> list[str]:
     others = set(keys).difference(names)
     taken = {step for name in others for step in (*lineage(name), *lineage(pattern(name)))}
     steps = {name: (*lineage(pattern(name)), *lineage(name)) for name in names}
-    return [next((s for s in steps[n] if s not in taken and s != "*"), n) for n in names]
+    shortest = (next((s for s in steps[n] if s not in taken and s != "*"), n) for n in names)
+    return list(dict.fromkeys(shortest))
 
 
 def options(option: str, values: Iterable[str]) -> str:

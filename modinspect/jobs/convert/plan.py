@@ -6,7 +6,7 @@ from typing import Any
 
 from modinspect.errors import InspectError
 from modinspect.formats import copying
-from modinspect.jobs.convert.keys import patterns, renamed, summary
+from modinspect.jobs.convert.keys import globs_for, patterns, renamed, summary
 from modinspect.names import grouped, join, lineage, parent
 from modinspect.report.inventory import Entry, Extras, Inventory
 from modinspect.tensors.dtypes import is_decoded
@@ -79,7 +79,7 @@ class Plan:
 
     def drop(self, names: Collection[str], why: str = "") -> None:
         if names:
-            self.dropped.append(some(patterns(names), 3) + why)
+            self.dropped.append(some(globs_for(names, self.values), 3) + why)
         for name in names:
             del self.values[name]
 
@@ -90,7 +90,7 @@ class Plan:
             raise InspectError(f"--transpose is for dense matrices, unlike {some(odd)}.")
         self.values |= {name: copying.transposed(matrices[name]) for name in names}
         if names:
-            self.steps.append(f"transposed {some(patterns(names), 3)}")
+            self.steps.append(f"transposed {some(globs_for(names, self.values), 3)}")
 
     def cast(self, dtype: str) -> None:
         """Quantized weights and their scales stay as they are."""

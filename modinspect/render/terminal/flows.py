@@ -23,23 +23,26 @@ class Flow(Struct, frozen=True, gc=False):
     def complete(self, unsaid: str) -> str:
         """The call's inputs and outputs in full, each with its keyword."""
         inputs, outputs = (", ".join(spelled(v, unsaid, named=True) for v in side) for side in self)
-        return f"{inputs or 'none'} → {outputs or self.ending}".strip()
+        return self._arrow(inputs, outputs)
 
     def spellings(self, unsaid: str) -> list[str]:
         """From the longest to the shortest. Inputs give way first: the row above often has them."""
         inputs, outputs = ([spelled(value, unsaid) for value in side] for side in self)
         counts = [(most, _MOST_VALUES) for most in range(_MOST_VALUES, 0, -1)]
         counts += [(1, most) for most in range(_MOST_VALUES - 1, 0, -1)] + [(0, 1)]
-        return [
-            f"{_first(inputs, ins) or 'none'} → {_first(outputs, outs) or self.ending}".strip()
-            for ins, outs in counts
-        ]
+        return [self._arrow(_first(inputs, ins), _first(outputs, outs)) for ins, outs in counts]
+
+    def _arrow(self, inputs: str, outputs: str) -> str:
+        ending = outputs or self.ending
+        return f"{inputs or 'none'} → {ending}" if inputs or ending else ""
 
     def __iter__(self) -> Iterator[tuple[Value, ...]]:
         return iter((self.inputs, self.outputs))
 
 
 def call_flow(call: Call, stopped: bool) -> Flow:
+    if call.inferred and not (stopped or call.inputs or call.outputs):
+        return Flow((), (), "")  # its values were not seen
     # Checkpointing stops a recomputation once it has what backward needs.
     return Flow(call.inputs, call.outputs, "✗" if stopped else "…" if call.recompute else "none")
 
