@@ -22,10 +22,21 @@ def distilgpt2():
     return GPT2LMHeadModel(GPT2Config(n_layer=6)), {"input_ids": ids, "labels": ids}
 
 
+def distilgpt2_with_padding():
+    model, inputs = distilgpt2()
+    mask = torch.arange(128) < torch.tensor([[128], [100]])
+    return model, inputs | {"attention_mask": mask.long()}
+
+
 def convolutions():
     blocks = [(nn.Conv2d(n, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for n in (3, 32, 32)]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
     return nn.Sequential(*sum(blocks, ()), *head), {"input": torch.randn(16, 3, 64, 64)}
+
+
+def convolutions_that_mix_samples():
+    model, inputs = convolutions()
+    return model.append(nn.Softmax(0)), inputs
 
 
 def cpu_seconds(work):
@@ -72,7 +83,9 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     measure(convolutions)
+    measure(convolutions_that_mix_samples)
     measure(distilgpt2)
+    measure(distilgpt2_with_padding)
 
 
 if __name__ == "__main__":

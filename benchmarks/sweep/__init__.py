@@ -17,8 +17,7 @@ for _name in ("script", "interface", "trace"):
     _home = import_module("torch.jit._trace" if _name == "trace" else "torch.jit._script")
     setattr(torch.jit, _name, getattr(_home, _name))
 
-# lint was tuned on the first two batches. The last was written afterwards, to measure it.
-BATCHES = ("first", "second", "held_out")
+BATCHES = ("first", "second", "held_out", "third", "fourth")
 
 
 class Case(NamedTuple):

@@ -3,6 +3,7 @@
 UNUSED, DETACHED = "unused-parameter", "detached-parameter"
 LAYER_DROP = {"sometimes-unused": "Layer drop skips whole layers, which stops DDP."}
 GROUP_MATRIX = {"unregistered-tensor": "The group matrix is a plain attribute."}
+WRAPPED_TWICE = {"storage-only-tie": "The sampler wraps each Parameter in a second one."}
 
 REAL_FAULTS = {
     "transformers.Wav2Vec2": LAYER_DROP,
@@ -24,4 +25,12 @@ REAL_FAULTS = {
     "dynamic_network_architectures.Plain": {
         UNUSED: "The heads for deep supervision are always built."
     },
+    "encodec.Codec": {DETACHED: "Forward decodes the codes, so the encoder cannot be trained."},
+    "pytorch_widedeep.FTTransformer": {UNUSED: "The first block builds a norm that it skips."},
+    "pytorch_widedeep.TabPerceiver": {UNUSED: "Self-attention blocks build a norm for keys."},
+    "audio_diffusion_pytorch.Diffusion": {"repeated-layer": "The time MLP repeats one Linear."},
+    "blitz.Linear": WRAPPED_TWICE,
+    "blitz.LSTM": WRAPPED_TWICE,
+    "pypots.TimesNet": {UNUSED: "layer_norm is built and never called."},
+    "pypots.FreTS": {UNUSED: "The channel learner is built though a setting switches it off."},
 }

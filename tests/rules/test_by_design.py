@@ -204,3 +204,9 @@ def test_what_a_library_spells_out_is_meant(tmp_path, monkeypatch, folder, level
     model = importlib.import_module(name).Prenet()
     assert found(model) == list(zip((DETACHED, "random-in-eval"), levels, strict=True))
     assert found(Between(Applies(torch.no_grad()(nn.Tanh())))) == [(DETACHED, "error")]
+
+
+def test_the_call_that_mixes_large_images_is_named():
+    layers = nn.Conv2d(3, 8, 1), Applies(lambda x: x - x.mean(0)), nn.Conv2d(8, 2, 1)
+    (finding,) = modinspect.lint(nn.Sequential(*layers), torch.randn(2, 3, 48, 48)).findings
+    assert (finding.rule, finding.subjects) == ("batch-mixing", ("1",))

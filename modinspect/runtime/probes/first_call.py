@@ -11,6 +11,9 @@ from modinspect.runtime.model.nested import named_tensors
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.recording.recorder import Frame
 
+_SMALL = 1 << 14  # elements
+_KEPT = 11  # along an axis; a prime, which is seldom the size of a batch
+
 
 def first_call_where(
     experiment: Experiment, inputs: Inputs, shows: Callable[[Tensor], bool]
@@ -23,11 +26,19 @@ def first_call_that_differs(
     experiment: Experiment, inputs: Inputs, differs: Callable[[Tensor, Tensor], bool]
 ) -> str:
     """Between a run with the experiment's own inputs and one with these."""
-    before = _edges(experiment, experiment.inputs, Tensor.clone)
-    for old, new in zip(before, _edges(experiment, inputs, Tensor.clone), strict=False):
+    before = _edges(experiment, experiment.inputs, _thinned)
+    for old, new in zip(before, _edges(experiment, inputs, _thinned), strict=False):
         if old.call != new.call or any(map(differs, old.tensors, new.tensors)):
             return old.worker
     return ""
+
+
+def _thinned(tensor: Tensor) -> Tensor:
+    """A copy with fewer positions and features. The first two axes may be samples, and stay."""
+    for axis in range(2, tensor.dim()):
+        if tensor.numel() > _SMALL and (stride := tensor.shape[axis] // _KEPT) > 1:
+            tensor = tensor.movedim(axis, 0)[::stride][:_KEPT].movedim(0, axis)
+    return tensor.clone()
 
 
 class _Edge(NamedTuple):

@@ -108,6 +108,7 @@ class FirstStep:
         self.cut_off_loss = cut_off_loss(self.flow, output, given, self.readers)
         self.handed_out = handed_out(output, step.tree)
         self.route = route(step, output)
+        self.may_take_other_routes = _may_be_steered(self.flow, given)
 
 
 def trainable(step: Step) -> dict[str, Tensor]:
@@ -140,6 +141,15 @@ def _settings(tree: Tree) -> list[Any]:
     """The flags, counters and empty places by which a module can tell its first call."""
     values = (value for module in tree.modules for value in attributes_of(module).values())
     return [value for value in values if value is None or isinstance(value, int)]
+
+
+def _may_be_steered(flow: Dataflow, given: list[Tensor]) -> bool:
+    """By what later steps vary: the seed and the first input. A test of a mask never changes."""
+    leading = next((tensor for tensor in given if not tensor.is_nested and tensor.dim()), None)
+    source = flow.sources.get(id(leading))
+    varying = [*flow.draws, *(source.readers if source else ())]
+    learned = any(choice.learned for choice in flow.choices)
+    return flow.drew_few_numbers or learned or not flow.behind({*flow.choices}).isdisjoint(varying)
 
 
 def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:

@@ -66,10 +66,10 @@ def _trained_by_each_route(first: FirstStep) -> list[set[str]]:
                     by_route[taken] = with_gradients(step)
         return step
 
-    may_vary = first.flow.drew_few_numbers or first.flow.choices or first.python_drew
+    may_vary = first.may_take_other_routes or first.python_drew
     fewest, most = _STEPS_IF_LARGE if first.experiment.is_large else _STEPS
     for number in range(1, most):
-        if number >= fewest and not on_any_rank(bool(may_vary) or len(by_route) > 1):
+        if number >= fewest and not on_any_rank(may_vary or len(by_route) > 1):
             break
         if on_any_rank(attempt(varied(first.experiment, number), number).error is not None):
             # The values that we made up may be to blame, so only the seed stays changed.
