@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 
 import modinspect
 from sample_models.resnet import resnet18
-from tests.operators.test_peak import llama, profiled_training
+from tests.operators.test_peak import convolutions, llama, profiled_training
 
 
 def cases():
@@ -29,6 +29,7 @@ def cases():
     sizes = {"hidden_size": 96, "intermediate_size": 384, "vocab_size": 2000}
     bert = transformers.BertConfig(num_hidden_layers=2, **sizes)
     yield "BERT", transformers.BertForMaskedLM(bert), tokens, None
+    yield "Two convolutions", convolutions(), {"input": torch.randn(8, 3, 64, 64)}, None
     yield "resnet18", resnet18(), {"input": torch.randn(8, 3, 224, 224)}, None
 
 

@@ -14,7 +14,7 @@ _PHASES = {
     "backward": "backward",
     "update": "the optimizer's update",
 }
-_LEFT_OUT = "Left out: the CUDA context, the allocator's slack and the workspaces of kernels."
+_LEFT_OUT = "Left out: the CUDA context, the allocator's slack and most kernels' workspaces."
 
 
 class MemoryFacts(Struct, frozen=True, kw_only=True):

@@ -106,6 +106,38 @@ def test_each_optimizer_is_within_a_tenth_of_the_profiler(optimizer, batch):
     assert cost.adam_state == 2 * cost.gradients
 
 
+class Tagger(nn.Module):
+    """Its last layer gets an input that is not contiguous, so adds its bias in a step apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.out = nn.GRU(16, 16, batch_first=True), nn.Linear(16, 2000)
+
+    def forward(self, x):
+        return self.out(self.rnn(x)[0])
+
+
+def convolutions(stride=1):
+    layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, stride)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_convolutions_own_copies_are_counted(stride, layout):
+    model, x = convolutions(stride).to(memory_format=layout), torch.randn(8, 3, 48, 48)
+    measured = profiled_training(model, lambda m: F.cross_entropy(m(x), torch.arange(8)))
+    for fake in False, True:
+        assert cost_of(model, x, fake=fake).peak == pytest.approx(measured + x.nbytes, rel=0.1)
+
+
+def test_what_torch_does_in_place_when_unwatched_counts_once():
+    model, x = Tagger(), torch.randn(4, 32, 16)
+    with torch.no_grad():
+        measured = profiled(model, lambda: model(x))
+    assert cost_of(model, x, no_backward=True).peak == pytest.approx(measured, rel=0.1)
+
+
 def test_inference_holds_the_cache_and_no_gradients():
     model, ids = llama(vocabulary=2000).eval(), torch.randint(500, (4, 128))
     with torch.no_grad():
@@ -150,6 +182,14 @@ def test_the_largest_batch_fits_and_one_more_does_not(model):
     batch = cost_of(model, torch.randn(4, 64), fit="5MB").largest_batch
     fitting, more = (cost_of(model, torch.randn(n, 64)).peak for n in (batch, batch + 1))
     assert fitting <= 5_000_000 < more
+
+
+def test_the_batch_of_a_sequence_first_layer_is_its_second_axis():
+    first, second = (
+        cost_of(nn.GRU(8, 8, batch_first=batch_first), torch.ones(shape), fit="1MB").largest_batch
+        for batch_first, shape in ((True, (2, 6, 8)), (False, (6, 2, 8)))
+    )
+    assert second == pytest.approx(first, rel=0.2)
 
 
 def test_a_model_that_needs_values_has_its_batch_extrapolated():

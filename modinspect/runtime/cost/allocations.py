@@ -9,6 +9,7 @@ from weakref import ref
 from torch import Tensor, UntypedStorage, is_grad_enabled, nn
 
 from modinspect.report.cost import Part, Phase
+from modinspect.runtime.cost.workspaces import workspace
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.recording.operators import Args, Kwargs, operator_name
 from modinspect.runtime.recording.recorder import Frame
@@ -33,11 +34,11 @@ class Allocations:
 
     def __init__(self) -> None:
         self.now = 0
-        self.live = self.peak = self.peak_moment = 0
+        self.live = self.peak = self.peak_moment = self._peak_workspace = 0
         self.peak_frame: Frame | None = None
         self.peak_phase: Phase = "forward"
         self.back_in_model = inf  # the moment at which backward reaches a call
-        self.operators: set[Any] = set()
+        self.operators: set[str] = set()
         self._all: list[_Allocation] = []
         self._alive: dict[int, _Allocation] = {}  # by id(storage)
         self._gathered: set[_Allocation] = set()
@@ -60,7 +61,8 @@ class Allocations:
         phase: Phase,
     ) -> None:
         self.now += 1
-        self.operators.add(operator)
+        name = operator_name(operator)
+        self.operators.add(name)
         if phase == "backward" and frame is not None:
             self.back_in_model = min(self.back_in_model, self.now)
         # In backward, only a checkpoint that recomputes has gradients enabled.
@@ -72,24 +74,31 @@ class Allocations:
                 if isinstance(tensor, nn.Parameter):
                     if not allocation.held:
                         allocation.part = "weight_copies"
-                    if operator_name(operator) == "aten._to_copy":
+                    if name == "aten._to_copy":
                         part = "weight_copies"
                 if allocation.part == "weight_copies":
                     self._gathered.add(allocation)
         for tensor in flat_tensors((result,)):
             for storage in storages_of(tensor):
                 self._update(storage, part)
-        self._note_peak(frame, phase)
+        # Linear adds its bias in place, unless a dispatch mode such as ours is watching.
+        if not (name == "aten.add" and frame and frame.type == "Linear" and phase == "forward"):
+            self._note_peak(frame, phase, workspace(name, args, result))
 
-    def parts_at(self, moment: int) -> Counter[Part]:
-        parts: Counter[Part] = Counter()
-        for allocation in self._all:
-            parts[allocation.part] += allocation.size_at(moment)
+    def parts_at_peak(self) -> Counter[Part]:
+        parts = self._parts_at(self.peak_moment)
+        parts["temporaries"] += self._peak_workspace
         return parts
 
     def parts_now(self) -> Counter[Part]:
         self._drop_released()
-        return self.parts_at(self.now + 1)
+        return self._parts_at(self.now + 1)
+
+    def _parts_at(self, moment: int) -> Counter[Part]:
+        parts: Counter[Part] = Counter()
+        for allocation in self._all:
+            parts[allocation.part] += allocation.size_at(moment)
+        return parts
 
     def _update(self, storage: UntypedStorage, part: Part) -> _Allocation:
         key = id(storage)
@@ -107,12 +116,12 @@ class Allocations:
             self.live += change
             allocation.sizes.append((moment, size))
 
-    def _note_peak(self, frame: Frame | None, phase: Phase) -> None:
-        if self.live > self.peak:
+    def _note_peak(self, frame: Frame | None, phase: Phase, passing: int = 0) -> None:
+        if self.live + passing > self.peak:
             self._drop_released()
-        if self.live > self.peak:
-            self.peak, self.peak_moment = self.live, self.now
-            self.peak_frame, self.peak_phase = frame, phase
+        if self.live + passing > self.peak:
+            self.peak, self.peak_moment = self.live + passing, self.now
+            self.peak_frame, self.peak_phase, self._peak_workspace = frame, phase, passing
 
     def _drop_released(self) -> None:
         """FSDP releases a gathered weight by resizing its storage, which no operator shows."""

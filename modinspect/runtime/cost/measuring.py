@@ -53,7 +53,7 @@ def _with_peak(
         peak = measure_peak(loaded, inputs, options)
         cost = replace(cost, peak=peak.bytes, at_peak=peak.at)
         if options.fit is not None:
-            batch, remarks = largest_batch(loaded, inputs, options, options.fit)
+            batch, remarks = largest_batch(loaded, inputs, options, options.fit, report.calls)
             at_peak = replace(peak.at, remarks=(*remarks, *peak.at.remarks))
             cost = replace(cost, at_peak=at_peak, fit=options.fit, largest_batch=batch)
     except StepFailed as failure:

@@ -27,7 +27,7 @@ from modinspect.runtime.model.storages import dense_parts
 from modinspect.runtime.model.tree import own_tensors, type_name
 from modinspect.runtime.private.distributed import is_ddp
 from modinspect.runtime.recording.backward import loss_in
-from modinspect.runtime.recording.operators import OperatorWatch, operator_name
+from modinspect.runtime.recording.operators import OperatorWatch
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
 from modinspect.text import size_text
@@ -83,7 +83,7 @@ class _FollowedStep:
         always: Counter[Part] = Counter()
         always["optimizer_state"] = _STATES_PER_WEIGHT[options.optimizer] * sum(sizes)
         always["gradients"] = sum(sizes) if self._has_buckets() else 0
-        parts = memory.parts_at(memory.peak_moment) + always
+        parts = memory.parts_at_peak() + always
         in_passes = parts.total()
         in_loss = self._forward_ended < memory.peak_moment < memory.back_in_model
         phase: Any = "loss" if in_loss else memory.peak_phase
@@ -101,7 +101,7 @@ class _FollowedStep:
                 )
         if update.total() > in_passes:
             parts, phase, fqn = update, "update", None
-        if "aten._safe_softmax" in map(operator_name, memory.operators):
+        if "aten._safe_softmax" in memory.operators:
             self._remarks.append(
                 "Attention ran unfused here and held all its scores. A GPU's fused kernel would "
                 "hold less."
