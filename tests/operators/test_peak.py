@@ -208,7 +208,7 @@ def test_no_batch_fits_where_the_update_does_not():
 
 def test_a_model_with_a_fixed_batch_has_no_answer():
     report = modinspect.trace(Apply(torch.add, (4, 2)), torch.ones(4, 2), fit="1MB")
-    assert report.error.startswith("--fit has no answer: with a first axis of 8")
+    assert report.error.startswith("--fit has no answer: with a batch of 8")
 
 
 def test_the_command_sizes_a_model_without_weights(cli, tmp_path):
