@@ -6,7 +6,7 @@ from modinspect.compare.mismatch import explain
 from modinspect.paths import shown
 from modinspect.recognition.near import nearest
 from modinspect.recognition.own_classes import own_classes
-from modinspect.recognition.shapes import shapes_of
+from modinspect.recognition.shapes import shapes_of, stores_layers
 from modinspect.recognition.wording import command, title
 from modinspect.report.inventory import Inventory
 
@@ -43,6 +43,8 @@ def own_commands(target: str, path: Path | None, stored: Inventory, key: str | N
         init: dict[str, object] = {
             n: size for n, size in own.init.items() if n.rpartition(".")[2] not in known
         }
-        init |= dict.fromkeys(unknown, "VALUE")
-        commands.append(command(target, f"{shown(own.path)}:{own.name}", init, key))
+        init |= {} if stores_layers(stored) else dict.fromkeys(unknown, "VALUE")
+        assumed = [name for name in own.assumed if name in init]
+        remark = f"  # shapes do not tell {assumed[0]}" if assumed else ""
+        commands.append(command(target, f"{shown(own.path)}:{own.name}", init, key) + remark)
     return commands

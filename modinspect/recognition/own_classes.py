@@ -12,6 +12,12 @@ from modinspect.recognition.shapes import Shapes, readings, without_wrappers
 
 _MODULE_BASES = ("Module", "Sequential", "ModuleList", "ModuleDict", "Model", "ModelMixin")
 _MOST_DEPTH = 8
+_WIDTH = re.compile(
+    r"(^|\.)(n_embd|d_model|dim|width|(embed|embedding|emb|hidden|model)_(dim|size))$"
+)
+_HEADS = re.compile(r"(?:n_?|num_|num_attention_)?heads?")
+_USUAL_HEAD = 64
+_MAKES_A_TENSOR = ("zeros", "ones", "empty", "randn", "rand")
 # torch.nn's layers: each leading argument's name, with the tensor and the axis that hold it.
 _LAYERS = {
     r"Linear": (("in_features", "weight", 1), ("out_features", "weight", 0)),
@@ -30,6 +36,7 @@ class OwnClass(Struct, frozen=True):
     name: str
     init: dict[str, int]  # the arguments that shapes tell, where they are not the defaults
     needs: tuple[str, ...]  # those that they do not tell, and that have no default
+    assumed: tuple[str, ...] = ()  # the numbers of heads in `init`, which shapes do not tell
 
 
 def own_classes(stored: Shapes, weights: Path | None) -> list[OwnClass]:
@@ -42,7 +49,8 @@ def own_classes(stored: Shapes, weights: Path | None) -> list[OwnClass]:
             if fit.is_module() and fit.takes(shapes) and fit.agreed > 2 * fit.doubted:
                 fits.append(fit)
     best = min((fit.rank() for fit in fits), default=None)
-    return [fit.own_class() for fit in fits if fit.rank() == best]
+    found = [fit.own_class() for fit in fits if fit.rank() == best]
+    return sorted(found, key=lambda own: len(own.needs))
 
 
 class _Fit:
@@ -97,9 +105,27 @@ class _Fit:
         defaults = {name: getattr(value, "value", None) for name, value in self.parameters.items()}
         init = {n: self.sizes[n] for n in defaults if self.sizes.get(n, defaults[n]) != defaults[n]}
         init |= {name: size for name, size in self.sizes.items() if "." in name}
+        heads = self._heads(init)
+        init |= heads
         told = {name.partition(".")[0] for name in init}
         needs = (n for n, value in self.parameters.items() if value is None and n not in told)
-        return OwnClass(self.cls.path, self.cls.name, init, tuple(needs))
+        return OwnClass(self.cls.path, self.cls.name, init, tuple(needs), tuple(heads))
+
+    def _heads(self, init: dict[str, int]) -> dict[str, int]:
+        """A number of heads that divides the width, where the default does not or there is none."""
+        width = next((size for name, size in init.items() if _WIDTH.search(name)), None)
+        if not width:
+            return {}
+        text = self.project.text_of(self.cls)
+        names = [name for name in self.parameters if _HEADS.fullmatch(name)]
+        for holder in {name.partition(".")[0] for name in init if "." in name}:
+            names += re.findall(rf"\b{holder}\.{_HEADS.pattern}\b", text)[:1]
+        heads = {}
+        for name in names:
+            stated = re.search(rf"\b{name.rpartition('.')[2]}(?:: *int)? *= *([1-9]\d*)", text)
+            if name not in self.sizes and (not stated or width % int(stated[1])):
+                heads[name] = width // _USUAL_HEAD if width % _USUAL_HEAD == 0 else 1
+        return heads
 
     def _compare(self, value: ast.expr, shapes: Shapes) -> None:
         if not isinstance(value, ast.Call) or self.depth > _MOST_DEPTH:
@@ -111,7 +137,16 @@ class _Fit:
             children = _children(shapes)
             for name, item in _items(value.args):
                 self._compare(item, children.get(name, {}))
+        elif kind == "Parameter" and value.args:
+            self._compare_tensor(value.args[0], shapes.get("", ()))
         elif places := _places(value):
+            for keyword in value.keywords:
+                if (
+                    keyword.arg == "bias"
+                    and "weight" in shapes
+                    and (name := self._parameter(keyword.value))
+                ):
+                    self.sizes.setdefault(name, "bias" in shapes)
             self.doubted += places[0][1] not in shapes
             self.refuted |= "weight" in shapes and _rank(kind) not in (None, len(shapes["weight"]))
             grouped = len(value.args) > 6 or any(k.arg == "groups" for k in value.keywords)
@@ -132,6 +167,14 @@ class _Fit:
                     self._compare_size(
                         ast.Attribute(given, field) if given and field else given, size
                     )
+
+    def _compare_tensor(self, made: ast.expr, shape: tuple[int, ...]) -> None:
+        if isinstance(made, ast.Call) and last_name(made.func) in _MAKES_A_TENSOR and made.args:
+            sizes = getattr(made.args[0], "elts", made.args)
+            if len(sizes) == len(shape) and not any(isinstance(s, ast.Starred) for s in sizes):
+                for written, size in zip(sizes, shape, strict=True):
+                    if name := self._parameter(written):
+                        self.sizes.setdefault(name, size)
 
     def _compare_list(self, items: list[ast.expr], children: dict[str, Shapes]) -> None:
         match items:

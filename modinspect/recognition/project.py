@@ -65,6 +65,10 @@ class Project:
         found = (each for path in paths for each in self._classes_in(path))
         return next((each for each in found if each.name == name and each is not user), None)
 
+    def text_of(self, cls: Class) -> str:
+        """The file that defines the class."""
+        return self._texts[cls.path].decode(errors="replace")
+
     def _classes_in(self, path: Path) -> list[Class]:
         if path not in self._classes:
             self._budget -= len(self._texts[path])
@@ -171,6 +175,8 @@ def _assignments(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
                 yield _as_glob(name), value
         case ast.Call(ast.Attribute(ast.Call(ast.Name("super")), "__init__"), layers):
             yield from (pair for pair in _numbered(layers) if isinstance(pair[1], ast.Call))
+        case ast.Call(ast.Name("register_buffer"), [name, value, *_]):  # a local shorthand
+            yield _as_glob(name), value
         case ast.Call(ast.Name("setattr"), [ast.Name("self"), name, value]):
             yield _as_glob(name), value
 

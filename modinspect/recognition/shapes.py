@@ -14,6 +14,7 @@ from modinspect.report.inventory import Inventory
 
 Shapes = dict[str, tuple[int, ...]]
 
+LIGHTNING_SECTION = "hyper_parameters"
 _COUNTER = "num_batches_tracked"  # older files lack it, and BatchNorm accepts that
 _WRAPPER = re.compile(
     r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."
@@ -37,6 +38,12 @@ class Match(Struct, frozen=True, kw_only=True):
 
 def shapes_of(inventory: Inventory) -> Shapes:
     return comparable((entry.name, entry.shape or ()) for entry in inventory.entries)
+
+
+def stores_layers(inventory: Inventory) -> bool:
+    """Whether Lightning has pickled the layers that a constructor was given."""
+    has_layers = any(name.startswith("torch.nn.") for name in inventory.pickle_globals)
+    return has_layers and any(section.key == LIGHTNING_SECTION for section in inventory.sections)
 
 
 def modules_under(inventory: Inventory, prefix: str) -> list[str]:

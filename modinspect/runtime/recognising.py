@@ -24,7 +24,7 @@ def load_or_recognise(subject: Subject) -> tuple[Loaded, Recognised | None]:
     try:
         return load(subject), None
     except WeightsOnly as error:
-        stored = error.inventory
+        stored, opening = error.inventory, str(error).partition("\n")[0]
     name, options = subject.name, subject.options
     found = recognition.matches(stored, options.init)
     usable = [match for match in found if find_spec(match.library)]
@@ -53,7 +53,6 @@ def load_or_recognise(subject: Subject) -> tuple[Loaded, Recognised | None]:
         ]
     else:
         lines = advice(name, subject.path, stored, options.key)
-    opening = f"{name} holds weights and no code, so nothing ran."
     raise WeightsOnly("\n".join([opening, *lines]), stored)
 
 

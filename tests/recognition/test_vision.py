@@ -111,9 +111,7 @@ def test_lint_runs_nothing_and_says_which_model_would_check_more(cli):
 
 
 def stock(spec, **init):
-    import timm
-    import torchvision
-
+    timm, torchvision = map(pytest.importorskip, ("timm", "torchvision"))
     library, name = spec.split(":")
     return (timm.create_model if library == "timm" else torchvision.models.get_model)(name, **init)
 
@@ -159,6 +157,7 @@ def test_a_match_is_not_believed_if_the_built_model_does_not_take_it(cli):
 
 @pytest.mark.vision
 def test_no_name_of_an_architecture_is_taken_for_code():
+    pytest.importorskip("timm")
     from modinspect.settings.targets import Stock, parse_target
     from tools import architectures
 

@@ -9,8 +9,10 @@ from torch import jit
 
 from modinspect.names import ancestors, parent
 from modinspect.runtime.inputs.attempts import Attempt
+from modinspect.runtime.inputs.documented import with_axes
 from modinspect.runtime.inputs.layers import Layers
 from modinspect.runtime.inputs.roles import (
+    CONTEXT,
     EDGES,
     LENGTHS,
     MASK,
@@ -22,7 +24,7 @@ from modinspect.runtime.inputs.roles import (
 from modinspect.runtime.inputs.signature import Argument, Signature
 from modinspect.runtime.inputs.usage import Usage
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.specs import SAMPLE_RATE, Spec, Specs
+from modinspect.runtime.model.specs import BATCH, SAMPLE_RATE, Spec, Specs
 from modinspect.runtime.model.tree import Tree
 
 UNKNOWN_KEY = "input"  # of a dict, until the model has asked for one
@@ -105,6 +107,11 @@ class Arguments:
     def takes_keyword(self, name: str) -> bool:
         return name in self._by_name or self._signature.more_keywords
 
+    def is_passed_on(self, name: str) -> bool:
+        """Whether a keyword of this name would go to `**kwargs`."""
+        is_new = name.isidentifier() and name not in self._by_name and name not in self._settled
+        return is_new and self._signature.more_keywords
+
     def absent(self, specs: Specs) -> list[str]:
         """The optional arguments that could hold tensors, and that nothing has filled."""
         filled = {
@@ -145,7 +152,14 @@ class Arguments:
             return [Spec(path, shape, "uint8" if "masks" in role else "int64")]
         waiting = self.layers.first_inputs(after.waiting) if after else []
         output = after.output_shape if after else None
-        choices = self._roles.following(role, lead, output=output, waiting=waiting)
+        is_awaited = CONTEXT.search(role) or role.startswith("edge_")
+        if after and after.failing_module is not None and is_awaited:
+            waiting = self.layers.first_inputs([after.failing_module]) + waiting
+        taken = self._taken_as(path)
+        choices = self._roles.following(role, lead, output=output, waiting=taken + waiting)
+        if not any(EDGES.search(self.role(str(name))) for name in (path, *(s.name for s in specs))):
+            batch = (lead.shape or (BATCH,))[lead.stretch == (0,)]
+            choices = self._as_documented(path, choices, batch)
         rank = self._usage.ranks.get(path)
         choices.sort(key=lambda spec: rank is not None and len(spec.shape) != rank)
         return [replace(spec, name=path) for spec in choices]
@@ -185,7 +199,26 @@ class Arguments:
 
     def _leading(self, path: str, others: list[str]) -> list[Spec]:
         rank, roles = self._usage.ranks.get(path), [self.role(other) for other in others]
-        return [replace(s, name=path) for s in self._roles.leading(self.role(path), rank, roles)]
+        choices = self._roles.leading(self.role(path), rank, roles, self._taken_as(path))
+        if not any(map(EDGES.search, roles)):
+            choices = self._as_documented(path, choices, BATCH)
+        return [replace(spec, name=path) for spec in choices]
+
+    def _taken_as(self, path: str) -> list[Spec]:
+        """What the layer asks for to which the method hands this input."""
+        layer = self._usage.layers.get(path)
+        return self.layers.first_inputs(Tree(layer).modules, most=1) if layer is not None else []
+
+    def _as_documented(self, path: str, choices: list[Spec], batch: int) -> list[Spec]:
+        """A documented shape comes first where the best guess has another number of axes."""
+        if not (words := self._usage.axes(path)):
+            return choices
+        spec = with_axes(words, choices[0], self.layers.stated, batch)
+        literal = (axis for axis, word in enumerate(words) if word.isdigit())
+        agrees = len(words) == len(choices[0].shape) and all(
+            spec.shape[axis] == choices[0].shape[axis] for axis in literal
+        )
+        return list(dict.fromkeys([*choices[:agrees], spec, *choices]))
 
     def _is_per_sample(self, path: str, named: Collection[str]) -> bool:
         """A detector's targets are a list, with a dict for each image."""

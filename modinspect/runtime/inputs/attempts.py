@@ -17,6 +17,7 @@ from torch.nn.parameter import is_lazy
 from modinspect.errors import describe
 from modinspect.names import parent
 from modinspect.runtime import private
+from modinspect.runtime.inputs.conditions import Demand, demand_at
 from modinspect.runtime.inputs.indices import check_indices
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model import fake
@@ -39,6 +40,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     idle: dict[str, int] = {}  # parameters that nothing read, with their sizes
     waiting: tuple[Any, ...] = ()  # the modules that were not called
     output_shape: tuple[Any, ...] | None = None  # of the model, or else of its last call
+    rows: int | None = None  # of the model's output, if that is one matrix
     broadcast: Origins = _NONE  # inputs that were subtracted from a column as a row
     notes: tuple[str, ...] = ()
 
@@ -48,6 +50,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
     suspects: Origins = _NONE  # the inputs from which the failing operands came
     unset: tuple[str, ...] = ()  # variables of the failing statements that were None
     numbers: tuple[int, ...] = ()  # the values of the innermost failing statement's names
+    demand: Demand = Demand()
 
     @property
     def blames_inputs(self) -> bool:
@@ -89,6 +92,7 @@ def attempt(
         idle={name: t.numel() for name, t in reversed(idle.values()) if not is_lazy(t)},
         waiting=tuple(m for m in step.tree.modules if step.tree.fqn(m) not in called),
         output_shape=next((shape for shape in shapes if None not in shape), None),
+        rows=shapes[0][0] if len(outputs) == 1 and outputs[0].dim() == 2 else None,
         broadcast=broadcast,
         notes=tuple(step.notes),
         needs_values=step.fake_mode is not None and fake.needs_values(step.exception),
@@ -97,6 +101,7 @@ def attempt(
         suspects=follower.suspects or follower.origins_of(all_tensors(innermost)),
         unset=tuple(n for each in reversed(values) for n, value in each.items() if value is None),
         numbers=tuple(dict.fromkeys(_whole_numbers(innermost))),
+        demand=demand_at(*statements[-1][:2]) if statements and not follower.error else Demand(),
     )
 
 

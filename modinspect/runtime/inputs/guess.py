@@ -27,6 +27,7 @@ from modinspect.text import some
 
 _TRIES_SHOWN = 6
 _MOST_OPTIONAL, _TRIES_FOR_OPTIONAL = 6, 12
+_LOSS_SWITCH = "return_loss"
 _LARGE_SHARE = 0.25  # of the parameters, to be idle
 
 
@@ -163,6 +164,18 @@ class Guesser:
             gained = fuller.idle.keys() < best.idle.keys()
             if fuller.error is None and (gained or (for_loss and fuller.idle == best.idle)):
                 best = fuller
+        return self._with_loss(best) if training and best.idle else best
+
+    def _with_loss(self, best: Attempt) -> Attempt:
+        """Some models train their last layers only when they are asked for the loss."""
+        plain = self._arguments.plain
+        switches = (a.name for a in self._signature.arguments if a.is_switch)
+        if _LOSS_SWITCH in switches and _LOSS_SWITCH not in self._fixed:
+            plain[_LOSS_SWITCH] = True
+            fuller = self._attempt(best.specs)
+            if fuller.error is None and fuller.idle.keys() < best.idle.keys():
+                return fuller
+            del plain[_LOSS_SWITCH]
         return best
 
     def _has_idle_tower(self, attempt: Attempt) -> bool:

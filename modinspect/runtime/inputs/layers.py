@@ -29,7 +29,11 @@ class Layers:
         self.is_recurrent = any(_kinds(module) & _RECURRENT for module in tree.modules)
         self.is_batch_first = getattr(self._over_time, "batch_first", True)
         sizes = (t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
-        self._large = sum(sizes) > _LARGE_MODEL
+        size = sum(sizes)
+        self._large = size > _LARGE_MODEL
+        # A small classifier of grey images is most often one of digits.
+        classifies = any("Linear" in _kinds(module) for module in tree.modules)
+        self._grey_side = 28 if classifies and size < 2 * _LARGE_MODEL else 64
         strides = (getattr(m, "stride", ()) for m in tree.modules if _weight(m) is not None)
         self.strides = self.stated.patch or next((s for s in strides if type(s) is tuple and s), ())
 
@@ -91,7 +95,7 @@ class Layers:
         sides = self.stated.sides or (self.stated.side_for_patches(patch),)
         if sides[0] is None:
             photo = channels == 3 and (self._large or (patch or 0) >= 14)
-            side = 28 if channels == 1 else 224 if photo else 32
+            side = 224 if photo else self._grey_side if channels == 1 else 32
             sides = (max(side // patch, 4) * patch if patch else side,)
         return _planes(channels, (*sides, *sides)[-2:])
 

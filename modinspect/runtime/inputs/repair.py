@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from modinspect.names import parent
 from modinspect.runtime.inputs.arguments import UNKNOWN_KEY, Arguments
 from modinspect.runtime.inputs.attempts import Attempt
-from modinspect.runtime.inputs.reshaping import Reshaper, other_dtypes, sizes_at_odds
+from modinspect.runtime.inputs.conditions import Demand
+from modinspect.runtime.inputs.reshaping import Reshaper, demand_in, other_dtypes
 from modinspect.runtime.inputs.roles import NODES, TARGETS
 from modinspect.runtime.model.specs import BATCH, Spec, Specs
 
@@ -47,7 +48,7 @@ class Repairer:
         # Cross-attention with no context attends to its own input, and fails on its width.
         unset = [n for n in attempt.unset if n in self._arguments.absent(specs)]
         for name in filter(self._arguments.may_open_a_part, dict.fromkeys(unset)):
-            yield 3, self._arguments.with_paths(specs, self._arguments.parts(name), attempt)
+            yield 1, self._arguments.with_paths(specs, self._arguments.parts(name), attempt)
 
         # The first input has usually been through some layers, so a later one is likelier wrong.
         direct = [spec for spec in specs if spec.shape in attempt.failing_shapes]
@@ -62,25 +63,28 @@ class Repairer:
                     _in_step(each, spec, other) if each in free else each for each in alone
                 )
                 yield from ((cost, alone), (cost, together))
-        if "batch size" in error and free == list(specs):
-            yield 1, tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs)
+        if re.search(r"batch size|singleton dimension 0", error) and free == list(specs):
+            yield (
+                1 if "batch" in error else 6,
+                tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs),
+            )
 
     def _other_specs(self, attempt: Attempt, spec: Spec, *, is_direct: bool) -> list[Spec]:
         name, error, arguments = str(spec.name), attempt.error or "", self._arguments
         dtypes = list(other_dtypes(spec, error, self._other_floats))
         if name in self._fixed:
             return dtypes if self._fixed[name].dtype is None else []
-        odds = self._scrambled_batch(attempt) or sizes_at_odds(error)
-        shapes = self._reshaper.other_shapes(spec, error, odds, attempt.numbers)
-        failing = (
-            [attempt.failing_module] if attempt.failing_shapes and attempt.reach[0] > 1 else []
-        )
+        scrambled = self._scrambled_batch(attempt)
+        demand = Demand(scrambled) if scrambled else demand_in(error, attempt.demand)
+        shapes = self._reshaper.other_shapes(spec, error, demand, attempt.numbers)
+        in_a_layer = attempt.failing_module is not None and attempt.reach[0] > 1
+        failing = [attempt.failing_module] if in_a_layer and attempt.failing_shapes else []
         asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
         if spec is attempt.specs[0]:
             if spec.shape[:1] == (NODES,):
                 asked = [arguments.as_nodes(each) for each in asked]
             # A layer that only wants another width says nothing against the layout.
-            first = shapes[:1] if odds[0] and len(spec.shape) > 2 else []
+            first = shapes[:1] if demand.odds[0] and len(spec.shape) > 2 else []
             return (
                 [*first, *asked, *dtypes, *shapes]
                 if is_direct
@@ -130,6 +134,9 @@ class Repairer:
         # Past an operator's own failure, a variable that is None is no cause.
         unset = attempt.unset if not attempt.suspects or "None" in error else ()
         named = [name for name in (*re.findall(r"\w+", error), *unset) if name in absent]
+        told = (name for name in unset if re.search(rf"\b{re.escape(name)}\b", error))
+        taken = {spec.name for spec in attempt.specs}
+        named += [name for name in told if arguments.is_passed_on(name) and name not in taken]
         if "None" in error:
             named += [name for name in absent if arguments.may_open_a_part(name)]
         named = list(dict.fromkeys(named))[:_MOST_ARGUMENTS]
@@ -138,20 +145,23 @@ class Repairer:
 
     def _scrambled_batch(self, attempt: Attempt) -> tuple[int, int] | None:
         """`x.view(-1, 400)` runs on an image of the wrong size too, and then mixes up samples."""
-        shape = attempt.output_shape
-        if attempt.error or not attempt.specs or shape is None or len(shape) != 2:
+        if attempt.error or not attempt.specs or not attempt.rows:
             return None
         first = attempt.specs[0]
         is_image = (
             len(first.stretch) > 1 and len(first.shape) == 4 and first.name not in self._fixed
         )
-        return (shape[0], BATCH) if is_image and shape[0] != first.shape[0] else None
+        return (attempt.rows, BATCH) if is_image and attempt.rows != first.shape[0] else None
 
 
 def _in_step(follower: Spec, old: Spec, new: Spec) -> Spec:
     """An input that shared sizes with another, once that one has changed."""
     if follower.shape == old.shape:
         return replace(follower, shape=new.shape, stretch=new.stretch)
+    if follower is not new and new.stretch == (1,) and new.shape[:1] + new.shape[2:] == old.shape:
+        # The other has become a sequence.
+        shape = (*follower.shape[:1], new.shape[1], *follower.shape[1:])
+        return follower if follower.stretch else replace(follower, shape=shape, stretch=(1,))
     if follower is new or len(old.shape) != len(new.shape):
         return follower
     changes = {a: b for a, b in zip(old.shape[1:], new.shape[1:], strict=True) if a != b}

@@ -6,6 +6,7 @@ from math import gcd, prod
 
 from msgspec.structs import replace
 
+from modinspect.runtime.inputs.conditions import Demand
 from modinspect.runtime.inputs.layouts import FRAMES, other_layouts, with_tokens
 from modinspect.runtime.model.specs import BATCH, Spec
 
@@ -42,6 +43,10 @@ _WRONG_RANK = (
     r"values to unpack|elements in a list|(tuple|list) index|too many indices"
     r"|\d-?[dD]\b|dim|number of elements"
 )
+_WANTED_RANK = (
+    r"values to unpack \(expected (\d)|len\(dims\) = (\d)|(\d)D \(batched\)"
+    r"|(?:[Ee]xpect(?:ed|s)?|be|have) (?:an? )?(\d)[- ]?(?:[dD]\b|dim)"
+)
 
 
 def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterator[Spec]:
@@ -52,7 +57,17 @@ def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterato
             yield replace(spec, dtype=dtype)
 
 
-def sizes_at_odds(error: str) -> tuple[int, int]:
+def demand_in(error: str, checked: Demand) -> Demand:
+    """What the message asks for. `checked` is what the code that raised it had tested."""
+    rank, multiple, odds = re.search(_WANTED_RANK, error), re.search(_MULTIPLE, error), _odds(error)
+    return Demand(
+        odds=odds if all(odds) else checked.odds,
+        rank=checked.rank or (int(rank[rank.lastindex or 0]) if rank else 0),
+        multiple=checked.multiple or (int(multiple[1]) if multiple else 0),
+    )
+
+
+def _odds(error: str) -> tuple[int, int]:
     """The size that an operator got and the one that it wanted, or zeros."""
     for pattern in _WIDTHS:
         if match := re.search(pattern, error):
@@ -75,14 +90,15 @@ class Reshaper:
         self._bounds: dict[tuple[object, ...], tuple[int, float]] = {}
 
     def other_shapes(
-        self, spec: Spec, error: str, odds: tuple[int, int], stated: Sequence[int]
+        self, spec: Spec, error: str, demand: Demand, stated: Sequence[int]
     ) -> list[Spec]:
-        """`odds` are the size got and the size wanted. `stated` are sizes in the failing code."""
-        got, wanted = odds if all(odds) else (0, 0)
+        """`stated` are the sizes in the failing code."""
+        (got, wanted), ranks = demand.odds, other_layouts(spec)
         too_small, channels = re.search(_TOO_SMALL, error), re.search(_CHANNELS, error)
         specs = [
             *_batch_first(spec),
             *_rearranged(spec, error),
+            *[each for each in ranks if len(each.shape) == demand.rank != len(spec.shape)][:2],
             *_swapped(spec, [(got, wanted)] if got else []),
         ]
         if spec.stretch:
@@ -90,10 +106,13 @@ class Reshaper:
             specs += with_tokens(spec, self._strides, got, wanted)
             if (cut := re.search(_CHUNKS, error)) and (length := int(cut[1])):
                 specs.append(_with_side(spec, side * int(cut[2]) // gcd(length, int(cut[2]))))
-            if (multiple := re.search(_MULTIPLE, error)) and (unit := int(multiple[1])):
+            if unit := demand.multiple:
                 specs.append(_with_side(spec, max(-(-side // unit), 2) * unit))
             if (got and not channels) or too_small:
                 specs += self._resized(spec, wanted / got if got else 2 ** len(spec.stretch))
+            if got and not channels and len(spec.stretch) == 1:
+                # Tokens may have been joined to it, or a table may be shorter than it.
+                specs += [_with_side(spec, side + wanted - got), _with_side(spec, side // 4)]
             if too_small and len(spec.shape) == 5 and 2 not in spec.stretch:
                 specs.append(_with_sizes(spec, [2], 2 * spec.shape[2]))  # more frames
             if re.search(_PAST_A_TABLE, error):
@@ -103,10 +122,9 @@ class Reshaper:
         if got:
             specs += _scaled(spec, got, wanted)
             specs += self._resized(spec, wanted / got) if channels and spec.stretch else []
-        ranks = other_layouts(spec)
         if not got and re.search(_WRONG_RANK, error):
             specs += ranks[:2]
-        if not got and not too_small:
+        if not all(_odds(error)) and not too_small:
             # A message's last words hold the numbers that matter: "... 3 channels, but got 1".
             quoted = list(dict.fromkeys(reversed(_numbers(error))))
             specs += _swapped(spec, [(a, b) for a in quoted[:3] for b in quoted[:3] if a != b])
@@ -148,7 +166,7 @@ def _free_axes(spec: Spec) -> list[int]:
 
 def _batch_first(spec: Spec) -> Iterator[Spec]:
     """A model may turn its input round for a layer that wants the sequence first."""
-    if spec.stretch == (0,):
+    if spec.stretch == (0,) and len(spec.shape) > 1:
         yield replace(spec, shape=(spec.shape[1], spec.shape[0], *spec.shape[2:]), stretch=(1,))
 
 

@@ -25,6 +25,7 @@ LENGTHS = _words("lengths?|lens?")
 TARGETS = re.compile(r"^(targets?|labels?|y|y_true|gt|ground_truth|annotations)$")
 EDGES = _words("edge_index|edges|edge_idx")
 NOISE_LEVEL = _words("t|times?|sigmas?|noise_level")
+CONTEXT = _words("context|memory|encoder_hidden_states|enc(oder)?_out(put)?s?|text_embeds")
 _STEP = _words("time_?steps?|steps?|class(es)?|class_labels|class_ids?|offsets|speakers?|sid")
 _IMAGE = re.compile(r"(^|_)(im|img|image|photo|pixel|rgb)s?(\d|_|$)")
 _VIDEO = _words("videos?|clips?|frames")
@@ -39,25 +40,30 @@ class Roles:
     def __init__(self, layers: Layers) -> None:
         self._layers = layers
 
-    def leading(self, role: str, rank: int | None, others: Sequence[str]) -> list[Spec]:
-        """For the first input. `others` are the roles of the rest."""
+    def leading(
+        self, role: str, rank: int | None, others: Sequence[str], taken: Sequence[Spec]
+    ) -> list[Spec]:
+        """For the first input. `others` are the roles of the rest; its layer asks for `taken`."""
         layers, stated = self._layers, self._layers.stated
-        asked = layers.first_inputs()
+        asked = [*taken, *layers.first_inputs()]
         whole = [stated.shape] if stated.shape else []
+        if whole and asked and len(asked[0].stretch) == len(whole[0]):
+            whole = [(asked[0].shape[1], *whole[0])]  # it states only the sides
         whole += filter(None, [_shape_of(stated.space("observation_space"), role)])
         specs = [Spec(None, (BATCH, *shape)) for shape in whole]
         specs += [*layers.cut_into_patches(), *self._by_content(role, asked), *asked[:1]]
         if stated.sides or stated.side_for_patches(None):
             specs.append(layers.image())
         specs += [*asked, *layers.fallbacks(), layers.video(), *_waveforms()]
-        if REAL_NUMBERS.search(role):
+        if REAL_NUMBERS.search(role) and not _TEXT.search(role):
             specs.sort(key=lambda spec: spec.dtype == "int64")
         if any(map(EDGES.search, others)):
             nodes = [
                 Spec(None, (NODES,), "int64") if spec.dtype else Spec(None, (NODES, spec.shape[-1]))
                 for spec in asked
             ]
-            specs = [*nodes, Spec(None, (NODES, LENGTH))]
+            stated_nodes = [Spec(None, (NODES, stated.channels))] if stated.channels else []
+            specs = [*stated_nodes, *nodes, Spec(None, (NODES, LENGTH))]
         elif role == "z" and any(map(_POINTS.search, others)):
             specs.insert(0, Spec(None, (NODES,), "int64"))  # the atoms of a molecule
         if rank and len(specs[0].shape) == 2 and not specs[0].dtype and rank == 3:
@@ -77,10 +83,18 @@ class Roles:
         content = self._by_content(role, [*waiting, *self._layers.first_inputs(most=50)])
         if _IMAGE.search(role) and len(lead.shape) == 4:
             content.insert(0, like)
+        if REAL_NUMBERS.search(role) or CONTEXT.search(role):
+            waiting = [spec for spec in waiting if spec.dtype is None]
+        if CONTEXT.search(role):
+            widths = (spec.shape[-1] for spec in waiting[:2] if len(spec.shape) == 2)
+            content += [Spec(None, (BATCH, LENGTH, width), None, (1,)) for width in widths]
         general = [*content, *waiting[:2], like, *waiting[2:]]
         general += [Spec(None, (BATCH,), "int64"), Spec(None, (BATCH,)), self._layers.text()]
         general += [Spec(None, (BATCH, LENGTH)), Spec(None, (BATCH, LENGTH, LENGTH), None, (1,))]
         specs = [*self._by_relation(role, lead, batch, output)]
+        if re.match("edge_(attr|feat)", role):
+            widths = (spec.shape[-1] for spec in waiting if spec.dtype is None)
+            specs[:0] = [Spec(None, (specs[0].shape[0], width)) for width in widths]
         specs += [spec if spec is like else in_batch(spec, batch) for spec in general]
         return list(dict.fromkeys(specs))
 
@@ -95,9 +109,9 @@ class Roles:
             is_front = planes and (planes[0].shape[1] <= 4 or asked[0] == planes[0])
             return planes if is_front else [layers.image(), *planes]
         if _AUDIO.search(role):
-            channels = [s.shape[1] for s in asked[:1] if len(s.shape) == 3 and s.shape[1] <= 2]
+            tracks = (s.shape[1] for s in asked[:1] if len(s.shape) == 3 and s.shape[1] <= 2)
             return [
-                *(Spec(None, (BATCH, n, SAMPLE_RATE), None, (2,)) for n in channels),
+                *(Spec(None, (BATCH, n, SAMPLE_RATE), None, (2,)) for n in tracks),
                 *_waveforms(),
             ]
         if _TEXT.search(role) and layers.fewest_rows():
@@ -122,6 +136,10 @@ class Roles:
             yield Spec(None, (*lead.shape[:-1], lead.shape[-2 if len(lead.shape) > 1 else 0]))
         elif _POINTS.search(role):
             yield Spec(None, (*(lead.shape if lead.dtype else lead.shape[:-1]), 3))
+        elif role == "bbox" and lead.dtype == "int64":  # where each word is on its page
+            yield Spec(None, (*lead.shape, 4), "int64")
+        elif role == "token_type_ids" or role.endswith("observed_mask"):
+            yield lead
         elif role == "boxes":
             yield Spec(None, (batch, 1, 4))
         elif role == "keypoints":

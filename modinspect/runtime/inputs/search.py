@@ -11,7 +11,7 @@ from modinspect.runtime.model.specs import Specs
 
 MOST_TRIES = 150
 _MOST_WORK = 2_000_000_000  # elements: some thirty runs of ResNet-50
-_TURN = 8  # tries at one place of failure, before the other places have theirs
+_TURN = 8  # tries at the furthest place of failure, before the other places have any
 _TRIES_TO_BETTER = 15  # for inputs that run and look wrong
 
 Place = tuple[int, ...]
@@ -42,9 +42,9 @@ class Search:
             if attempt.error is None:
                 most = min(most, len(self.tried) + _TRIES_TO_BETTER)
             if attempt.reach < place and attempt.reach not in self._spent:
-                self._spent[attempt.reach] = _TURN  # a step back waits for one round
+                self._spent[attempt.reach] = _TURN // 2  # a step back waits
             for further, repaired in self._repairer.repairs(attempt):
-                self._add(attempt.reach, further + (cost + 1) * (attempt.reach == place), repaired)
+                self._add(attempt.reach, further + (cost + 1) * (attempt.reach <= place), repaired)
         # Text alone may run where text with an image did not.
         for specs in starts if all(each.error for each in self.tried) else ():
             if _key(specs) not in self._seen and self._try(specs).error is None:
@@ -56,7 +56,10 @@ class Search:
 
     def _next(self) -> tuple[Place, int, Specs] | None:
         while places := [place for place, queue in self._queues.items() if queue]:
-            place = max(places, key=lambda each: (-(self._spent[each] // _TURN), each))
+            place = max(places)
+            # The furthest may be a dead end, so after its turn the others get every second try.
+            if self._spent[place] >= _TURN and len(self.tried) % 2:
+                place = max(places, key=lambda each: (-self._spent[each], each))
             cost, _, specs = heapq.heappop(self._queues[place])
             if _key(specs) not in self._seen:
                 self._spent[place] += 1

@@ -35,10 +35,10 @@ class Stated:
 
         self.sides = next((sides for sides in self._all(_SIDES) if min(sides) >= 4), None)
         self.shape = next((s for s in self._all(_WHOLE_SHAPE) if len(s) > 1), None)
-        self.channels = self._size(_CHANNELS)
-        self.frames = self._size(_FRAMES)
-        self.length = self._size(_LENGTH)
-        self.is_audio = self._size(r"sampl\w*_?rate|n_?fft|hop_length") is not None
+        self.channels = self.size(_CHANNELS)
+        self.frames = self.size(_FRAMES)
+        self.length = self.size(_LENGTH)
+        self.is_audio = self.size(r"sampl\w*_?rate|n_?fft|hop_length") is not None
         # einops cuts patches with a layer that has no weights.
         cutters = (table.get("axes_lengths") for table in self._tables)
         cut = next((lengths for lengths in cutters if isinstance(lengths, dict) and lengths), {})
@@ -57,7 +57,7 @@ class Stated:
 
     def side_for_patches(self, patch: int | None, axes: int = 2) -> int | None:
         """The side that fills the table of positions, which may have rows for class tokens."""
-        patch = patch or self._size("patch_size") or next(reversed(self.patch), None)
+        patch = patch or self.size("patch_size") or next(reversed(self.patch), None)
         for rows in self.positions():
             patches = int((rows + 0.5) ** (1 / axes))
             if patch and patches > 1 and rows - patches**axes <= 2:
@@ -72,7 +72,8 @@ class Stated:
                 if is_sizes and re.fullmatch(names, str(name).lstrip("_")):
                     yield sizes
 
-    def _size(self, names: str) -> int | None:
+    def size(self, names: str) -> int | None:
+        """The first whole number that is stated under a name that fits this pattern."""
         return next((sizes[0] for sizes in self._all(names) if len(sizes) == 1), None)
 
 

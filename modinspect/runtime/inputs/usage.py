@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from modinspect.names import all_ancestors, ancestors
 from modinspect.runtime import libraries
+from modinspect.runtime.inputs.documented import documented_axes
 
 # A tensor can be unpacked and indexed too, so only these are taken for tuples or objects.
 HOLDERS = re.compile(r"(\w+_)?batch(ed_inputs)?|data|graph|samples?|inputs|features")
@@ -31,7 +32,12 @@ class Usage:
         self.paths: dict[str, None] = {}
         self.optional: set[str] = set()  # keys that the code can do without, or writes itself
         self.either: set[str] = set()  # what the code takes as a dict or as something else
+        self.layers: dict[str, nn.Module] = {}  # the layer of torch's that takes it unchanged
         function = getattr(root, method, None)
+        self._texts = [
+            _source(function),
+            inspect.cleandoc(getattr(function, "__doc__", None) or ""),
+        ]
         if (definition := _definition(function)) is not None:
             names = _parameters(definition, function)
             _Reader(self, root, {name: name for name in names}, 0).read(definition)
@@ -47,6 +53,10 @@ class Usage:
         # Of keys that are all optional, the first and its like, such as image0 and image1.
         alike = [path for path in known if path.rstrip(digits) == known[0].rstrip(digits)]
         return [path for path in needed if path not in holders] or alike
+
+    def axes(self, path: str) -> list[str]:
+        """The words that the method's own text has for the axes of the tensor."""
+        return next(filter(None, (documented_axes(text, path) for text in self._texts)), [])
 
     def role(self, path: str) -> str:
         """The word that says most about what the tensor holds."""
@@ -135,6 +145,8 @@ class _Reader(ast.NodeVisitor):
         if self._depth == _DEEPEST or not any((*by_position, *by_name.values())):
             return
         if (definition := _definition(function)) is None:
+            if isinstance(callee, nn.Module) and by_position and by_position[0]:
+                self._usage.layers.setdefault(by_position[0], callee)
             return
         if spread := by_name.pop(None, None):
             self._usage.paths |= dict.fromkeys(f"{spread}.{key}" for key in _keywords(callee))
@@ -221,17 +233,24 @@ def _keywords(callee: Any) -> list[str]:
     return names + [p.name for p in plain if p.default is p.empty or p.name == "labels"]
 
 
-def _definition(function: Any) -> ast.FunctionDef | None:
-    """None for torch's own code, which holds nothing of interest, and where there is no source."""
+def _source(function: Any) -> str:
+    """Empty for torch's own code, which holds nothing of interest, and where there is no source."""
     is_python = inspect.ismethod(function) or inspect.isfunction(function)
     code = getattr(inspect.unwrap(function), "__code__", None) if is_python else None
     if code is None or str(function.__module__).startswith("torch."):
-        return None
+        return ""
     # inspect.getsource would look through every imported module.
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
     try:
-        body = ast.parse(textwrap.dedent("".join(inspect.getblock(lines)))).body
+        return textwrap.dedent("".join(inspect.getblock(lines)))
     except (SyntaxError, tokenize.TokenError):
+        return ""
+
+
+def _definition(function: Any) -> ast.FunctionDef | None:
+    try:
+        body = ast.parse(_source(function)).body
+    except SyntaxError:
         return None
     return body[0] if body and isinstance(body[0], ast.FunctionDef) else None
 

@@ -4,6 +4,7 @@ import argparse
 import copy
 import dataclasses
 import inspect
+import linecache
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -17,7 +18,8 @@ from modinspect.settings.assignments import assign_fields, check_names, nested
 
 Builder = Callable[..., Any]
 
-_SETTINGS_ARGUMENT = re.compile(r"(\w+_)?(configs?|cfg|conf|args|opts?|options|h?params|hps)")
+_SETTINGS_WORDS = "configs?|cfg|conf|args|opts?|options|h?params|hps"
+_SETTINGS_ARGUMENT = re.compile(rf"(\w+_)?({_SETTINGS_WORDS})")
 _SETTINGS_CLASS = re.compile(r"(Config|Configuration|Args|Arguments|Params|Settings|Options)$")
 # These say where and how a model was trained. Taken over, they would download or need a GPU.
 _OF_THE_TRAINING_RUN = re.compile(
@@ -45,6 +47,10 @@ class Fields(argparse.Namespace):
 
 def call_with(function: Builder, init: Mapping[str, Any], spec: str) -> Any:
     """`init` may name the fields of an argument, as in `config.n_layer`."""
+    if unfilled := [
+        name for name, value in init.items() if isinstance(value, str) and value == "VALUE"
+    ]:
+        raise InspectError(f"--init {unfilled[0]}=VALUE: write the argument's value in its place.")
     arguments = nested(init)
     dotted = {name.partition(".")[0] for name in init if "." in name}
     parameters = _parameters(function)
@@ -52,7 +58,7 @@ def call_with(function: Builder, init: Mapping[str, Any], spec: str) -> Any:
         given, kind = arguments.get(name), _settings_class(function, parameter)
         unset = name not in arguments and parameter.default is Parameter.empty
         if name in dotted or (kind and isinstance(given, dict)):
-            arguments[name] = _settings(kind, parameter.default, arguments[name])
+            arguments[name] = _settings(kind, _default(function, parameter), arguments[name])
         elif unset and kind and _fields_of(kind):
             arguments[name] = _settings(kind, None, {})
         elif isinstance(given, dict) and _takes_settings(function, parameter):
@@ -85,8 +91,13 @@ def stored_init(
     return None
 
 
+def required(function: Builder) -> list[str]:
+    """The arguments that have no default."""
+    return [name for name, p in _parameters(function).items() if p.default is Parameter.empty]
+
+
 def sizes_of(function: Builder) -> dict[str, int]:
-    """The whole numbers that `--init` can change, with their defaults."""
+    """The whole numbers and switches that `--init` can change, with their defaults."""
     defaults: dict[str, Any] = {}
     for name, parameter in _parameters(function).items():
         defaults[name] = parameter.default
@@ -94,7 +105,7 @@ def sizes_of(function: Builder) -> dict[str, int]:
             with suppress(Exception):  # it has fields with no default
                 settings = _settings(kind, parameter.default, {})
                 defaults |= {f"{name}.{f}": getattr(settings, f, None) for f in _fields_of(kind)}
-    return {name: value for name, value in defaults.items() if type(value) is int}
+    return {name: value for name, value in defaults.items() if isinstance(value, int)}
 
 
 def _fitting(function: Builder, settings: dict[str, Any], *, whole: bool) -> dict[str, Any]:
@@ -112,6 +123,14 @@ def _fitting(function: Builder, settings: dict[str, Any], *, whole: bool) -> dic
     if whole and not any("." in name for name in init) and _takes_any_keyword(function):
         return settings
     return init
+
+
+def _default(function: Builder, parameter: Parameter) -> Any:
+    """The argument's default, or what the class offers as one, as in `get_default_config()`."""
+    makers = (getattr(function, f"{get}default_{parameter.name}", None) for get in ("get_", ""))
+    maker = next(filter(callable, makers), None)
+    is_static = maker and not _parameters(maker)
+    return maker() if is_static and parameter.default is Parameter.empty else parameter.default
 
 
 def _settings(
@@ -188,6 +207,11 @@ def _fields_of(kind: type | None) -> list[str]:
     if _takes_any_keyword(kind):
         with suppress(Exception):
             names += [*vars(kind()), *getattr(kind, "attribute_map", ())]
+        code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+        if code and not hasattr(kind, "attribute_map"):
+            # It keeps whatever it is given, so its fields are those that the code beside it reads.
+            source = "".join(linecache.getlines(code.co_filename))
+            names += re.findall(rf"\b(?:{_SETTINGS_WORDS})\.(\w+)", source)
     return list(dict.fromkeys(names))
 
 
@@ -233,7 +257,8 @@ def _check_call(function: Builder, arguments: dict[str, Any], spec: str) -> None
     except TypeError as error:
         holders = (n for n, p in _parameters(function).items() if _takes_settings(function, p))
         fields = "".join(f", and the fields of {n} with --init {n}.NAME=VALUE" for n in holders)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         raise InspectError(
-            f"Cannot build {spec}{signature}: {error}.\n"
+            f"Cannot build {spec}{inspect.Signature(bare)}: {error}.\n"
             f"Pass arguments with --init NAME=VALUE{fields}."
         ) from error

@@ -132,6 +132,8 @@ def user_code(doing: str) -> Iterator[None]:
             'Put the script\'s work under `if __name__ == "__main__":`.'
         ) from error
     except Exception as error:
-        line = user_line(traceback.extract_tb(error.__traceback__))
-        where = f" at {line}" if line else ""
-        raise InspectError(f"{doing} failed{where}: {describe(error)}") from error
+        stack = traceback.extract_tb(error.__traceback__)
+        where = f" at {line}" if (line := user_line(stack)) else ""
+        # A bare assertion has no message, but its test says what is wrong.
+        test = f"\n  {stack[-1].line}" if stack[-1].line and not str(error) else ""
+        raise InspectError(f"{doing} failed{where}: {describe(error)}{test}") from error

@@ -23,7 +23,9 @@ def mending_note(
     """`names` are the file's, `sizes` what built the model, and `fit_with` builds it changed."""
     changes: dict[str, int] = {}
     # A width must divide by the number of heads, which shapes seldom tell.
-    one_head = {name: 1 for name in sizes if re.search(r"heads?$", name)}
+    one_head = {
+        name: 1 for name in sizes if re.search(r"heads?$", name) and type(sizes[name]) is int
+    }
     untold: dict[str, int] = {}
     builds = 0
     while _faults(mismatch):
@@ -77,10 +79,14 @@ def _layers_at_odds(mismatch: Mismatch, names: list[str]) -> Iterator[tuple[int,
 def _candidates(
     mismatch: Mismatch, names: list[str], sizes: dict[str, int]
 ) -> Iterator[tuple[str, int]]:
-    """Arguments that equal a wrong size, then those of which it is a multiple or a neighbour."""
+    """Arguments that equal a wrong size, switches, then those of which the size is a multiple."""
     pairs = [*_layers_at_odds(mismatch, names), *dict.fromkeys(_sizes_at_odds(mismatch))]
+    switches = {name: value for name, value in sizes.items() if isinstance(value, bool)}
+    sizes = {name: value for name, value in sizes.items() if name not in switches}
     for stored, built in pairs:
         yield from ((name, stored) for name, value in sizes.items() if value == built)
+    if mismatch.missing or mismatch.unexpected:
+        yield from ((name, not value) for name, value in switches.items())
     for stored, built in pairs:
         for name, value in sizes.items():
             if value > 1 and built and built % value == 0 and stored * value % built == 0:

@@ -9,12 +9,14 @@ from msgspec.structs import replace
 
 from modinspect.errors import InspectError
 from modinspect.formats.hub_folder import CONFIG, read_config
+from modinspect.recognition.shapes import LIGHTNING_SECTION, stores_layers
 from modinspect.report.inventory import Inventory, Mismatch
-from modinspect.runtime.loading.arguments import sizes_of, stored_init
+from modinspect.runtime.loading.arguments import required, sizes_of, stored_init
 from modinspect.runtime.loading.code import builder_of, load_code
 from modinspect.runtime.loading.folders import build_folder, download
 from modinspect.runtime.loading.loaded import Loaded, misfit
 from modinspect.runtime.loading.mending import mending_note
+from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.loading.weights import load_weights
 from modinspect.runtime.model.session import in_session
 from modinspect.settings.options import Options
@@ -52,12 +54,26 @@ def _load_into_code(code: Code, path: Path, stored: Inventory, options: Options)
     fill = partial(_filled, build, _ZOO_SIZES | sizes_of(function), path, stored)
     section, init = stored_init(function, stored.arguments) or ("", {})
     init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
+    given = {name.partition(".")[0] for name in (*init, *options.init)}
+    lacking = [name for name in required(function) if name not in given]
+    may_hold_more = lacking and stores_layers(stored)
+    if may_hold_more and options.trust:
+        section = LIGHTNING_SECTION
+        objects = load_data(path, str(path), trust=True)[section]
+        init |= {name: objects[name] for name in lacking if name in objects}
+    elif may_hold_more:
+        raise InspectError(
+            f"{options.model} needs {some(lacking)}. The file's {LIGHTNING_SECTION} hold pickled "
+            "objects, which may be those.\nIf you trust the file, add --trust."
+        )
     if not init:
         return fill(options)
 
     def with_stored() -> Loaded:
         loaded = fill(replace(options, init=init | options.init))
-        taken = some([f"{name}={value!r:.40}" for name, value in init.items()], 8)
+        taken = some(
+            [f"{name}={value!r:.40}".partition("\n")[0] for name, value in init.items()], 8
+        )
         return replace(loaded, notes=(f"Built with the file's {section}: {taken}.", *loaded.notes))
 
     # The stored settings may be those of something else, which only shares their names.
@@ -99,7 +115,9 @@ def _filled(
         return load_weights(built, path, stored, changed).mismatch or Mismatch()
 
     assert loaded.mismatch is not None and loaded.stored is not None
-    sizes = {name: value for name, value in (defaults | options.init).items() if type(value) is int}
+    sizes = {
+        name: value for name, value in (defaults | options.init).items() if isinstance(value, int)
+    }
     stripped = loaded.mismatch.stripped
     names = [entry.name for entry in loaded.stored.entries]
     names = [name.removeprefix("".join(stripped)) for name in names]

@@ -120,7 +120,8 @@ def _home(module: Any) -> str | None:
     spec = getattr(module, "__dict__", {}).get("__spec__")
     if spec is None:
         return None
-    place = next(iter(spec.submodule_search_locations or ()), spec.has_location and spec.origin)
+    found = next(iter(spec.submodule_search_locations or ()), spec.has_location and spec.origin)
+    place = str(found or "")  # some finders give a Path
     if not place or "-packages" in place or place.startswith(_STANDARD_LIBRARY):
         return None
     return os.path.realpath(os.path.dirname(place))

@@ -19,6 +19,8 @@ _TOWERS = {
 
 def input_sets(model: Any) -> list[Specs]:
     config, takes = model.config, forward_arguments(model)
+    if "past_time_features" in takes and setting(config, "lags_sequence"):
+        return [_series(config)]
     main = model.main_input_name
     names = [main] if isinstance(main, str) else list(main)
     if config.is_encoder_decoder and "decoder_input_ids" in takes:
@@ -95,6 +97,21 @@ def _with_placeholders(model: Any, takes: list[str]) -> list[Specs]:
         texts = (Spec(name, (BATCH, LENGTH + count), "int64") for name in sorted(names))
         sets.append((*texts, image, *extras))
     return sets
+
+
+def _series(config: Any) -> Specs:
+    """A forecaster looks further back than its context, by its longest lag."""
+    width = (config.input_size,) if config.input_size > 1 else ()
+    past = config.context_length + max(config.lags_sequence)
+    specs = [Spec("past_observed_mask", (BATCH, past, *width))]
+    for when, length in (("past", past), ("future", config.prediction_length)):
+        features = config.num_time_features + config.num_dynamic_real_features
+        specs.append(Spec(f"{when}_values", (BATCH, length, *width)))
+        specs.append(Spec(f"{when}_time_features", (BATCH, length, features)))
+    for kind, dtype in (("categorical", "int64"), ("real", None)):
+        if count := setting(config, f"num_static_{kind}_features"):
+            specs.append(Spec(f"static_{kind}_features", (BATCH, count), dtype))
+    return tuple(specs)
 
 
 def _spec(name: str, model: Any) -> Spec | None:
