@@ -1,6 +1,5 @@
 """Whether a folder describes a model that a library can build, and what its configs say."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +41,8 @@ def is_timm(folder: Path) -> bool:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    import json  # most files have no config beside them, and `params` must start quickly
+
     try:
         config = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from modinspect.formats.documents import decode
-from modinspect.formats.pickle_names import dangerous
 
 # Each operator's own name, and its library.
 _OPERATORS = {
@@ -37,21 +36,19 @@ _NAMES = (
 
 # One of the names, or a string that could spell one by escapes or by being joined to the next.
 _WORTH_READING = re.compile("|".join(_NAMES) + r"""|\\|#|["']\s*["']""")
-_TOKEN = re.compile(
-    r"""(?P<skipped>\#[^\n]*|[\s\\]+)
+# The other patterns are compiled only when they are used, which most files never need.
+_TOKEN = r"""(?sx)(?P<skipped>\#[^\n]*|[\s\\]+)
     | (?P<text>"{3}(?:\\.|[^\\])*?"{3} | '{3}(?:\\.|[^\\])*?'{3}
         | "(?:\\.|[^\\"\n])*+" | '(?:\\.|[^\\'\n])*+')
-    | [A-Za-z_]\w* | [^\s\w] | \w""",
-    re.VERBOSE | re.DOTALL,
-)
+    | [A-Za-z_]\w* | [^\s\w] | \w"""
 # How TorchScript reaches its operators, and the parts of the path that come before a name.
 _ROOTS = {"torch": 1, "aten": 1, "prim": 1, "ops": 2}
 _JSON_STRING = rb'"(?:\\.|[^\\"])*+"'
-_EXPORTED = re.compile(
-    rb'"(target|as_operator|expr_str|guards_code)"\s*:\s*(%s|\[(?:[\s,]|%s)*+)'
-    % (_JSON_STRING, _JSON_STRING)
+_EXPORTED = rb'"(target|as_operator|expr_str|guards_code)"\s*:\s*(%s|\[(?:[\s,]|%s)*+)' % (
+    _JSON_STRING,
+    _JSON_STRING,
 )
-_PYTHON = re.compile(r"__(?:import|builtins|globals|subclasses)__|\b(?:eval|exec|open)(?=\s*\()")
+_PYTHON = r"__(?:import|builtins|globals|subclasses)__|\b(?:eval|exec|open)(?=\s*\()"
 
 
 def in_script(code: str) -> Iterator[str]:
@@ -80,10 +77,12 @@ def _dotted(tokens: list[str]) -> list[list[str]]:
 
 def in_export(program: bytes) -> Iterator[str]:
     """Those in a graph. torch follows a target's dots, and evaluates sizes and guards as Python."""
+    from modinspect.formats.pickle_names import dangerous
+
     # JSON may spell any letter as an escape.
     text = re.sub(rb"\\\\|\\u00([46][1-9a-f]|[57][0-9a]|5f)", _letter, program, flags=re.IGNORECASE)
     targets, expressions = set[str](), set[str]()
-    for key, value in set(_EXPORTED.findall(text)):
+    for key, value in set(re.findall(_EXPORTED, text)):
         into = targets if key in (b"target", b"as_operator") else expressions
         into.update(decode(each, str, "program") for each in re.findall(_JSON_STRING, value))
     for target in targets:
@@ -92,7 +91,7 @@ def in_export(program: bytes) -> Iterator[str]:
         else:
             yield from dangerous([target])
     for expression in expressions:
-        yield from _PYTHON.findall(expression)
+        yield from re.findall(_PYTHON, expression)
         yield from dangerous(re.findall(r"\btorch\.[\w.]+", expression))
 
 
@@ -103,7 +102,7 @@ def _letter(escape: re.Match[bytes]) -> bytes:
 def _tokens(code: str) -> list[str]:
     """A string becomes a quote and its value, joined to any string that comes just before."""
     tokens: list[str] = []
-    for match in _TOKEN.finditer(code):
+    for match in re.finditer(_TOKEN, code):
         if match.lastgroup is None:
             tokens.append(match[0])
         elif match.lastgroup == "text":

@@ -11,7 +11,7 @@ import torch
 import typer
 
 import modinspect
-from modinspect.cli import build_app
+from modinspect.cli.app import build_app
 from modinspect.render import RENDERERS
 from modinspect.report.schema import schema_text
 from modinspect.settings.options import Options
