@@ -42,13 +42,13 @@ class Stray(Struct, frozen=True, kw_only=True):
 
     `owner` is the fqn that holds it or, if it is held `nowhere`, the call that used it. A
     `computed` parameter is the result of an operation on a Parameter; a `plain` one requires grad
-    and is no Parameter.
+    and is no Parameter. A tensor may only serve as an `index`, or be a `cache` that forward fills.
     """
 
     name: str
     owner: str
     kind: Literal["module", "parameter", "tensor"]
-    how: Literal["held", "computed", "plain", "nowhere", "late"] = "held"
+    how: Literal["held", "computed", "plain", "nowhere", "late", "index", "cache"] = "held"
     frozen: bool = False  # a module with parameters, none of them trainable
 
     @property
@@ -77,11 +77,13 @@ class Idle(Struct, frozen=True):
     """Why a `part` of the model, which got no gradient, may be meant to get none.
 
     An `argument` may switch it on; another `method` uses it; a `returned` object holds it; it is a
-    `copy` of another part; it is a `separate` network; it is `written` to by forward; or it is
-    behind a `switch` that changes, such as a count of steps.
+    `copy` of another part, a `teacher` or a `separate` network; it is `written` to by forward; or
+    it is behind a `switch` that changes, such as a count of steps.
     """
 
-    reason: Literal["argument", "method", "returned", "copy", "separate", "written", "switch"]
+    reason: Literal[
+        "argument", "method", "returned", "copy", "teacher", "separate", "written", "switch"
+    ]
     part: str
     method: str = ""
 

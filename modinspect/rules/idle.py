@@ -22,6 +22,7 @@ _WORDS = {
         "To be sure, lint a module that computes the loss, or use `modinspect run`.",
     ),
     "copy": ("It looks like a target network or an average, which is updated by copying.", _FREEZE),
+    "teacher": ("It looks like a teacher or a target, which is not meant to learn.", _FREEZE),
     "separate": (
         "It looks like a network that is trained by a loss of its own.",
         "To be sure, use `modinspect run` on the training script.",

@@ -4,6 +4,11 @@ from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
 from modinspect.rules.strays import strays
 
+_DOUBTS = {
+    "index": " It is only an index or a number, which works from the CPU, but it is not saved.",
+    "cache": " The module sets it itself, so that matters only if the model moves after a call.",
+}
+
 
 @rule("warning", needs="read")
 def unregistered_tensor(facts: Facts) -> Iterator[Fault]:
@@ -15,7 +20,8 @@ def unregistered_tensor(facts: Facts) -> Iterator[Fault]:
     Use `self.register_buffer(name, tensor)`, with `persistent=False` if it need not be saved.
 
     Scalars are fine, as are tensors made in forward, and one that forward itself moves with
-    `.to(x.device)`.
+    `.to(x.device)`. It is a note for a tensor that only serves as an index, and for a cache or
+    a state that an earlier call left.
 
     Wrong:
 
@@ -42,9 +48,12 @@ def unregistered_tensor(facts: Facts) -> Iterator[Fault]:
         x = torch.randn(4, 8)
     """
     for first, names in strays(facts, "tensor"):
+        doubt = _DOUBTS.get(first.how, "")
         yield Fault(
             subjects=names,
-            message=f"Forward reads {first.name}, a plain tensor that .to() will leave behind.",
+            message=f"Forward reads {first.name}, a plain tensor that .to() will leave behind."
+            + doubt,
             fix="Use register_buffer, with persistent=False if it need not be saved.",
             owner=first.owner,
+            severity="note" if doubt else None,
         )

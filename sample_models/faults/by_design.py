@@ -258,3 +258,68 @@ class WithNoNumericColumns(nn.Linear):
 
     def forward(self, x):
         return super().forward(x) + self.numeric(x[:, :0])
+
+
+class OncePerCondition(Spare):
+    def forward(self, x, conditions=()):
+        return self.main(x) + sum(self.spare(each) for each in conditions)
+
+
+class Refines(Spare):
+    def forward(self, x, rounds=0):
+        for _ in range(rounds):
+            x = self.spare(x)
+        return self.main(x)
+
+
+class ChosenByName(Spare):
+    def forward(self, x, head="main"):
+        return getattr(self, head)(x)
+
+
+class ChosenByMatch(Spare):
+    def forward(self, x, head="main"):
+        match head:
+            case "main":
+                return self.main(x)
+        return self.spare(x)
+
+
+class UpdatedApart(Spare):
+    def update_value(self, x):
+        self.spare(x).square().mean().backward()
+
+
+class Synchronised(Spare):
+    def synchronise(self):
+        self.spare.load_state_dict(self.main.state_dict())
+
+
+class Distilled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x):
+        return F.mse_loss(self.student(x), self.teacher(x).detach())
+
+
+class Reorders(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.order = torch.tensor([3, 2, 1, 0])
+
+    def forward(self, x):
+        return super().forward(x)[:, self.order]
+
+
+class CachesItsTable(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.table = None
+        self(torch.zeros(1, 4))
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(4.0, device=x.device)
+        return super().forward(x) + self.table

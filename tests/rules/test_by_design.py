@@ -49,6 +49,13 @@ class Applies(nn.Module):
         (models.WithACopy, UNUSED, "note"),
         (models.AfterAWarmUp, UNUSED, "note"),
         (models.SwitchedOnLater, UNUSED, "note"),
+        (models.OncePerCondition, UNUSED, "note"),
+        (models.Refines, UNUSED, "note"),
+        (models.ChosenByName, UNUSED, "note"),
+        (models.ChosenByMatch, UNUSED, "note"),
+        (models.UpdatedApart, UNUSED, "note"),
+        (models.Synchronised, UNUSED, "note"),
+        (models.Distilled, DETACHED, "note"),
         (models.Spare, UNUSED, "error"),
         (models.SwitchedOffForGood, UNUSED, "error"),
         (models.OnlyLookedAfter, UNUSED, "error"),
@@ -86,6 +93,7 @@ def test_the_note_names_the_method_that_can_be_checked():
         ("slow", AveragedModel, "note"),
         ("target_net", lambda _: nn.Linear(4, 4), "note"),
         ("target_head", lambda _: nn.Linear(4, 2), "error"),
+        ("netD", lambda _: nn.Linear(4, 1), "note"),
         ("second", lambda _: nn.Linear(4, 4), "error"),
     ],
 )
@@ -210,3 +218,8 @@ def test_the_call_that_mixes_large_images_is_named():
     layers = nn.Conv2d(3, 8, 1), Applies(lambda x: x - x.mean(0)), nn.Conv2d(8, 2, 1)
     (finding,) = modinspect.lint(nn.Sequential(*layers), torch.randn(2, 3, 48, 48)).findings
     assert (finding.rule, finding.subjects) == ("batch-mixing", ("1",))
+
+
+@pytest.mark.parametrize("build", [models.Reorders, models.CachesItsTable])
+def test_a_plain_tensor_that_works_on_any_device(build):
+    assert found(build()) == [("unregistered-tensor", "note")]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modinspect.report.observations import Cause, Cut, CutOffLoss
 from modinspect.runtime.model.nested import all_tensors, is_inexact
-from modinspect.runtime.model.source import is_installed
+from modinspect.runtime.model.source import class_source, is_installed
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
 from modinspect.runtime.recording.backward import loss_in, named_losses
 from modinspect.runtime.recording.recorder import Frame
@@ -158,8 +158,9 @@ def cut_off_loss(
 
 
 def _is_third_party(kind: type) -> bool:
-    """torch's own layers never switch gradients off, so the user's hook or patch did."""
-    return is_installed(kind) and not kind.__module__.startswith("torch.")
+    """torch's layers never switch gradients off, and a saved graph may be anyone's code."""
+    is_torchs = kind.__module__.startswith(("torch.", "modinspect."))
+    return not is_torchs and is_installed(kind) and class_source(kind)[0] is not None
 
 
 def _loss(output: object) -> Tensor | None:

@@ -101,7 +101,8 @@ def _idle(
         part, routes = parts.routes_to(name, () if cause else read)
         ways = {each.way: each.method for each in reversed(routes) if not each.to_result}
         later_ways = {each.way for each in routes if each.to_result}
-        if idle := parts.by_design(name):
+        on_purpose = cause in ("detach", "no_grad")
+        if idle := parts.by_design(name) or (parts.as_a_teacher(name) if on_purpose else None):
             yield name, idle
         elif name in written:
             yield name, Idle("written", part)

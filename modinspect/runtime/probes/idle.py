@@ -16,14 +16,15 @@ from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.nested import plain_objects
 from modinspect.runtime.model.tree import Tree, is_container, type_name
 from modinspect.runtime.probes.reach import Reach, Route
-from modinspect.runtime.probes.switches import is_behind_a_switch
+from modinspect.runtime.probes.upkeep import is_behind_a_switch, is_copied_into
 
 _AVERAGE = re.compile(r"(^|[._])(ema|swa)($|[._\d])|averagedmodel", re.IGNORECASE)
 _COPY = re.compile(
     r"target|teacher|momentum|av(era)?g|shadow|(^|_)(old|ref|targ|tgt)($|_)", re.IGNORECASE
 )
+_TEACHER = re.compile(r"teacher|momentum|^(target|ref|reference)(_?(net|network|model))?$")
 _OTHER_SIDE = re.compile(r"source|src", re.IGNORECASE)  # of a translator, whose target is no copy
-_OPPONENT = re.compile(r"critic|discriminator", re.IGNORECASE)
+_OPPONENT = re.compile(r"(?i:critic|discriminator)|^(D|net_?[dD]|disc)($|_)")
 _MOST_OBJECTS = 20_000
 
 
@@ -64,6 +65,12 @@ class IdleParts:
                 return Idle("separate", fqn)
         return None
 
+    def as_a_teacher(self, name: str) -> Idle | None:
+        """For a part whose gradient is cut on purpose. It need not be like any other part."""
+        parts = (fqn for fqn in ancestors(name) if fqn not in self._alive)
+        named = (fqn for fqn in parts if _TEACHER.search(fqn.rpartition(".")[2]))
+        return next((Idle("teacher", fqn) for fqn in named), None)
+
     def routes_to(self, name: str, read: Collection[str] = ()) -> tuple[str, list[Route]]:
         """The outermost idle part around a parameter, and the code that leads to that part.
 
@@ -94,18 +101,19 @@ class IdleParts:
         return Reach([self._modules[fqn] for fqn in fqns], self._method, self._called)
 
     def _original_of(self, fqn: str) -> str | None:
-        """A part with the same layout, of which this one is a copy by its name or its values."""
+        """A part with the same layout, whose copy this is by its name, its upkeep or its values."""
         module, attribute = self._modules[fqn], fqn.rpartition(".")[2]
         if "*" in pattern(attribute):
             return None  # the layers of a stack are often clones of each other
         own = self._layout(module)
+        is_copy = _COPY.search(attribute) or is_copied_into(self._modules[parent(fqn)], attribute)
         for name, other in self._tree.named:
             if other is module or type_name(other) != type_name(module):
                 continue
             theirs = self._layout(other)
             if [(n, t.shape) for n, t in own] != [(n, t.shape) for n, t in theirs]:
                 continue
-            if _COPY.search(attribute) and not _OTHER_SIDE.search(name):
+            if is_copy and not _OTHER_SIDE.search(name):
                 return name
             if name in self._alive and parent(name) == parent(fqn) and self._same(own, theirs):
                 return name

@@ -77,7 +77,8 @@ class _Reader:
     def _block(self, statements: list[Any], optional: bool) -> None:
         for statement in statements:
             self._visit(statement, optional)
-            if isinstance(statement, ast.If) and self._depends_on_arguments(statement.test):
+            test = getattr(statement, "test", None) or getattr(statement, "subject", None)
+            if test and self._depends_on_arguments(test):
                 leaves = (ast.Return, ast.Continue, ast.Break)
                 optional |= any(isinstance(node, leaves) for node in ast.walk(statement))
 
@@ -96,7 +97,14 @@ class _Reader:
                 pass  # nothing in it can train
             case ast.For():
                 self._bind([node.target], node.iter, optional)
-                self._block(node.body, optional)
+                self._block(node.body, optional or self._counts_by_arguments(node.iter))
+            case ast.ListComp() | ast.GeneratorExp():
+                self._block(node.generators, optional)
+                counted = any(self._counts_by_arguments(each.iter) for each in node.generators)
+                self._visit(node.elt, optional or counted)
+            case ast.Match():
+                self._visit(node.subject, optional)
+                self._block(node.cases, optional or self._depends_on_arguments(node.subject))
             case ast.Assign():
                 self._bind(node.targets, node.value, optional)
             case ast.Return(value=ast.Attribute(value=ast.Name())):
@@ -113,7 +121,8 @@ class _Reader:
                     self._visit(node.value, optional)
             case ast.Call(func=ast.Name(id="getattr"), args=[holder, name, *_]):
                 text = str(name.value) if isinstance(name, ast.Constant) else ANY
-                self.found.add(Mention(text, self._is_self(holder), optional))
+                chosen = optional or self._depends_on_arguments(name)
+                self.found.add(Mention(text, self._is_self(holder), chosen))
             case ast.Call(func=called) if self._is_self(called):
                 self.found.add(Mention("forward", on_self=True, optional=optional))
                 self._block([*node.args, *node.keywords], optional)
@@ -145,7 +154,7 @@ class _Reader:
             self._from_arguments |= names
         return held
 
-    def _is_self(self, node: ast.expr) -> bool:
+    def _is_self(self, node: ast.AST) -> bool:
         is_super = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super"
         return is_super or (isinstance(node, ast.Name) and node.id == self._self)
 
@@ -157,6 +166,10 @@ class _Reader:
             case ast.Attribute() if node.attr not in ("get", "pop"):
                 return False
         return any(map(self._depends_on_arguments, ast.iter_child_nodes(node)))
+
+    def _counts_by_arguments(self, items: ast.expr) -> bool:
+        """Whether an argument alone says how often a loop runs, which may be never."""
+        return self._depends_on_arguments(items) and not any(map(self._is_self, ast.walk(items)))
 
     def _value(self, node: ast.expr) -> Any:
         """The value of a test that only the module's plain settings decide."""

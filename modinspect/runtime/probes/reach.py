@@ -19,9 +19,11 @@ _TRAINING = re.compile(
     r"|^train(ing)?_|_train$|criterion|objective"
 )
 _NEVER_TRAINING = re.compile(
-    r"^(on|set|from|to|get_\w*(embeddings|classifier)|validation|test|predict)(_|$)|^train$"
-    r"|init|reset|build|load|save|state|repr|freeze|prune|resize|(^|_)tie|fuse|optimizer|param"
-    r"|flops|setup|weight_decay|update|checkpointing|generate|forward_intermediates|export"
+    r"^(on|set|from|get_\w*(embeddings|classifier)|validation|test)(_|$)"
+    r"|^(train|to|predict|predict_step)$"
+    r"|(^|_)init($|_)|initiali[sz]e|reset|build|load|save|state_dict|repr($|_)|freeze|prune|resize"
+    r"|(^|_)tie|fuse|optimizer|param|flops|setup|weight_decay|checkpointing|generate|export"
+    r"|forward_intermediates"
 )
 
 

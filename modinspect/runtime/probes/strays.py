@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, jit, nn
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from modinspect.formats import traits_of
 from modinspect.names import ancestors, join
 from modinspect.report.observations import Stray
-from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.storages import storages_of
@@ -19,6 +19,7 @@ from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.attributes import Attributes, Held
 from modinspect.runtime.probes.dataflow import Dataflow, Source
 from modinspect.runtime.probes.experiment import Experiment
+from modinspect.runtime.probes.upkeep import changed_later
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Mode
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from modinspect.runtime.probes.runs import Runs
 
 _MOVES = ("type_as", "cuda", "new_tensor", "_assert_tensor_metadata")
+_INDEXING = {"aten.index", "aten.index_put", "aten.index_put_"}
 _ANY_ATTRIBUTE = {"setattr", "vars", "__dict__"}
 _MOVES_IN_SCRIPT = re.compile(r"prim\.device\(|torch\.type_as\(")
 
@@ -61,7 +63,8 @@ def strays_read(
             if tensor.requires_grad and tensor.is_leaf:
                 yield Stray(name=name, owner=owner, kind="parameter", how="plain")
             elif tensor.dim() and not _moved_with_the_model(step.tree, held):
-                yield Stray(name=name, owner=owner, kind="tensor")
+                why = _why_harmless(step.tree, held, source)
+                yield Stray(name=name, owner=owner, kind="tensor", how=why or "held")
         elif key in constants and tensor.dim():
             yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
         elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
@@ -78,10 +81,24 @@ def strays_read(
         yield from (_stranger(source, registered, late.get(id(source.tensor))) for source in new)
 
 
+def _why_harmless(tree: Tree, held: Held, source: Source) -> Literal["index", "cache"] | None:
+    """torch takes indices and single numbers from the CPU, whichever device the model is on."""
+    reads = {operation.name for operation in source.readers}
+    indexes = reads <= _INDEXING and not is_inexact(held.tensor)
+    if indexes or reads == {"aten._local_scalar_dense"}:
+        return "index"
+    owner = dict(tree.named).get(held.owner)
+    return "cache" if _attribute_of(held) in changed_later(owner) else None
+
+
+def _attribute_of(held: Held) -> str:
+    return re.split(r"[.\[]", held.name.removeprefix(held.owner).lstrip("."))[0]
+
+
 def _moved_with_the_model(tree: Tree, held: Held) -> bool:
     """Whether a module around it overrides `_apply` or `to`, and sees to it there."""
     modules = dict(tree.named)
-    attribute = re.split(r"[.\[]", held.name.removeprefix(held.owner).lstrip("."))[0]
+    attribute = _attribute_of(held)
     for fqn in ("", *ancestors(held.name)):
         for method in ("_apply", "to", "cuda") if fqn in modules else ():
             for base in type(modules[fqn]).__mro__:

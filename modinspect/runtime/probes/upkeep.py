@@ -1,4 +1,4 @@
-"""Whether a module uses an attribute only under a condition that may change as training goes on."""
+"""What a module's own methods do to its attributes as training goes on, read from their source."""
 
 import ast
 import re
@@ -6,20 +6,31 @@ from typing import Any
 
 from modinspect.runtime.probes.mentions import methods_of
 
-_CONSTRUCTING = re.compile(r"^_|init|build|setup|make|create")
+_CONSTRUCTING = re.compile(
+    r"^_(?!update|forward)|init|build|setup|make|create|construct|reset|load|state"
+)
 _CLOCK = re.compile(r"(^|_)(global_step|epoch|iteration)$")
+
+
+def changed_later(module: Any) -> set[str]:
+    """The attributes that some method sets after construction: counters, flags and caches."""
+    methods = (each for each in methods_of(type(module)) if not _CONSTRUCTING.search(each.name))
+    return {name for method in methods for node in ast.walk(method) if (name := _changed_by(node))}
+
+
+def is_copied_into(module: Any, attribute: str) -> bool:
+    """Whether some method fills this child with the weights of another."""
+    own = rf"self\.{re.escape(attribute)}"
+    copying = re.compile(
+        rf"{own}\.load_state_dict\(self\.|{own} = (copy\.)?deepcopy\(self\."
+        rf"|zip\(.*{own}\.(named_)?parameters\("
+    )
+    return any(copying.search(ast.unparse(method)) for method in methods_of(type(module)))
 
 
 def is_behind_a_switch(module: Any, attribute: str) -> bool:
     """As in `if self.steps > warm_up:`, or under a flag that one of the module's methods sets."""
-    methods = methods_of(type(module))
-    changing = {
-        name
-        for method in methods
-        if not _CONSTRUCTING.search(method.name)
-        for node in ast.walk(method)
-        if (name := _changed_by(node))
-    }
+    methods, changing = methods_of(type(module)), changed_later(module)
     for method in (each for each in methods if each.name != "__init__"):
         uses = [node.lineno for node in _nodes(method, ast.Attribute) if _own(node) == attribute]
         for branch in _nodes(method, ast.If | ast.IfExp) if uses else ():
