@@ -10,6 +10,12 @@ from torch.nn import functional as F
 EDIT = None  # stands for an edit of the source, which no setting of a module would give away
 
 
+def warn_if_large(x):
+    """transformers tests its inputs for padding in this way, which chooses nothing."""
+    if x.max() > 1e6:
+        print("The input is large.")
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -19,6 +25,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         assert x.isfinite().all()
+        warn_if_large(x)
         normed = self.norm(x)
         y = self.act(self.fc(normed))
         y = y.softmax(dim=1 if EDIT == "axis" else -1) * (0.25 if EDIT == "scale" else 0.5)

@@ -1,5 +1,7 @@
 """A reference model, a port of it with other names and layouts, and ways to get the port wrong."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -254,3 +256,42 @@ class Heads(nn.Module):
         y = F.scaled_dot_product_attention(q, k, v, is_causal=self.fault == "causal")
         y = y.transpose(1, 2).flatten(2)
         return self.out(y[:, -1:] if self.fault == "last" else y)
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.extra = base, nn.Linear(8, 8, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.extra(x)
+
+
+def adapted(merged_by=None):
+    """An adapter under a wrapper's prefix, or merged into the weight with this scale."""
+    attention = Attention()
+    attention.v = layer = Adapted(attention.v)
+    net = nn.Sequential(OrderedDict(body=nn.Sequential(OrderedDict(attention=attention))))
+    if merged_by is None:
+        return nn.Sequential(OrderedDict(wrapped=net))
+    layer.base.weight.data += merged_by * layer.extra.weight
+    attention.v = layer.base
+    return net
+
+
+class Router(nn.Module):
+    def __init__(self, k):
+        super().__init__()
+        self.k = k
+
+    def forward(self, scores):
+        return scores * 2, scores.topk(self.k).values
+
+
+class Routed(nn.Module):
+    def __init__(self, k=2):
+        super().__init__()
+        self.fc, self.router = nn.Linear(4, 4), Router(k)
+
+    def forward(self, x):
+        return self.router(self.fc(x))[1].sum(-1)

@@ -148,6 +148,19 @@ def test_a_cause_between_calls(run, stock, fault, cause):
     assert cause in first(run(*arguments, "--init-b", f"fault={fault}"))[1]
 
 
+def test_a_merged_adapter_stands_for_the_whole_adapted_layer(run):
+    arguments = (":adapted", "--input", "2x5x8", "--init-b")
+    assert run(*arguments, "merged_by=1")["changes"] == []
+    names = ("wrapped.body.attention.v", "body.attention.v")
+    assert list(calls(run(*arguments, "merged_by=2"), "differs")) == [names]
+
+
+def test_a_second_output_of_another_size_is_a_difference(run):
+    names, message = first(run(":Routed", "--init-b", "k=1"))
+    assert names == ("router", "router")
+    assert "k is 2 in A and 1 in B" in message
+
+
 def test_another_shape_is_blamed_once(run):
     report = run(":convolutions", "--init-b", "stride=2", *IMAGE)
     assert list(calls(report, "differs")) == [("3", "3")]

@@ -47,13 +47,13 @@ class Causes:
         edges |= {(call, True) for match in agrees for call in match[:2]}
         # What ran before each edge of a paired call, since the last such edge.
         self._stretches: dict[tuple[Called, bool], list[Ran]] = {}
-        self._passed_over: dict[Called, list[str]] = {}  # the layers there that have no partner
+        self._passed_over: dict[tuple[Called, bool], list[str]] = {}  # layers without a partner
         for run, held in zip(runs, weights, strict=True):
             start, lone = 0, list[str]()
             for call, is_exit, end in run.edges:
                 if (call, is_exit) in edges:
                     self._stretches[call, is_exit], start = run.operations[start:end], end
-                    self._passed_over.setdefault(call, lone)
+                    self._passed_over[call, is_exit] = list(dict.fromkeys(lone))
                     lone = []
                 elif is_exit and call.is_leaf and held.get(call.fqn):
                     lone.append(call.fqn)
@@ -62,11 +62,9 @@ class Causes:
         """For calls whose inputs differ, though everything before them agrees."""
         old, new = match.firsts
         around = self.settings(old.parent, new.parent) if old.parent and new.parent else []
-        sides = zip("AB", (self._passed_over[old], self._passed_over[new]), strict=True)
-        lone = "; ".join(f"{some(names)} in {side}" for side, names in sides if names)
         found = (
             self._weights_read(old, new, is_exit=False)
-            or [f"Just before it come layers that have no partner: {lone}."] * bool(lone)
+            or self._lone_layers(old, new, is_exit=False, place="Just before it")
             or _resized(old, new)
             or self.operators(old, new, is_exit=False, place="Just before it")
             or ["What leads up to it works on other tensors, or in another order."]
@@ -97,6 +95,8 @@ class Causes:
         found += [*own] or self._weights_read(old, new, is_exit=True)
         place = "In it" if old.is_leaf or new.is_leaf else "After its last paired call"
         operators = self.operators(old, new, is_exit=True, place=place)
+        if not (old.is_leaf or new.is_leaf):
+            operators = self._lone_layers(old, new, is_exit=True, place=place) or operators
         if both_leaves and old.type != new.type and operators and not found:
             return [f"A has {old.type} where B has {new.type}."]
         return found if found and (old.is_leaf or new.is_leaf) else found + operators
@@ -132,6 +132,11 @@ class Causes:
         differences = self._differences(old, new, is_exit=is_exit)
         return [f"{place}, {text}." for text in differences if text not in self._harmless][:1]
 
+    def _lone_layers(self, old: Called, new: Called, *, is_exit: bool, place: str) -> list[str]:
+        sides = zip("AB", (self._passed_over[call, is_exit] for call in (old, new)), strict=True)
+        lone = "; ".join(f"{some(names, 3)} in {side}" for side, names in sides if names)
+        return [f"{place} come layers that have no partner: {lone}."] * bool(lone)
+
     @cached_property
     def _harmless(self) -> set[str]:
         agreeing = [match for match, agrees in self._agrees.items() if agrees]
@@ -146,7 +151,8 @@ class Causes:
         if [r.name for r in was] == [r.name for r in now]:
             for one, other in zip(was, now, strict=True):
                 for shapes in zip(one.shapes, other.shapes, strict=False):
-                    if len(shapes[0]) == len(shapes[1]) and shapes[0] != shapes[1]:
+                    # The same values, split in another way, as into other heads.
+                    if len({(len(s), s.numel()) for s in shapes}) == 1 and len({*shapes}) == 2:
                         first, second = map(shape_text, shapes)
                         yield f"{one.name} takes {first} in A and {second} in B"
         moves = ([r for r in side if r.name in _MOVES] for side in sides)

@@ -33,14 +33,14 @@ def is_random(operation: Operation) -> bool:
 
 
 def tests_values(operation: Operation) -> bool:
-    return operation.name in _TO_TRUTH and not _only_guards_a_raise()
+    return operation.name in _TO_TRUTH and not _only_checks()
 
 
 def takes_sizes_from_values(operation: Operation) -> bool:
     """Whether values become Python's numbers, or the size of the result."""
     name, args = operation.name, operation.args
     if name in _TO_NUMBERS:
-        return not _only_guards_a_raise()
+        return not _only_checks()
     if name in ("getitem", "index"):
         return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
     if name == "repeat_interleave":
@@ -99,10 +99,12 @@ def _frames() -> tuple[FrameType | None, FrameType | None]:
     return called, frame
 
 
-def _only_guards_a_raise() -> bool:
-    """Whether the model's code is at an `assert`, or at an `if` whose body raises."""
+def _only_checks() -> bool:
+    """Whether the model's code is at an `assert` or an `if` that raises, or only warns."""
     frame = _frames()[1]
-    return frame is not None and _next_is_raise(frame.f_code, frame.f_lasti)
+    if frame is None:
+        return False
+    return frame.f_code.co_name.startswith("warn_") or _next_is_raise(frame.f_code, frame.f_lasti)
 
 
 @cache

@@ -22,6 +22,7 @@ from modinspect.runtime.comparing.sides import Model, RunFailed, common_inputs
 from modinspect.text import shape_text, some
 
 _GROWS = "The difference is small here, and grows later."
+_CHOOSES = "It returns integers, and a small error can change which it chooses."
 _HEALED = 30  # times smaller
 _CLEARLY = 3  # times the tolerance
 
@@ -131,7 +132,9 @@ class _Comparison:
                 only_first = match in alone.other_inputs
                 start = "Its first input agrees." if only_first else "Its inputs agree."
                 resized = alone.own[match].max_abs is None
-                causes[match] = " ".join([start, *_shapes(match) * resized, *inside(match)])
+                found = [*_shapes(match) * resized, *inside(match)]
+                chooses = not all(seen.is_float for seen in match.before.outputs)
+                causes[match] = " ".join([start, *(found or [_CHOOSES] * chooses)])
         if self.tolerance.precision not in ("float32", "float64"):
             # Rounding alone takes a few calls just past the tolerance, which a real fault dwarfs.
             sizes = {m: (self.gap if m in alone.fed_wrongly else alone.own)[m].size for m in causes}

@@ -1,6 +1,6 @@
 """Which call of one model stands for which call of the other."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from math import prod
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modinspect.runtime.comparing.matches import Match, Weights, mark_of, side_by_side, with_chains
-from modinspect.runtime.comparing.runs import Called, Seen
+from modinspect.runtime.comparing.runs import Called, Key, Seen
 
 _MOST_CELLS = 9_000_000  # of the table of scores. Longer runs are paired by name alone.
 
@@ -84,10 +84,15 @@ def _scores(
     marks = [{fqn: [*map(mark_of, held)] for fqn, held in side.items()} for side in weights]
     inside = _marks_inside(olds, marks[0]) | _marks_inside(news, marks[1])
     totals = _totals(olds, weights[0]) | _totals(news, weights[1])
-    # A number is only a place in a Sequential, which one layer less would shift.
-    named = sharing(
-        lambda call, _: [(call.key, call.fqn.rpartition(".")[2].isdigit() and call.type)]
-    )
+    tails = [Counter(map(_tail, side)) for side in (olds, news)]
+
+    def names(call: Called, side: int) -> list[Hashable]:
+        """Also the end of its name, which a wrapper's prefix leaves as it is."""
+        keys = [call.key, *[_tail(call)] * (tails[side][_tail(call)] == 1)]
+        # A number is only a place in a Sequential, which one layer less would shift.
+        return [(key, call.fqn.rpartition(".")[2].isdigit() and call.type) for key in keys]
+
+    named = sharing(names)
     typed = sharing(lambda call, _: [call.type])
     sized = sharing(lambda call, _: [seen.shape.numel() for seen in call.outputs])
     fed = sharing(lambda call, _: [n for seen in call.inputs[:1] for n in seen.twins])
@@ -119,6 +124,10 @@ def _scores(
     points = np.array([30, 12, 8, 6, 4, 3, 2, 2, 1], np.int32)
     scores = 1 + sum(table * worth for table, worth in zip(evidence, points, strict=True))
     return scores * allowed, allowed & (named | weighted | (equal & ~passing[0]))
+
+
+def _tail(call: Called) -> Key:
+    return ".".join(call.fqn.split(".")[-3:]), call.key[1]
 
 
 def _marks_inside(calls: list[Called], marks: dict[str, list[Hashable]]) -> dict[Called, set[Any]]:

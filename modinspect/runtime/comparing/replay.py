@@ -19,7 +19,8 @@ _SAME_VALUES = 1e-6
 
 def output_pairs(match: Match) -> dict[int, int]:
     old, new = match.before, match.after
-    pairs = pair_tensors(old.outputs, new.outputs, strict=old.parent is None)
+    alike = (old.type, len(old.outputs)) == (new.type, len(new.outputs)) and old.fqn == new.fqn
+    pairs = pair_tensors(old.outputs, new.outputs, strict=old.parent is None or alike)
     return pairs or ({0: 0} if old.outputs and new.outputs else {})
 
 
