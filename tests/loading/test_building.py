@@ -139,6 +139,99 @@ def test_the_suggested_init_mends_the_shapes(cli, model, shape):
     assert (failed.code, cli(*command, *suggested).code) == (2, 0)
 
 
+OPEN_CONFIG = """
+from torch import nn
+
+class NetConfig:
+    def __init__(self, classes, **others):
+        vars(self).update(others, classes=classes)
+
+def net(config): return nn.Linear(config.width, config.classes)
+"""
+DEFAULT_CONFIG = """
+from types import SimpleNamespace
+from torch import nn
+
+class Net(nn.Linear):
+    @staticmethod
+    def get_default_config(): return SimpleNamespace(width=None, classes=3)
+
+    def __init__(self, config):
+        assert config.width > 1
+        super().__init__(config.width, config.classes)
+
+def switched(bias=True): return nn.Linear(2, 3, bias)
+"""
+
+
+def test_a_config_that_keeps_any_keyword_takes_those_that_the_code_reads(project):
+    (project / "kept.py").write_text(OPEN_CONFIG)
+    init = {"config.classes": 3, "config.width": 5}
+    assert modinspect.params("kept.py:net", init=init).totals.unique == 18
+    with pytest.raises(modinspect.InspectError, match="Did you mean width"):
+        modinspect.params("kept.py:net", init=init | {"config.widht": 5})
+
+
+def test_fields_go_into_the_default_config_that_a_class_offers(project):
+    (project / "offered.py").write_text(DEFAULT_CONFIG)
+    assert modinspect.params("offered.py:Net", init={"config.width": 5}).totals.unique == 18
+    with pytest.raises(modinspect.InspectError, match=r"assert config\.width > 1"):
+        modinspect.params("offered.py:Net", init={"config.width": 1})
+    with pytest.raises(modinspect.InspectError, match="value in its place"):
+        modinspect.params("offered.py:Net", init={"config.width": "VALUE"})
+
+
+def test_a_switch_is_suggested(project):
+    (project / "offered.py").write_text(DEFAULT_CONFIG)
+    torch.save(nn.Linear(2, 3, bias=False).state_dict(), "w.pt")
+    error = modinspect.trace("w.pt", model="offered.py:switched").error
+    assert "fits with --init bias=False" in error
+
+
+WRAPPER = """
+import lightning
+from torch import nn
+
+class Wrapper(lightning.LightningModule):
+    def __init__(self, net, rate):
+        super().__init__()
+        self.net = net
+
+    def training_step(self, batch, batch_idx):
+        loss = nn.functional.cross_entropy(self.net(batch["features"]), batch["label"])
+        self.log("loss", loss)
+        return loss
+"""
+
+
+def test_layers_in_lightnings_hyper_parameters_need_trust(project):
+    (project / "wrapper.py").write_text(WRAPPER)
+    net = nn.Linear(5, 3)
+    stored = {
+        "state_dict": net.state_dict(prefix="net."),
+        "hyper_parameters": {"net": net, "rate": 1},
+    }
+    torch.save(stored, "last.ckpt")
+    how = {"model": "wrapper.py:Wrapper", "method": "training_step"}
+    with pytest.raises(modinspect.InspectError, match=r"(?s)needs net.*--trust"):
+        modinspect.trace("last.ckpt", **how)
+    report = modinspect.trace("last.ckpt", trust=True, **how)
+    assert (report.error, [call.fqn for call in report.calls]) == (None, ["", "net"])
+    assert "batch.features=2x5" in report.run.guess and report.backward
+
+
+def test_a_module_whose_location_is_a_path(project):
+    source = """
+import importlib.machinery, importlib.util, pathlib, sys, torch
+spec = importlib.machinery.ModuleSpec("made_by_a_finder", None, is_package=True)
+spec.submodule_search_locations.append(pathlib.Path("made_by_a_finder").absolute())
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+net = torch.nn.Linear(2, 1)
+"""
+    (project / "finder.py").write_text(source)
+    assert modinspect.params("finder.py:net").totals.unique == 3
+
+
 def test_a_width_that_needs_other_heads():
     torch.save(weights(2, 8), "w.pt")
     error = modinspect.trace("w.pt", model="built.py:Net").error

@@ -187,3 +187,33 @@ def test_checkpointing_recomputes_the_layers(tmp_path):
     assert any(call.recompute for call in report.calls)
     with pytest.raises(modinspect.InspectError, match="never changes a live model"):
         modinspect.trace(small("GPT2LMHeadModel"), checkpointing=True)
+
+
+def test_a_config_alone_keeps_full_precision_buffers_and_says_that_it_is_not_quantized(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    config = hf.LlamaConfig(num_hidden_layers=1, dtype="bfloat16", **sizes)
+    config.architectures, config.quantization_config = (
+        ["LlamaForCausalLM"],
+        {"quant_method": "gptq"},
+    )
+    config.save_pretrained(tmp_path)
+    report = modinspect.params(tmp_path, fake=True)
+    dtypes = {tensor.name: tensor.dtype for tensor in report.tensors}
+    assert (dtypes["lm_head.weight"], dtypes["model.rotary_emb.inv_freq"]) == (
+        "bfloat16",
+        "float32",
+    )
+    assert any("unquantized" in note for note in report.notes)
+
+
+def test_a_diffusers_folder_traces_with_no_inputs(tmp_path):
+    blocks = {
+        "down_block_types": ["CrossAttnDownBlock2D"],
+        "up_block_types": ["CrossAttnUpBlock2D"],
+    }
+    sizes = {"block_out_channels": [8], "norm_num_groups": 4, "cross_attention_dim": 6}
+    model = pytest.importorskip("diffusers").UNet2DConditionModel(8, **blocks, **sizes)
+    model.save_pretrained(tmp_path)
+    report = modinspect.trace(tmp_path)
+    assert (report.error, report.totals.unique) == (None, model.num_parameters())
+    assert "encoder_hidden_states=2x16x6" in report.run.guess and report.backward

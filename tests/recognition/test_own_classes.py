@@ -146,6 +146,26 @@ def test_the_fields_of_a_config_and_an_argument_that_the_constructor_changes(cli
     assert cli(*shlex.split(command)[1:]).code == 0
 
 
+def test_a_table_a_bias_and_heads_that_divide_the_width(cli):
+    source = """
+    class Model(nn.Module):
+        def __init__(self, dim=12, length=4, bias=True, num_heads=3):
+            super().__init__()
+            self.positions = nn.Parameter(torch.zeros(1, length, dim))
+            self.mix = nn.MultiheadAttention(dim, num_heads, batch_first=True)
+            self.out = nn.Linear(dim, 1, bias=bias)
+
+        def forward(self, x):
+            x = x + self.positions
+            return self.out(self.mix(x, x, x)[0])
+    """
+    write("attending.py", source)
+    save("attending.py", "Model", 128, 7, False, 4)
+    (command,) = commands(cli)
+    assert command.endswith("--init num_heads=2  # shapes do not tell num_heads")
+    assert cli(*shlex.split(command, comments=True)[1:]).code == 0
+
+
 def test_weights_that_fit_nothing_get_no_guess(cli):
     write("own_net.py", NET)
     torch.save({"stem.0.weight": torch.zeros(2, 2), "other.weight": torch.zeros(2)}, "model.pt")

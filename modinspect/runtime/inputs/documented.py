@@ -25,10 +25,11 @@ def documented_axes(text: str, name: str) -> list[str]:
         groups = [found.split() for found in _ANNOTATED.findall(said)]
         groups += [found.split(",") for found in _IN_BRACKETS.findall(said) if "," in found]
         groups += [found.split("x") for found in _JOINED_BY_X.findall(said)]
-        for group in groups:
-            words = [word.strip().lower() for word in group if word.strip()]
-            if 0 < len(words) <= 5 and not any(map(_NO_SHAPE.search, words)):
-                return words
+        shapes = [[word.strip().lower() for word in group if word.strip()] for group in groups]
+        shapes = [s for s in shapes if 0 < len(s) <= 5 and not any(map(_NO_SHAPE.search, s))]
+        if shapes:
+            # A text that allows for one sample alone gives the shape of a batch too.
+            return next((s for s in shapes if s[0] == "n" or _BATCH.fullmatch(s[0])), shapes[0])
     return []
 
 

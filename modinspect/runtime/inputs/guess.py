@@ -51,6 +51,7 @@ class Guesser:
         self._described = described_inputs(self._root, options.method, signature)
         self._arguments = Arguments(self._root, options.method, signature, [*fixed, *given])
         self._ids = safe_ids(self._root)
+        self._starts_with_ids = self._arguments.layers.starts_with_ids()
         self._has_tensor = bool(given or all_tensors(fixed))
         self._weights = {
             id(t): t for _, kind, t in Tree(self._root).tensors() if kind == "parameter"
@@ -206,6 +207,10 @@ class Guesser:
         options, role = self._options, self._arguments.role
         tensors = make_tensors(typed, self._ids, options.seed, fake=options.fake, role=role)
         named = {str(spec.name): tensor for spec, tensor in zip(specs, tensors, strict=True)}
+        first = typed[0] if typed else Spec(None, ())
+        is_table = len(first.shape) == 2 and tensors[0].is_floating_point()
+        if is_table and self._starts_with_ids and not REAL_NUMBERS.search(role(str(first.name))):
+            tensors[0].abs_().fmod_(2)  # the model takes some columns of its table as ids
         self._library.arrange_values(self._model, named)
         inputs, leaves = self._arguments.assembled(self._fixed | self._arguments.plain | named)
         return inputs, {name: leaves[name] for name in named}

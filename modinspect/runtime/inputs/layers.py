@@ -45,6 +45,9 @@ class Layers:
                 specs[spec] = None
         return list(specs)
 
+    def starts_with_ids(self) -> bool:
+        return any(spec.dtype == "int64" for spec in self.first_inputs(most=1))
+
     def fallbacks(self) -> list[Spec]:
         """For models whose layers say nothing, such as frozen ones."""
         signal = Spec(None, (BATCH, 1, 64), None, (2,))

@@ -33,6 +33,7 @@ _AUDIO = _words("wavs?|wave|waveforms?|audios?|audio_data|signal|speech|mix|mixt
 _TEXT = re.compile(r"(^|_)(text|txt|caption|token|word|ids|cat|categ|categorical)s?$")
 _OBSERVATION = _words("obs|observations?|states?")
 _POINTS = _words("pos|coords?|coors|coordinates|xyz|points|positions")
+_LIKE_THE_DATA = _words("(observed|missing|insample|indicating)_mask")
 _OF_NODES = re.compile(r"^(batch|z|node_type|atomic_numbers)$")
 
 
@@ -51,6 +52,11 @@ class Roles:
             whole = [(asked[0].shape[1], *whole[0])]  # it states only the sides
         whole += filter(None, [_shape_of(stated.space("observation_space"), role)])
         specs = [Spec(None, (BATCH, *shape)) for shape in whole]
+        if stated.length and not stated.sides and not layers.starts_with_ids():
+            if stated.series:
+                specs.append(Spec(None, (BATCH, stated.length, stated.series), None, (1,)))
+            if tracks := stated.size("n_chans"):
+                specs.append(Spec(None, (BATCH, tracks, stated.length), None, (2,)))
         specs += [*layers.cut_into_patches(), *self._by_content(role, asked), *asked[:1]]
         if stated.sides or stated.side_for_patches(None):
             specs.append(layers.image())
@@ -127,7 +133,9 @@ class Roles:
             shape = _shape_of(stated.space(space), role if named else f".{role}")
             if shape is not None:
                 yield Spec(None, (batch, *shape), None if shape else "int64")
-        if EDGES.search(role):
+        if role == "edges" and len(lead.shape) == 3:  # features for each pair of nodes
+            yield Spec(None, (*lead.shape[:2], *lead.shape[1:]))
+        elif EDGES.search(role):
             yield Spec(None, (2, edges), "int64")
         elif role.startswith("edge_"):
             yield Spec(None, (edges,), "int64" if "type" in role else None)
@@ -138,7 +146,7 @@ class Roles:
             yield Spec(None, (*(lead.shape if lead.dtype else lead.shape[:-1]), 3))
         elif role == "bbox" and lead.dtype == "int64":  # where each word is on its page
             yield Spec(None, (*lead.shape, 4), "int64")
-        elif role == "token_type_ids" or role.endswith("observed_mask"):
+        elif role == "token_type_ids" or _LIKE_THE_DATA.search(role):
             yield lead
         elif role == "boxes":
             yield Spec(None, (batch, 1, 4))

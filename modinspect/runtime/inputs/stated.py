@@ -15,8 +15,9 @@ _CHANNELS = r"(in|input|img|image|n|num)_?(channels|chans|ch)|channels"
 _FRAMES = r"(n|num)_frames|frames|clip_len(gth)?"
 _LENGTH = (
     r"(seq|sequence|context|input|input_chunk|lookback|backcast|window)_(len|length)"
-    r"|lookback|n_times|window_size"
+    r"|lookback|n_times|n_steps|window_size"
 )
+_SERIES = r"(n|num)_(features|variates|vars|series)|enc_in|c_in"
 _POSITIONS = re.compile(r"pos(ition(al)?)?_?(emb|enc)\w*|positions|(^|\.)(wpe|pos|pe)(\.|$)")
 _MODULES_ASKED = 12  # the first few stand for the model's front
 
@@ -38,6 +39,7 @@ class Stated:
         self.channels = self.size(_CHANNELS)
         self.frames = self.size(_FRAMES)
         self.length = self.size(_LENGTH)
+        self.series = self.size(_SERIES)  # how many are measured at each step of time
         self.is_audio = self.size(r"sampl\w*_?rate|n_?fft|hop_length") is not None
         # einops cuts patches with a layer that has no weights.
         cutters = (table.get("axes_lengths") for table in self._tables)

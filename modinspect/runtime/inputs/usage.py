@@ -34,10 +34,9 @@ class Usage:
         self.either: set[str] = set()  # what the code takes as a dict or as something else
         self.layers: dict[str, nn.Module] = {}  # the layer of torch's that takes it unchanged
         function = getattr(root, method, None)
-        self._texts = [
-            _source(function),
-            inspect.cleandoc(getattr(function, "__doc__", None) or ""),
-        ]
+        source = _source(function)
+        # A decorator may have added to the docstring.
+        self._texts = [source, inspect.cleandoc(function.__doc__ or "")] if source else []
         if (definition := _definition(function)) is not None:
             names = _parameters(definition, function)
             _Reader(self, root, {name: name for name in names}, 0).read(definition)

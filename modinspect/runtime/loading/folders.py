@@ -22,14 +22,16 @@ from modinspect.tensors.sharing import Census
 from modinspect.text import some
 
 _FORMAT = "huggingface"
+_UNQUANTIZED = (
+    "The config says that the weights are quantized. The model was built without that, so its "
+    "dtypes, bytes and memory are those of the unquantized model."
+)
 
 
 def download(hub: Hub, options: Options) -> Path:
     def check_room(folder: Path) -> None:
         """Before a download, the size is known only from the config."""
-        if (folder / CONFIG).is_file() and "quantization_config" not in read_config(
-            folder / CONFIG
-        ):
+        if (folder / CONFIG).is_file() and not _is_quantized(folder):
             inventory = build_folder(folder, replace(options, fake=True)).inventory()
             require_room(Census(inventory.entries).totals().bytes)
 
@@ -63,7 +65,13 @@ def build_folder(folder: Path, options: Options) -> Loaded:
 
     with failing_as(f"Could not build the model in {folder / CONFIG}"):
         model = build_without_weights(build) if options.fake else build()
-    return Loaded(module=model, format=_FORMAT)
+    return Loaded(
+        module=model, format=_FORMAT, notes=(_UNQUANTIZED,) if _is_quantized(folder) else ()
+    )
+
+
+def _is_quantized(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and "quantization_config" in read_config(folder / CONFIG)
 
 
 def _checked_weights(library: Library, folder: Path, options: Options) -> Inventory:

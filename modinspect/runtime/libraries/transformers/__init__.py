@@ -52,7 +52,7 @@ class Transformers(Library):
             if hasattr(cls, "from_config"):
                 model: nn.Module = cls.from_config(config, trust_remote_code=options.trust)
             else:
-                model = cls(config).to(config.dtype)
+                model = cls._from_config(config)  # as the auto classes do
         return model
 
     def load(self, folder: Path, stored: Inventory, options: Options) -> Pretrained:
