@@ -41,6 +41,7 @@ def is_timm(folder: Path) -> bool:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """With the standard library, since transformers writes NaN and Infinity."""
     import json  # most files have no config beside them, and `params` must start quickly
 
     try:

@@ -4,7 +4,6 @@ transformers leaves tied names out of the files that it saves. ties.tsv, which t
 derives from transformers, says which names each of its classes ties.
 """
 
-import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from modinspect.errors import InspectError
+from modinspect.formats.hub_folder import read_config
 from modinspect.formats.safetensors import alias
 from modinspect.report.inventory import Entry, Inventory
 
@@ -167,11 +168,9 @@ def _classes(pattern: str) -> list[_Class]:
 
 
 def _read_config(path: Path) -> dict[str, Any] | None:
-    """With the standard library, since transformers writes NaN and Infinity."""
     if path.stat().st_size > _MAX_CONFIG_BYTES:
         return None
     try:
-        config = json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
+        return read_config(path)
+    except InspectError:
         return None
-    return config if isinstance(config, dict) else None

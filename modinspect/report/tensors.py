@@ -76,7 +76,7 @@ class Section(Struct, frozen=True, kw_only=True):
     value: str | None = None
 
 
-class ModuleInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ModuleInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One distinct module, and where its class is defined if there is source."""
 
     fqn: str

@@ -33,15 +33,16 @@ class Contents:
 
     def note_attributes(self, attributes: dict[str, Any], tables: tuple[Any, ...]) -> None:
         """Note a module's attributes. Its `tables` of children and tensors are not entered."""
-        self.keep(attributes)
+        self._filled.append((attributes, attributes.copy()))
+        note_empty = self._empty.append
         for value in attributes.values():
             kind = type(value)
             if kind in _TABLES and not value:
-                self._empty.append(value)
+                note_empty(value)
             elif kind in _INERT:
                 continue
             elif kind is dict and (value is tables[0] or value is tables[1]):
-                self.keep(value)
+                self._filled.append((value, value.copy()))
             else:
                 self.note(value)
 

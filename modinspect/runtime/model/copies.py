@@ -35,28 +35,30 @@ class Copies:
         written: Callable[[], set[int]],
     ) -> None:
         tensors = {id(tensor): ("", "buffer", tensor) for tensor in loose} | named
-        self._storages = [(e, e[2].data) for e in tensors.values() if _has_values(e[2])]
-        sizes = [data.nbytes for _, data in self._storages]
+        held = [entry for entry in tensors.values() if _has_values(entry[2])]
+        self._tensors = [tensor for _, _, tensor in held]
+        self._data = [tensor.data for tensor in self._tensors]
+        sizes = [data.nbytes for data in self._data]
         copy_all = sum(sizes) < _COPY_ALL_UNDER_BYTES
         wanted = set() if copy_all else written()
 
-        self._copies: list[tuple[Tensor, bytes]] = []
+        self._copied = self._data if copy_all else []
         self._versions: list[tuple[str, Tensor, int, bytes]] = []
-        for ((name, kind, tensor), data), size in zip(self._storages, sizes, strict=True):
-            small = copy_all or size < _ALWAYS_COPY_UNDER_BYTES
-            if (
-                small or kind != "parameter" or id(tensor) in wanted
-            ) and size < _LARGEST_COPY_BYTES:
-                self._copies.append((data, _bytes_of(data)))
+        undecided = () if copy_all else zip(held, self._data, sizes, strict=True)
+        for (name, kind, tensor), data, size in undecided:
+            copies = size < _ALWAYS_COPY_UNDER_BYTES or kind != "parameter" or id(tensor) in wanted
+            if copies and size < _LARGEST_COPY_BYTES:
+                self._copied.append(data)
             else:
                 self._versions.append((name, tensor, private.version(tensor), _sample(data)))
+        self._copies = list(map(_bytes_of, self._copied))
 
     def restore(self) -> list[str]:
         """Return the names of those that changed and have no copy."""
-        for (_, _, tensor), data in self._storages:
+        for tensor, data in zip(self._tensors, self._data, strict=True):
             if not tensor.is_set_to(data):  # it was given new data, or resized
                 tensor.data = data
-        for data, saved in self._copies:
+        for data, saved in zip(self._copied, self._copies, strict=True):
             if saved and _bytes_of(data) not in (saved, b""):
                 _write(data, saved)
         return [

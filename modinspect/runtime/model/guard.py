@@ -13,7 +13,7 @@ from modinspect.runtime import private
 from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.contents import Contents
 from modinspect.runtime.model.copies import Copies, likely_written
-from modinspect.runtime.model.tree import Tree, is_cpp, own_tensors
+from modinspect.runtime.model.tree import Tree, is_cpp, is_plain_module, own_tensors
 
 _Gradient = tuple[Tensor | None, dict[Any, Any] | None]  # a leaf's gradient, and its table of hooks
 
@@ -93,12 +93,14 @@ class Guard:
         return changed
 
     def _note_module(self, module: Any) -> None:
-        lazy = isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
-        if lazy:
-            self.lazy.append(module)  # its first run gives it its tensors and its class, for good
-        if lazy or not isinstance(module, nn.Module) or is_cpp(module):
-            self._modes.append((module, module.training))
-            return
+        is_plain = is_plain_module(type(module))
+        if not is_plain:
+            lazy = isinstance(module, LazyModuleMixin) and any(map(is_lazy, own_tensors(module)))
+            if lazy:
+                self.lazy.append(module)  # its first run gives it its tensors and class, for good
+            if lazy or not isinstance(module, nn.Module) or is_cpp(module):
+                self._modes.append((module, module.training))
+                return
         contents = self._contents
         tables = private.children(module), private.own_parameters(module)
         contents.note_attributes(vars(module), tables)
@@ -108,7 +110,7 @@ class Guard:
                 strangers = [m for m in Tree(held).modules if id(m) not in self._known]
                 self._known.update(map(id, strangers))
                 self.modules += strangers
-        if isinstance(module, jit.ScriptModule):
+        if not is_plain and isinstance(module, jit.ScriptModule):
             saved = attributes_of(module)
             self._scripted.append((module, saved))
             contents.tensors += [value for value in saved.values() if type(value) is Tensor]

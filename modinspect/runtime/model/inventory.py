@@ -30,8 +30,9 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
     if sharded := stand_ins(tree):
         tensors = ((name, kind, sharded.get(id(held), held)) for name, kind, held in tensors)
     entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tensors]
-    for fqn, module in tree.named:
-        if "quantized" in type(module).__module__ or isinstance(module, torch.jit.ScriptModule):
+    packing = set(filter(_may_pack, set(map(type, tree.modules))))
+    for fqn, module in tree.named if packing else ():
+        if type(module) in packing:
             packed = (entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module))
             entries += [replace(entry, trainable=False) for entry in packed]
     return tuple(placed(entries))
@@ -42,10 +43,11 @@ def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
     classes = {type(module) for module in tree.modules}
     sources = {cls: class_source(class_before_fsdp(cls)) for cls in classes}
     for module in tree.modules:
-        fqn, *aliases = tree.names[id(module)]
+        names = tree.names[id(module)]
         file, line = sources[type(module)]
+        aliases = tuple(names[1:]) if len(names) > 1 else ()
         infos.append(
-            ModuleInfo(fqn=fqn, type=type_name(module), aliases=(*aliases,), file=file, line=line)
+            ModuleInfo(fqn=names[0], type=type_name(module), aliases=aliases, file=file, line=line)
         )
     return tuple(infos)
 
@@ -126,6 +128,10 @@ def _view_in_storage(tensor: Tensor) -> View:
 
 def _has_grad(tensor: Tensor) -> bool:
     return tensor.is_leaf and tensor.grad is not None
+
+
+def _may_pack(cls: type) -> bool:
+    return "quantized" in cls.__module__ or issubclass(cls, torch.jit.ScriptModule)
 
 
 def _packed(fqn: str, module: Any) -> Iterator[tuple[str, Tensor]]:

@@ -103,6 +103,11 @@ def type_name(module: Any) -> str:
     return str(module).partition("(")[0].rpartition("::")[2].removesuffix("Impl")
 
 
+def is_plain_module(cls: type) -> bool:
+    """An ordinary Python module: not scripted, lazy or written in C++."""
+    return _plain_type_name(cls) is not None
+
+
 def is_cpp(module: Any) -> bool:
     return isinstance(module, ModuleWrapper)
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -50,12 +51,10 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
-def gradient_hooks(tensor: Tensor) -> dict[Any, Any] | None:
-    return tensor._backward_hooks
-
-
-def after_accumulate_hooks(tensor: Tensor) -> dict[Any, Any] | None:
-    return tensor._post_accumulate_grad_hooks
+# A trace asks these of every tensor, and a getter costs less than a function.
+_Hooks = dict[Any, Any] | None
+gradient_hooks: Callable[[Tensor], _Hooks] = attrgetter("_backward_hooks")
+after_accumulate_hooks: Callable[[Tensor], _Hooks] = attrgetter("_post_accumulate_grad_hooks")
 
 
 def optimizers_in_backward(tensor: Tensor) -> list[Any] | None:
@@ -96,16 +95,9 @@ def is_initialised(module: nn.Module) -> bool:
     return hasattr(module, "_modules")
 
 
-def children(module: Any) -> Any:
-    return module._modules
-
-
-def own_parameters(module: Any) -> Any:
-    return module._parameters
-
-
-def own_buffers(module: Any) -> Any:
-    return module._buffers
+children: Callable[[Any], Any] = attrgetter("_modules")
+own_parameters: Callable[[Any], Any] = attrgetter("_parameters")
+own_buffers: Callable[[Any], Any] = attrgetter("_buffers")
 
 
 def unsaved_buffers(module: Any) -> set[str]:
@@ -139,7 +131,6 @@ WRAPPERS = {
     ),
     "lightning.fabric.wrappers._FabricModule": "_forward_module",
     "lightning_fabric.wrappers._FabricModule": "_forward_module",
-    "opacus.grad_sample.gsm_base.AbstractGradSampleModule": "_module",
 }
 
 

@@ -148,8 +148,9 @@ class BackwardPass:
         self._nested[self._outer_node].append(frame)
 
     def _owners(self, last_node: Any) -> Iterable[Frame | None]:
+        owner = self._recorder.owner
         for node in self._planned:
-            yield self._recorder.owner(node)
+            yield owner(node)
             if self._nested:
                 yield from self._nested.get(node, ())
             if node is last_node:
