@@ -21,7 +21,7 @@ def build(name):
     if name == "resnet18":
         from sample_models.resnet import resnet18
 
-        model, x, y = resnet18(), torch.randn(4, 3, 224, 224), torch.arange(4)
+        model, x, y = resnet18(), torch.randn(2, 3, 224, 224), torch.arange(2)
         loss = lambda: F.cross_entropy(model(x), y)  # noqa: E731
     elif name == "distilgpt2":
         from transformers import GPT2Config, GPT2LMHeadModel
@@ -48,20 +48,25 @@ def seconds(step, count=STEPS):
     return time.process_time() - start
 
 
-def time_ratios(name, rounds=3):
+def time_ratios(name, rounds=5):
+    """A watch's time includes its start and its report. The first round only warms up."""
     import modinspect
 
-    step, ratios = build(name), []
+    step, results = build(name), []
     for _ in range(rounds + 1):
+        start = time.process_time()
+        with modinspect.watch(steps=STEPS):
+            seconds(step)
+            watched = time.process_time() - start
+            after = seconds(step)
         plain = seconds(step)
-        with modinspect.watch(steps=STEPS + 1):  # the step after these makes the report
-            watched, last, after = seconds(step), seconds(step, 1), seconds(step)
-        ratios.append((plain / STEPS, watched / plain, last - watched / STEPS, after / plain))
-    plain, watched, report, after = map(statistics.median, zip(*ratios[1:], strict=True))
-    print(
-        f"{name}: a plain step {plain * 1000:.0f} ms, a watched one {watched:.2f}x, "
-        f"the report {report:.2f} s, a step after the watch {after:.2f}x"
-    )
+        results.append((plain / STEPS * 1000, watched / plain, after / plain))
+    plain, watched, after = (spread(each) for each in zip(*results[1:], strict=True))
+    print(f"{name}: a plain step {plain} ms, watched {watched}x, after the watch {after}x")
+
+
+def spread(values):
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def train(name, steps, watched):

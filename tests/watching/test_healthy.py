@@ -250,6 +250,17 @@ HEALTHY = {
     model = Later()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     """ + LOOP,
+    "a warm-up by hand, from a first epoch at zero": SGD + """
+    optimizer.param_groups[0]["lr"] = 0.0
+    """ + LOOP,
+    "clients that no variable shows": """
+    clients = [[(net, torch.optim.Adam(net.parameters()))] for net in (Net(), Net(), Net())]
+    for x, y in batches():
+        for ((model, optimizer),) in clients:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    """,
     "a head for each task": """
     class Tasks(Net):
         def __init__(self):
@@ -317,3 +328,10 @@ def test_a_healthy_loop_has_no_finding(run, findings, name):
     assert result.json["steps"] >= 4
     assert all(optimizer["steps"] >= 4 for optimizer in result.json["optimizers"])
     assert any(model["backward"] for model in result.json["models"])
+
+
+def test_an_optimizer_that_starts_late_is_no_fault_and_no_pass(run, findings):
+    late = "if step > 100: g_optimizer.step()"
+    result = run(GAN.format(every=1).replace("g_optimizer.step()", late))
+    skipped = [skip["rule"] for model in result.json["models"] for skip in model["skipped"]]
+    assert (findings(result.out), skipped) == ([], ["no-update"])

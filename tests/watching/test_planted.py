@@ -91,6 +91,15 @@ PLANTED = {
     optimizer = torch.optim.AdamW(model.parameters())
     """ + MARKED_CALL.replace("model(x)", "model(x) - 0.9 * lagging(x)"),
         "not-in-optimizer", "note", "no optimizer holds"),
+    "the weights of a loss left out": (SGD.replace("0.1)", "0.1)  # here") + """
+    class CentreLoss(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.centres = nn.Parameter(torch.randn(4, 4))
+        def forward(self, features, y):
+            return F.mse_loss(features, self.centres[y])
+    criterion = CentreLoss()
+    """ + LOOP.replace("F.cross_entropy", "criterion"), "not-in-optimizer", "error", "not given"),
     "perceptual loss": (SGD + """
     class PerceptualLoss(nn.Module):
         def __init__(self):
@@ -135,6 +144,15 @@ PLANTED = {
     """, "no-update", "warning", "only its last batch"),
     "the wrong optimizer steps": (GAN.replace("g_optimizer.step", "c_optimizer.step"),
         "no-update", "error", "never called"),
+    "the step is outside the loop": (
+        SGD + LOOP.replace("    optimizer.step()", "optimizer.step()  # here"),
+        "no-update", "error", "never got to this line"),
+    "the step comes before backward": (SGD + """
+    for x, y in batches():
+        optimizer.zero_grad()  # here
+        optimizer.step()
+        F.cross_entropy(model(x), y).backward()
+    """, "no-update", "error", "between backward"),
     "no step": (SGD + MARKED_CALL.replace("optimizer.step()", ""),
         "no-update", "error", "never called"),
     "the generator never steps": (GAN.replace("g_optimizer.step()", ""),

@@ -22,6 +22,7 @@ def test_the_sample_has_its_one_bug(cli, samples):
     assert result.err.startswith("step 0: loss")
     for text in ("Backward", "AdamW  Classifier · 4 steps", "0.5", "error[not-in-optimizer] head"):
         assert text in result.out
+    assert "body.0.{weight,bias}, body.1.{weight,bias} (LayerNorm)" in result.out
 
 
 @pytest.mark.parametrize("format", ["html", "github", "sarif", "junit", "markdown"])
@@ -176,6 +177,20 @@ def test_the_names_in_an_optimizer_are_folded(cli, script):
     named = "nn.Sequential(OrderedDict(fc1=nn.Linear(8, 8), fc2=nn.Linear(8, 8), out=mlp(8, 4)))"
     code = "\n    from collections import OrderedDict" + FOREVER.replace("Net()", named)
     assert "fc*.{weight,bias} ×2, out.0.{weight,bias}\n" in cli("run", script(code)).out
+
+
+def test_a_loss_of_nan_is_noted_though_its_gradients_are_finite(run):
+    result = run(FOREVER.replace("square()", "log()"))
+    assert "The loss was NaN in 4 of the backward passes." in result.model["notes"]
+
+
+def test_parts_that_the_script_calls_belong_to_their_model(run):
+    result = run(FOREVER.replace("model(x)", "model.head(model.body(x))"))
+    assert [model["target"] for model in result.json["models"]] == ["Net"]
+    assert [call["fqn"] for call in result.model["calls"] if call["parent"] == 0] == [
+        "body",
+        "head",
+    ]
 
 
 def test_stats_are_those_of_the_first_step(run):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from modinspect.names import grouped
+from modinspect.names import grouped, join, parent
 from modinspect.render import Display
 from modinspect.render.lint_facts import verdict
 from modinspect.render.terminal import lint_text, trace_text
@@ -13,6 +13,7 @@ from modinspect.render.terminal.page import Block, joined, notes, sentence, titl
 from modinspect.render.terminal.style import painter
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.loop import OptimizerInfo, RunReport
+from modinspect.report.model import ModelReport
 from modinspect.text import plural, printable, some
 
 _NAMES_SHOWN = 24
@@ -35,7 +36,7 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
     for model in models:
         yield title(model, display)
         yield from trace_text.blocks(replace(model, notes=()), display)
-    yield from (_optimizer(optimizer, display) for optimizer in report.optimizers)
+    yield from (_optimizer(optimizer, models, display) for optimizer in report.optimizers)
     # What was skipped in every model, as after a crash, is said once.
     first = models[0].skipped if models else ()
     common = [skip for skip in first if all(skip in model.skipped for model in models)]
@@ -52,8 +53,14 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
         yield sentence(f"{watched} {verdict(report)}", display, "bold")
 
 
-def _optimizer(optimizer: OptimizerInfo, display: Display) -> Block:
+def _optimizer(optimizer: OptimizerInfo, models: list[ModelReport], display: Display) -> Block:
     paint = painter(display)
+    norms = {
+        join(model.target if optimizer.models[1:] else "", call.fqn): call.type
+        for model in models
+        for call in model.calls
+        if model.target in optimizer.models and "Norm" in call.type
+    }
     about = [
         some(optimizer.models),
         plural(optimizer.steps, "step"),
@@ -66,7 +73,7 @@ def _optimizer(optimizer: OptimizerInfo, display: Display) -> Block:
             _number(group.lr),
             _number(group.weight_decay),
             f"{len(group.names):,}",
-            printable(", ".join(group.names) if display.all else _folded(group.names)),
+            printable(", ".join(group.names) if display.all else _folded(group.names, norms)),
         )
         for number, group in enumerate(optimizer.groups)
     ]
@@ -74,16 +81,17 @@ def _optimizer(optimizer: OptimizerInfo, display: Display) -> Block:
     return [f"{heading}  {facts}", *table(_COLUMNS, rows, display)]
 
 
-def _folded(names: Sequence[str]) -> str:
-    """`layer*.fc.{weight,bias} ×12` for the same names in every layer."""
+def _folded(names: Sequence[str], norms: dict[str, str]) -> str:
+    """`layer*.fc.{weight,bias} ×12` for the same names in every layer. A norm has its type."""
     layers = []
-    for group in grouped(names, lambda name: name.rpartition(".")[0] or name):
-        owner = group[0].rpartition(".")[0]
+    for group in grouped(names, lambda name: parent(name) or name):
+        owner = parent(group[0])
         own = ",".join(name.rpartition(".")[2] for name in group)
-        layers.append(f"{owner}.{{{own}}}" if group[1:] else group[0])
+        layers.append((f"{owner}.{{{own}}}" if group[1:] else group[0], norms.get(owner)))
     folded = []
-    for alike in grouped(layers, lambda name: _NUMBER.sub("*", name)):
-        folded += [f"{_starred(alike)} ×{len(alike)}"] if alike[1:] else alike
+    for alike in grouped(layers, lambda layer: (_NUMBER.sub("*", layer[0]), layer[1])):
+        times, norm = f" ×{len(alike)}" * (len(alike) > 1), alike[0][1]
+        folded.append(_starred([name for name, _ in alike]) + times + f" ({norm})" * bool(norm))
     return some(folded, _NAMES_SHOWN)
 
 

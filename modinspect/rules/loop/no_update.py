@@ -23,6 +23,11 @@ _WORDS: Words = {
         "Call that optimizer's step() after backward().",
         None,
     ),
+    "not-reached": (
+        "The script ran many backward passes and never got to this line, so {about} took no step.",
+        "Check the indentation of this line, and any condition around it.",
+        None,
+    ),
     "no-backward": (
         "{about} steps, but no backward pass runs, so there are no gradients to apply.",
         "Call loss.backward() before step().",
@@ -75,7 +80,8 @@ def no_update(facts: Facts) -> Iterator[Fault | Unchecked]:
     It is a warning when the weights are bfloat16 or float16, and most updates are too small to
     survive rounding. So is `zero_grad()` inside a loop that accumulates, which loses all batches
     but the last. A warm-up from zero is fine, and so are steps that a GradScaler skips. An
-    optimizer that steps less often than another is waited for, up to 50 steps of the other.
+    optimizer that steps less often than another is waited for, up to 50 steps of the other. If the
+    script has a line that steps it later than that, the rule is listed as skipped.
 
     Wrong:
 

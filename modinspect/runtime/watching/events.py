@@ -23,6 +23,7 @@ from modinspect.runtime.watching.accumulation import Accumulation
 from modinspect.runtime.watching.backward import Pass
 from modinspect.runtime.watching.batches import are_next_tokens
 from modinspect.runtime.watching.cuts import CHOOSING, CUTTING, Cuts
+from modinspect.runtime.watching.fingerprints import is_nan
 from modinspect.runtime.watching.functions import tensors_among
 from modinspect.runtime.watching.ledger import Ledger
 from modinspect.runtime.watching.models import Models
@@ -48,10 +49,10 @@ class Events:
 
     def __init__(self, recording: Recording, steps: int, *, stats: bool) -> None:
         self.recorder, self._names, self._stats = recording.recorder, recording.names, stats
-        self.models = Models(recording.names)
+        self.optimizers = Optimizers()
+        self.models = Models(recording.names, self.optimizers.held_now)
         self.uses = Uses(self.recorder, stats=stats)
         self.ledger = Ledger()
-        self.optimizers = Optimizers()
         self.steps = Steps(steps, self.optimizers, self.ledger)
         self.cuts = Cuts()
         self.accumulation = Accumulation()
@@ -62,6 +63,7 @@ class Events:
         self.running_pass: Pass | None = None
         self.backward_at: Place | None = None
         self.tried_backward = False
+        self.nan_losses = 0
         self.saw_validation = False
         self.depends_on_mode = False  # whether any layer that ran does
         self.had_its_chance = True  # False if the script was cut short
@@ -136,6 +138,7 @@ class Events:
         self.tried_backward = True
         backward = Pass(roots, self.recorder, self.uses, accumulates=accumulates)
         self.backward_at = backward.place
+        self.nan_losses += any(map(is_nan, roots))
         self._look_for_unseen_models(backward)
         self.take_stock(set(backward.leaves))
         self.losses.before_backward(roots)
@@ -196,7 +199,7 @@ class Events:
         if lost and not has_closure and not touched.keys() & {"cleared", "rewritten"}:
             entries = (self.ledger.entry(tensor) for tensor in tracked.tensors())
             tracked.lost_at += [lost[entry] for entry in entries if entry in lost][:1]
-        tracked.take_gradients(self.ledger, touched.get("cleared"))
+        tracked.take_gradients(self.ledger, touched.get("cleared") or touched.get("scaled"))
         self.cuts.stepping(tracked.tensors())
         self.replicas.scaled_at = touched.get("scaled") or self.replicas.scaled_at
 

@@ -11,7 +11,7 @@ from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.aliases import aliases_of
 from modinspect.runtime.watching.events import Events
 from modinspect.runtime.watching.ledger import NOWHERE, Entry
-from modinspect.runtime.watching.left_out import meant_for
+from modinspect.runtime.watching.left_out import FIXED, meant_for
 from modinspect.runtime.watching.models import Model, is_criterion
 from modinspect.runtime.watching.optimizers import Tracked
 from modinspect.runtime.watching.replicas import Rank, start_alike
@@ -149,7 +149,7 @@ class Findings:
             elif tracked in self.holds_wrong_tensors:
                 continue
             elif trains or tracked.outcomes["zeros"] or (tracked.steps == 1 and steps.passes):
-                self._doubt(tracked, "had no gradient, or only zeros, in the steps seen")
+                self._doubt(tracked, "had no gradient to apply in these steps")
             elif tracked.outcomes["frozen"]:
                 self._blame(tracked, "frozen", tracked.place)
             else:
@@ -164,6 +164,13 @@ class Findings:
                 self._blame(tracked, "overflow", self._events.backward_at)
             elif not reached or steps.overflows or not self._events.had_its_chance:
                 self._doubt(tracked, "was not seen to step")
+            elif lines := tracked.lines_that_step():
+                # It may start later, as a discriminator often does, or after a long attack.
+                beside = [line for line in lines if stack.is_in_running_function(line)]
+                if beside and not stepping:
+                    self._blame(tracked, "not-reached", beside[0])
+                else:
+                    self._doubt(tracked, "had not yet stepped when the script was stopped")
             else:
                 self._blame(tracked, "never-steps", reached[0].reached_at)
         for tracked in optimizers.all if not stepping else ():
@@ -181,7 +188,7 @@ class Findings:
         elif any(entry.has_moved() for entry in self._entries_of(tracked)):
             return
         elif may_warm_up or tracked.is_scheduled or not tracked.is_torchs:
-            self._doubt(tracked, "moved nothing in the steps seen, as in a warm-up")
+            self._doubt(tracked, "moved nothing in these steps, which may be a warm-up")
         else:
             self._blame(tracked, "tiny-rate" if last else "zero-rate", tracked.place)
 
@@ -272,9 +279,9 @@ class Findings:
 
 
 def _is_kept_apart(model: Model, name: str) -> bool:
-    """In a loss that the model holds, or in a part that is in eval mode while the rest trains."""
+    """In a teacher or a loss that the model holds, or in eval mode while the rest trains."""
     modules = dict(model.tree.named)
     around = [modules[fqn] for fqn in lineage(name) if fqn in modules]
     in_eval = model.trace and model.trace.run and model.trace.run.mode == "eval"
-    nested = any(map(is_criterion, around[:-1]))
+    nested = any(map(is_criterion, around[:-1])) or bool(FIXED.search(name.partition(".")[0]))
     return nested or (not in_eval and model.root.training and any(not m.training for m in around))

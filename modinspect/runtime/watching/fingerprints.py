@@ -5,6 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from modinspect.runtime import private
 from modinspect.runtime.model.equality import plain
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,6 +34,11 @@ def is_nonzero(tensor: Tensor | None) -> bool:
         return False
     values = _flat(tensor)
     return bool(values[:_GLANCE].any() or values.count_nonzero())
+
+
+def is_nan(loss: Tensor) -> bool:
+    readable = loss.numel() == 1 and not private.is_inside_transform(loss)
+    return readable and bool(_flat(loss).isnan().any())
 
 
 def _flat(tensor: Tensor) -> Tensor:

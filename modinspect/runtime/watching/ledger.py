@@ -30,6 +30,7 @@ class Entry:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.in_model = False
+        self.is_retired = False  # its model was a copy, whose place another has taken
         self.passes = 0  # that gave it a gradient
         self.reached_at: Place | None = None  # the last of them
         self.twice = False  # whether one of them gave it two
@@ -113,13 +114,14 @@ class Ledger:
     def add_model(self, model: Model) -> None:
         for tensor in model.parameters().values():
             entry = self.entry(tensor)
-            entry.in_model = True
+            entry.in_model, entry.is_retired = True, False
             if tensor.requires_grad:
                 entry.note_values()
 
     def forget_model(self, model: Model) -> None:
         for tensor in model.parameters().values():
-            self.entries.pop(id(tensor), None)
+            if entry := self.entries.get(id(tensor)):
+                entry.is_retired = True
 
     def untrained_strangers(self, held: set[int]) -> set[int]:
         """The ids of tensors of no model that get gradients, and that nothing updates."""
@@ -159,4 +161,6 @@ class Ledger:
             passing = entry.passes <= 1 and key not in backward.leaves
             if passing and not entry.in_model and key not in held:
                 self.saw_passing_parameter |= isinstance(entry.tensor, nn.Parameter)
+                del self.entries[key]
+            elif entry.is_retired and key not in held:
                 del self.entries[key]

@@ -5,15 +5,16 @@ import re
 from modinspect.names import common_start, grouped
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import Events
-from modinspect.runtime.watching.models import Model
+from modinspect.runtime.watching.models import Model, is_criterion
 from modinspect.runtime.watching.optimizers import Tracked
 
-_FIXED = re.compile(r"targ|teacher|ema|ref|old|frozen|fixed|pretrained", re.IGNORECASE)
+# The name of a network that is not meant to train.
+FIXED = re.compile(r"targ|teacher|frozen|fixed|(^|[._])(ema|ref|old)($|[._\d])", re.IGNORECASE)
 
 
 def meant_for(model: Model, events: Events) -> tuple[str, Tracked] | None:
     """The cause, and the optimizer at fault. None for a teacher or a perceptual loss."""
-    if not model.root.training or _FIXED.search(model.variable or ""):
+    if not model.root.training or FIXED.search(model.variable or ""):
         return None
     stepping = events.optimizers.stepping()
     for alike in grouped(stepping, lambda tracked: frozenset(map(id, tracked.tensors()))):
@@ -29,6 +30,8 @@ def meant_for(model: Model, events: Events) -> tuple[str, Tracked] | None:
     if any(_first_values(twin, events) == _first_values(model, events) for twin in twins):
         return None  # it began as a copy, as a target network does
     partners = [*twins, *(other for other in holders if other in model.feeds)]
+    if is_criterion(model.root):  # with weights of its own, as a centre loss has
+        partners += [other for other in holders if model in other.feeds]
     return ("left-out", holders[partners[0]]) if partners else None
 
 

@@ -1,6 +1,7 @@
 """Which of the modules that a script calls are its models, and what to call each."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -79,7 +80,10 @@ class Model:
 
 
 class Models:
-    def __init__(self, names: Names) -> None:
+    """`being_trained` gives the ids of the tensors that an optimizer holds now."""
+
+    def __init__(self, names: Names, being_trained: Callable[[], set[int]]) -> None:
+        self._being_trained = being_trained
         self.all: list[Model] = []
         self.fresh: list[Model] = []  # added since the caller last emptied this
         self.replaced: list[Model] = []  # dropped since then
@@ -142,7 +146,8 @@ class Models:
         # A script may make a copy for each task or client. The latest then stands for them all.
         named = {id(unwrap(held)) for _, held in variables}
         for earlier in [m for m in self.all if m.variable and id(m.root) not in named]:
-            if (earlier.variable, earlier.type) == (model.variable, model.type):
+            same = (earlier.variable, earlier.type) == (model.variable, model.type)
+            if same and self._being_trained().isdisjoint(map(id, earlier.parameters().values())):
                 self.all.remove(earlier)
                 self.replaced.append(earlier)
                 self._of = {key: m for key, m in self._of.items() if m is not earlier}
@@ -182,7 +187,8 @@ def _owner(module: nn.Module) -> nn.Module | None:
     """Lightning, and a script that calls `model.encode(x)`, never call the model itself."""
     running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
     for holder in map(unwrap, reversed(running)):
-        if private.is_initialised(holder) and _is_model(holder) and _holds(holder, module):
+        is_outer = holder is not module and private.is_initialised(holder)
+        if is_outer and _is_model(holder) and _holds(holder, module):
             return holder
     if not _is_model(module):
         return None

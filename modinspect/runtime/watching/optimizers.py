@@ -1,6 +1,7 @@
 """The script's optimizers, and what each of their steps had to work with."""
 
 import gc
+import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable
@@ -56,7 +57,10 @@ class Tracked:
     def read(self) -> None:
         if (optimizer := self.optimizer()) is not None:
             self.groups = groups_of(optimizer)
+            # A script may set the rate by hand, which then differs from the one that it gave.
+            given = _number(getattr(optimizer, "defaults", {}).get("lr"))
             self.is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+            self.is_scheduled |= all(group.lr != given for group in self.groups)
 
     def tensors(self) -> list[Tensor]:
         return [tensor for group in self.groups for tensor in group.tensors]
@@ -68,6 +72,7 @@ class Tracked:
         live = [e for e in entries if e.tensor.requires_grad or e.tensor.grad is not None]
         outcome: Outcome = "none" if live else "frozen"
         found: set[Outcome] = set()
+        without: set[int] = set()
         for entry in live:
             entry.look_for_clearing()
             entry.use_gradient()
@@ -84,15 +89,29 @@ class Tracked:
                 found.add("zeros")
             had = gradient is not None or entry.dropped
             entry.steps_with_gradient += had
-            (self.with_gradient if had else self.without_gradient).add(id(entry.tensor))
+            (self.with_gradient if had else without).add(id(entry.tensor))
             entry.dropped = False
         ranked: tuple[Outcome, ...] = ("gradients", "cleared", "zeros")
         outcome = next((each for each in ranked if each in found), outcome)
         self.outcomes[outcome] += 1
+        if found:
+            self.without_gradient |= without
         if outcome == "cleared":
             self.cleared_at = cleared_at
         rates = [group.lr for group in self.groups if group.lr is not None]
         self.rates[1:] = [max(rates)] if rates else []
+
+    def lines_that_step(self) -> list[Place]:
+        """Where the script's source calls `step` on a variable that holds it or its wrapper."""
+        names = {
+            name.rpartition(".")[2]
+            for name, value in stack.variables()
+            if issubclass(type(value), Optimizer)
+            if {id(t) for group in groups_of(value) for t in group.tensors} == _ids(self)
+        }
+        name = "|".join(map(re.escape, names))
+        call = rf"\b({name})\.step\(|\.step\((\w+\.)*({name})\b"
+        return stack.matching_lines(call) if names else []
 
     def share_moved(self) -> float | None:
         """Of the sampled 16-bit values that had a gradient. None if there are too few to say."""
@@ -148,6 +167,12 @@ class Optimizers:
 
     def held(self) -> set[int]:
         return set().union(*map(_ids, self.all))
+
+    def held_now(self) -> set[int]:
+        """By any optimizer that is still alive, whether it has stepped or not."""
+        alive = [*self._built, *filter(None, (tracked.optimizer() for tracked in self.all))]
+        groups = (group for each in alive for group in vars(each).get("param_groups", ()))
+        return {id(tensor) for group in groups for tensor in group["params"]}
 
     def stepping(self) -> list[Tracked]:
         return [tracked for tracked in self.all if tracked.steps]

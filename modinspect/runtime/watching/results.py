@@ -182,6 +182,8 @@ def _notes_on_the_run(events: Events) -> list[str]:
         notes.append(
             f"The script took {steps.taken:,} of the {plural(steps.wanted, 'step')} wanted."
         )
+    if events.nan_losses:
+        notes.append(f"The loss was NaN in {events.nan_losses:,} of the backward passes.")
     if steps.passes and not events.saw_validation and events.depends_on_mode:
         notes.append(
             "No validation followed these steps, so a missing eval() or train() around it could "

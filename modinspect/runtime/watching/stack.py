@@ -42,6 +42,14 @@ def user_place(start: FrameType | None = None) -> Place | None:
     return frame and (shown(frame.f_code.co_filename), frame.f_lineno)
 
 
+def is_in_running_function(place: Place) -> bool:
+    """Whether the line belongs to the innermost function of the user's that is running."""
+    frame = next(user_frames(), None)
+    if frame is None or shown(frame.f_code.co_filename) != place[0]:
+        return False
+    return any(line == place[1] for *_, line in frame.f_code.co_lines())
+
+
 def local_variables(frame: FrameType) -> dict[str, Any]:
     held = frame.f_locals
     copy = dict(held)
