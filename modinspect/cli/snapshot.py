@@ -11,7 +11,7 @@ from modinspect.cli.flags import LOADING, RUNNING
 from modinspect.cli.output import Output, complain
 from modinspect.errors import InspectError
 from modinspect.settings.options import Typed
-from modinspect.text import some
+from modinspect.text import plural, some
 
 
 @command(*LOADING, *RUNNING, "backward")
@@ -47,8 +47,8 @@ def snapshot(
     for (_, to), taken in zip(jobs, snapshots, strict=True):
         to.write(snapshot_text(taken))
         if to.path and str(to.path) != "-":
-            order = f"{len(taken.calls):,} calls" if taken.calls else "no call order"
-            complain(f"{to.path} ({len(taken.tensors):,} tensors, {order})", label="wrote")
+            order = plural(len(taken.calls), "call") if taken.calls else "no call order"
+            complain(f"{to.path} ({plural(len(taken.tensors), 'tensor')}, {order})", label="wrote")
     return CLEAN
 
 

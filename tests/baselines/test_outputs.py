@@ -193,6 +193,22 @@ def test_the_tolerance_follows_the_coarser_dtype(run):
     assert run(":mlp", "--as", "bf16", "--atol", "1e-5", "--rtol", "0")["changes"]
 
 
+def test_rounding_is_not_blamed_on_the_inputs(run):
+    report = run(":mlp", "--as", "bf16", "--atol", "1e-5", "--rtol", "0")
+    assert all("Its inputs agree" in row["cause"] for row in calls(report, "differs").values())
+    assert first(report)[1].endswith("B rounds to bfloat16.")
+
+
+def test_an_overflow_in_float16_is_named(run):
+    net = built(pairs.mlp)
+    net[0].weight.data *= 1e3
+    net[2].weight.data *= 1e4
+    torch.save(net, "large.pt")
+    names, message = first(run("large.pt", "--as", "float16"))
+    assert names == ("2", "2")
+    assert "finite on one side only" in message
+
+
 def test_a_half_model_gets_inputs_of_its_own_dtype(run):
     torch.save(built(pairs.mlp).half(), "half.pt")
     assert run(":mlp", "half.pt")["outputs"]["agree"]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modinspect.runtime.model.equality import scale_of
 
-# From the finest to the coarsest. docs/diff.md has the errors of real models beside them.
+# From the finest to the coarsest.
 DEFAULTS = {
     "float64": 1e-9,
     "float32": 2e-5,
@@ -38,7 +38,8 @@ class Tolerance(NamedTuple):
     def atol_for(self, reference: Tensor) -> float:
         if self.atol is not None or not reference.is_floating_point():
             return self.atol or 0
-        return DEFAULTS[self.precision] * (scale_of(reference) or _largest(reference))
+        parts = chunks(reference)
+        return DEFAULTS[self.precision] * (max(map(scale_of, parts)) or max(map(_largest, parts)))
 
 
 class Gap(NamedTuple):
@@ -49,6 +50,11 @@ class Gap(NamedTuple):
     @property
     def size(self) -> float:
         return float("inf") if self.relative is None else self.relative
+
+
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    """So that no temporary is as large as an activation."""
+    return tuple(tensor.flatten().split(_CHUNK))
 
 
 def coarsest(dtypes: Iterable[str]) -> str:
@@ -111,7 +117,7 @@ def _gap(reference: Tensor, other: Tensor, tolerance: Tolerance) -> Gap:
     if not (reference.is_floating_point() or other.is_floating_point()):
         rtol = tolerance.given_rtol or 0
     agrees, largest, distance, norm = True, 0.0, 0.0, 0.0
-    for parts in zip(reference.flatten().split(_CHUNK), other.flatten().split(_CHUNK), strict=True):
+    for parts in zip(chunks(reference), chunks(other), strict=True):
         was, now = (part.cpu().double() for part in parts)
         steps = (now - was).abs()
         if not isfinite(float(steps.sum())):

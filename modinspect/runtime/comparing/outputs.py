@@ -23,6 +23,7 @@ from modinspect.text import shape_text, some
 
 _GROWS = "The difference is small here, and grows later."
 _CHOOSES = "It returns integers, and a small error can change which it chooses."
+_NOT_FINITE = "Its output is finite on one side only."
 _HEALED = 30  # times smaller
 _CLEARLY = 3  # times the tolerance
 
@@ -131,10 +132,12 @@ class _Comparison:
             elif own:
                 only_first = match in alone.other_inputs
                 start = "Its first input agrees." if only_first else "Its inputs agree."
-                resized = alone.own[match].max_abs is None
-                found = [*_shapes(match) * resized, *inside(match)]
+                found = inside(match)
+                if alone.own[match].max_abs is None:
+                    found = [*(_shapes(match) or [_NOT_FINITE]), *found]
                 chooses = not all(seen.is_float for seen in match.before.outputs)
-                causes[match] = " ".join([start, *(found or [_CHOOSES] * chooses)])
+                cast = [f"B rounds to {dtype}."] if (dtype := self.models[1].options.dtype) else []
+                causes[match] = " ".join([start, *(found or [_CHOOSES] * chooses or cast)])
         if self.tolerance.precision not in ("float32", "float64"):
             # Rounding alone takes a few calls just past the tolerance, which a real fault dwarfs.
             sizes = {m: (self.gap if m in alone.fed_wrongly else alone.own)[m].size for m in causes}

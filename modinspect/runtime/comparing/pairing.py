@@ -110,7 +110,7 @@ def _scores(
             table.any(1, keepdims=True) & leaves[0],
             table.any(0, keepdims=True) & leaves[1],
         )
-        return (rows | columns) & ~table  # type: ignore[no-any-return]
+        return (rows | columns) & ~table
 
     # Two layers whose weights were swapped still stand for their namesakes.
     swapped = named & typed & fed & (equal & fed).any(0)[None, :]

@@ -102,7 +102,10 @@ class Isolation:
         main = old.main_input
         for i, j in (pairs if main in pairs else {main: new.main_input} | pairs).items():
             values = comparable(tensors[j])
-            gap, wanted = closest(self._store.value(old.inputs[i]), values, self._tolerance)
+            stored = self._store.value(old.inputs[i])
+            if stored.is_floating_point() and values.is_floating_point():
+                stored = stored.to(values.dtype)  # B can be given nothing finer
+            gap, wanted = closest(stored, values, self._tolerance)
             if i != main:
                 if not gap.agrees:
                     self.other_inputs.setdefault(match, old.inputs[i].name or f"number {i + 1}")

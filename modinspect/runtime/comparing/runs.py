@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.comparing.closeness import Tolerance, closest
+from modinspect.runtime.comparing.closeness import Tolerance, chunks, closest
 from modinspect.runtime.comparing.operations import LAYOUT, Operation, Operations, tensors_in
 from modinspect.runtime.model.equality import identical, plain
 from modinspect.runtime.model.inputs import Inputs
@@ -74,7 +74,9 @@ class Store:
 
     def keep(self, tensor: Tensor, summary: Summary) -> frozenset[int]:
         for number in self._by_summary[summary]:
-            if identical(self._values[number].flatten(), tensor.flatten()):
+            if self._values[number].numel() == tensor.numel() and all(
+                map(identical, chunks(self._values[number]), chunks(tensor))
+            ):
                 return frozenset([number])
         number = len(self._values)
         self._by_size[tensor.numel()].append(number)
@@ -113,8 +115,11 @@ def distance(summaries: ArrayLike, other: Summary) -> NDArray[np.float64]:
 def summary_of(tensor: Tensor) -> Summary:
     if not tensor.numel():
         return (0.0,) * 4
-    values = tensor.float().nan_to_num(0, 0, 0).flatten()
-    return tuple(torch.stack([*values.aminmax(), values.mean(), values.abs().mean()]).tolist())
+    parts = (chunk.float().nan_to_num(0, 0, 0) for chunk in chunks(tensor))
+    table = torch.stack([torch.stack([*p.aminmax(), p.sum(), p.abs().sum()]) for p in parts])
+    least, most, total, size = table.cpu().double().T
+    means = (float(column.sum()) / tensor.numel() for column in (total, size))
+    return float(least.min()), float(most.max()), *means
 
 
 def comparable(tensor: Tensor) -> Tensor:

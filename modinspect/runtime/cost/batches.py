@@ -107,7 +107,9 @@ def _with_batch(inputs: Inputs, axis: int, given: int, batch: int, *, values: bo
         if tensor.is_nested or tensor.shape[axis : axis + 1] != (given,):
             return tensor
         if values:
-            other = tensor.detach()[(*[slice(None)] * axis, torch.arange(batch) % given)]
+            other = tensor.detach().index_select(
+                axis, torch.arange(batch, device=tensor.device) % given
+            )
         else:
             shape = (*tensor.shape[:axis], batch, *tensor.shape[axis + 1 :])
             other = torch.empty(shape, dtype=tensor.dtype, device="meta")
