@@ -88,7 +88,7 @@ def read_source(path: Path, source: Source, key: str | None) -> Inventory:
             reader_of("pickle").scan_embedded(source)
     if not inventory.holds_code:
         inventory = with_declared_tie(inventory, source.path.parent)
-    notes = hub_folder.notes_on(source.path) + inventory.notes
+    notes = inventory.notes
     if shard := folders.SHARD.search(source.path.name):
         notes += (f"This is one shard of {int(shard[1])}. Its folder is the whole model.",)
     return replace(
@@ -98,8 +98,15 @@ def read_source(path: Path, source: Source, key: str | None) -> Inventory:
         file_bytes=file_bytes,
         pickle_globals=tuple(unpickler.globals),
         pickle_protocols=tuple(sorted(unpickler.protocols)),
+        adapter=_adapter(source.path, inventory),
         notes=notes,
     )
+
+
+def _adapter(weights: Path, stored: Inventory) -> str | None:
+    if not weights.name.startswith("adapter_model"):
+        return None
+    return hub_folder.adapter_in(weights.parent, [entry.name for entry in stored.entries])
 
 
 @contextmanager

@@ -65,29 +65,30 @@ def unreadable_configs(folder: Path) -> list[str]:
     return errors
 
 
-def notes_on(weights: Path) -> tuple[str, ...]:
-    """What an adapter was made for."""
-    path = weights.with_name(ADAPTER_CONFIG)
-    if not (weights.name.startswith("adapter_model") and path.is_file()):
-        return ()
+def adapter_in(folder: Path, keys: list[str]) -> str | None:
+    """A sentence on what the adapter was made for. `keys` are those of its weights."""
+    if not (path := folder / ADAPTER_CONFIG).is_file():
+        return None
     try:
-        return (adapter_note(read_config(path)),)
+        config = read_config(path)
     except InspectError as error:
-        return (str(error),)
-
-
-def adapter_note(config: dict[str, Any]) -> str:
+        return str(error)
     kind = str(config.get("peft_type") or "PEFT").replace("LORA", "LoRA")
     facts = [f"{kind} adapter for {config.get('base_model_name_or_path') or 'an unnamed base'}"]
     if rank := config.get("r"):
         facts.append(f"rank {rank}" + (" by default" if config.get("rank_pattern") else ""))
     if alpha := config.get("lora_alpha"):
         facts.append(f"alpha {alpha}")
-    for title, key in (("targets", "target_modules"), ("also trains", "modules_to_save")):
-        if names := config.get(key):
-            listed = sorted(map(str, names)) if isinstance(names, list) else [str(names)]
-            facts.append(f"{title} {some(listed, 12)}")
+    # PEFT lists every name that a head might have, so only those with weights count.
+    heads = [n for n in _names(config.get("modules_to_save")) if any(f".{n}." in k for k in keys)]
+    for title, names in (("targets", _names(config.get("target_modules"))), ("also trains", heads)):
+        if names:
+            facts.append(f"{title} {some(names, 12)}")
     return "; ".join(facts) + "."
+
+
+def _names(listed: Any) -> list[str]:
+    return sorted(map(str, listed)) if isinstance(listed, list) else [str(listed)] * bool(listed)
 
 
 def _holds_code(folder: Path) -> bool:

@@ -21,7 +21,7 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[str]:
     assert model.totals
     totals = model.totals
     yield f"## {code(model.target)}"
-    yield from map(text, model.recognised.notes if model.recognised else ())
+    yield from map(text, model.headlines)
     counts = [f"{count:,}" for count in (totals.named, totals.unique, totals.buffers, totals.bytes)]
     yield markdown.table(("Named", "Unique", "Buffers", "Bytes"), [counts], left=0)
     if model.sections:

@@ -111,6 +111,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     outside_operators: tuple[str, ...] = ()  # of a program: those that reach outside the process
     declared_ties: tuple[tuple[str, ...], ...] = ()  # by metadata, whether stored or not
     unread: tuple[str, ...] = ()  # a sentence for each part that should have been read and was not
+    adapter: str | None = None  # a sentence with a PEFT adapter's base, rank and targets
     notes: tuple[str, ...] = ()  # what the format cannot tell, or a choice that was made
 
     def all_models(self, roles: Collection[Role] = ("model", "average")) -> tuple[Entry, ...]:

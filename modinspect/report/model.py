@@ -43,6 +43,13 @@ class ModelReport(Struct, frozen=True, kw_only=True):
     nodes: tuple[Node, ...] | None = None
     edits: tuple[Edit, ...] | None = None
     recognised: Recognised | None = None  # null if the user named the code
+    adapter: str | None = None  # a sentence with a PEFT adapter's base, rank and targets
+
+    @property
+    def headlines(self) -> tuple[str, ...]:
+        """The sentences that say what the model is, to go under its title."""
+        recognised = self.recognised.notes if self.recognised else ()
+        return (*recognised, self.adapter) if self.adapter else recognised
 
     def with_trace(self, trace: Trace) -> Self:
         notes = tuple(dict.fromkeys((*self.notes, *trace.notes)))

@@ -28,6 +28,7 @@ def summarize(target: str, inventory: Inventory, *, subtrees: bool = False) -> M
         subtrees=census.by_subtree() if subtrees else (),
         modules=inventory.modules,
         file_bytes=inventory.file_bytes,
+        adapter=inventory.adapter,
         notes=notes,
     )
 

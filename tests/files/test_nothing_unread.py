@@ -274,8 +274,11 @@ def test_a_dtype_that_is_not_known_does_not_stop_a_read(cli, name, size):
 
 
 def test_an_adapter_says_what_it_is_for(cli):
-    save_file({"q.lora_A.weight": torch.ones(2, 4)}, "adapter_model.safetensors")
+    weights = {"q.lora_A.weight": torch.ones(2, 4), "model.score.weight": torch.ones(2, 4)}
+    save_file(weights, "adapter_model.safetensors")
     config = {"peft_type": "LORA", "base_model_name_or_path": "org/base", "r": 2}
+    config["modules_to_save"] = ["classifier", "score"]
     Path("adapter_config.json").write_text(json.dumps(config | {"target_modules": ["v", "q"]}))
-    notes = cli("params", ".", "--format", "json").model["notes"]
-    assert notes == ["LoRA adapter for org/base; rank 2; targets q, v."]
+    header = "LoRA adapter for org/base; rank 2; targets q, v; also trains score."
+    assert cli("params", ".", "--format", "json").model["adapter"] == header
+    assert header in cli("params", ".").out.splitlines()[:3]

@@ -36,7 +36,7 @@ def model_sheet(model: ModelReport, *, judged: bool) -> Sheet:
         figures=_figures(model)
         + ([Figure("Findings", found, *astuple(verdict))] if verdict else []),
         notes=notes,
-        recognised=model.recognised.notes if model.recognised else (),
+        headlines=model.headlines,
         verdict=verdict,
         data=to_builtins(
             {

@@ -33,7 +33,7 @@ class Sheet(Struct, frozen=True, kw_only=True):
     kind: Literal["model", "unread", "diff", "loop"]
     facts: list[str] = []
     notes: tuple[str, ...] = ()
-    recognised: tuple[str, ...] = ()
+    headlines: tuple[str, ...] = ()
     verdict: Verdict | None = None
     error: str | None = None
     guess: str | None = None

@@ -17,7 +17,7 @@ from modinspect.render.lint_facts import (
     subject_line,
     verdict,
 )
-from modinspect.render.terminal.page import Block, joined, notes, recognised, sentence, title
+from modinspect.render.terminal.page import Block, headlines, joined, notes, sentence, title
 from modinspect.render.terminal.style import Style, cut, painter, wrap
 from modinspect.report.findings import Finding, Severity
 from modinspect.report.model import ModelReport, Report
@@ -60,7 +60,7 @@ def _alone(model: ModelReport, display: Display) -> list[Block]:
 
 
 def _title(model: ModelReport, display: Display) -> Block:
-    lines = title(model, display) + recognised(model, display)[:1]
+    lines = title(model, display) + headlines(model, display)[:1]
     if model.error:
         cause = model.error.partition("\n")[0]
         lines += sentence(f"could not be checked: {cause}", display, "red")

@@ -19,7 +19,7 @@ def page(
         block
         for model in report.models
         if model.totals or model.calls
-        for block in (title(model, display), recognised(model, display), *draw(model, display))
+        for block in (title(model, display), headlines(model, display), *draw(model, display))
     )
     return joined(blocks)
 
@@ -50,11 +50,12 @@ def notes(model: ModelReport, display: Display) -> Block:
     return [line for note in model.notes for line in sentence(f"note: {note}", display, "yellow")]
 
 
-def recognised(model: ModelReport, display: Display) -> Block:
+def headlines(model: ModelReport, display: Display) -> Block:
     """Not wrapped, since one of the sentences holds a command to copy."""
     paint = painter(display)
-    sentences = model.recognised.notes if model.recognised else ()
-    return [paint(printable(text), "dim" if i else "green") for i, text in enumerate(sentences)]
+    return [
+        paint(printable(text), "dim" if i else "green") for i, text in enumerate(model.headlines)
+    ]
 
 
 def facts(model: ModelReport) -> list[str]:
