@@ -1,6 +1,6 @@
 """How many of other people's models get an error or a warning that their source does not bear out.
 
-pip install -r benchmarks/sweep/requirements.txt
+uv pip install -e . -r benchmarks/sweep/requirements.txt
 python -m benchmarks.sweep [--batch NAME] [--guess] [LIBRARY | LIBRARY.MODEL]...
 """
 

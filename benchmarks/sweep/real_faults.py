@@ -25,6 +25,7 @@ REAL_FAULTS = {
     "dynamic_network_architectures.Plain": {
         UNUSED: "The heads for deep supervision are always built."
     },
+    "diffusers.Tiny": {DETACHED: "Forward casts the latents to bytes, which cuts off the encoder."},
     "encodec.Codec": {DETACHED: "Forward decodes the codes, so the encoder cannot be trained."},
     "pytorch_widedeep.FTTransformer": {UNUSED: "The first block builds a norm that it skips."},
     "pytorch_widedeep.TabPerceiver": {UNUSED: "Self-attention blocks build a norm for keys."},

@@ -112,6 +112,7 @@ class NonFinite(Struct, frozen=True, kw_only=True):
     backward: bool = False
     tensor: str | None = None  # None, with no operator either, for an input
     any_input: bool = False  # no other values in the inputs would have avoided it
+    overflow: bool = False  # finite operands gave a result too large for float16
 
 
 class Draw(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from modinspect.report.findings import Severity
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault, rule
 
@@ -17,7 +18,7 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
     A mask that is filled with `-inf`, and any other value that does no harm further on, is fine.
     If the inputs were guessed, the finding is a note: they may lie outside what the model expects.
     That doubt does not apply to the logarithm or root of a negative number in a model that takes
-    only token ids.
+    only token ids. An overflow of float16 on guessed inputs is a warning.
 
     Wrong:
 
@@ -52,6 +53,10 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
         origin = f"{found.operator}, in {phase}{facts.call_name(found.fqn)}"
     else:
         origin, fix = found.tensor or "the inputs", "Find what wrote it there."
+    doubted: Severity = "note"
+    if found.overflow:
+        origin += ", whose result is above 65,504, the most that float16 holds"
+        fix, doubted = "Use bfloat16, or run that call in float32.", "warning"
     reached = f"the gradient of {found.gradient}" if found.gradient else "the output"
     mode = f" in {found.mode} mode" if found.mode else ""
     message = f"{found.value.replace('i', 'I', 1)} reaches {reached}{mode}. It began in {origin}."
@@ -62,5 +67,5 @@ def non_finite_output(facts: Facts) -> Iterator[Fault]:
         message=message,
         fix=fix,
         owner=found.fqn,
-        severity="note" if seen.guessed and not found.any_input else None,
+        severity=doubted if seen.guessed and not found.any_input else None,
     )

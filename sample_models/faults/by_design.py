@@ -323,3 +323,8 @@ class CachesItsTable(nn.Linear):
         if self.table is None:
             self.table = torch.arange(4.0, device=x.device)
         return super().forward(x) + self.table
+
+
+class SwitchedOffBesideGetattr(Spare):
+    def forward(self, x, head="main"):
+        return getattr(self, head)(self.spare(x) if self.enabled else x)

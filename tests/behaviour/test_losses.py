@@ -86,6 +86,7 @@ def test_a_loss_inside_torchscript_is_a_skip_and_no_pass():
         (1, lambda z, y: (y - z.sigmoid()).abs().sum(), VALUES, "6 against 6×1"),
         (3, lambda z, y: (z.gather(1, CLASSES[:, None]) - y).square().mean(), VALUES, "6×1"),
         (1, lambda z, y: -(z[:, 0] * y).mean(), torch.rand(6, 1), "6 against 6×1"),
+        (1, lambda z, y: (z - y).sum(), VALUES, "6×1 against 6"),
         (1, lambda z, y: F.mse_loss(z, y + z.detach()), VALUES, "6×1 against 6×6"),
         (1, lambda z, y: (z - (y + z.detach())).square().mean(), VALUES, "6×1 against 6×6"),
         (4, lambda z, y: F.l1_loss(z.view(6, 1, 2, 2), y), torch.rand(6, 2, 2), "to 6×6×2×2"),
@@ -111,6 +112,7 @@ def kernel_mean(z, y):
         (1, lambda z, y: (z - z.squeeze(1)).relu().mean()),
         (1, lambda z, y: F.cross_entropy(z * y, CLASSES)),
         (1, lambda z, y: (z * (y[:, None] > y)).mean()),
+        (1, lambda z, y: -(0.2 * z - y).mean()),  # the same number with or without the pairs
         (3, kernel_mean),
         (6, lambda z, y: (z - y).square().mean()),
     ],

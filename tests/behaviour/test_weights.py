@@ -154,3 +154,12 @@ def test_sections_of_a_checkpoint(tmp_path, key, cloned, expected):
     report = modinspect.lint(tmp_path / "last.pt", static=True)
     found = [(each.rule, each.severity) for each in report.findings]
     assert found == ([("aliased-copy", expected)] if expected else [])
+
+
+def test_an_overflow_of_float16_is_named(finding, findings):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    for layer in model:
+        nn.init.normal_(layer.weight, std=300)
+    assert findings(model) == []
+    found = finding("non-finite-output", "warning", model, dtype="float16")
+    assert found.subjects == ("1",) and "float16" in found.message

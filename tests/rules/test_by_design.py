@@ -57,6 +57,7 @@ class Applies(nn.Module):
         (models.Synchronised, UNUSED, "note"),
         (models.Distilled, DETACHED, "note"),
         (models.Spare, UNUSED, "error"),
+        (models.SwitchedOffBesideGetattr, UNUSED, "error"),
         (models.SwitchedOffForGood, UNUSED, "error"),
         (models.OnlyLookedAfter, UNUSED, "error"),
         (models.ReturnsANormal, UNUSED, "error"),

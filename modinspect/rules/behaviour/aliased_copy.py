@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from modinspect.names import ancestors, parent
 from modinspect.report.inventory import Entry
 from modinspect.rules.facts import Facts
+from modinspect.rules.loop.aliases import script_aliases
 from modinspect.rules.rule import Fault, rule
 
 _NETWORK = r"net(work)?s?|model|q\w*|dqn|critics?|actor|policy|encoder|value|vf"
@@ -23,7 +24,8 @@ def aliased_copy(facts: Facts) -> Iterator[Fault]:
 
     It then follows every update at once: the average averages nothing, and the target moves with
     the network that chases it. `self.ema = self.net`, `copy.copy` and `ema.data = p.data` all do
-    this. It shows in a checkpoint too, whose sections then share their storages.
+    this. It shows in a checkpoint too, whose sections then share their storages. `run` also
+    finds it between a script's variables.
 
     Make the copy with `copy.deepcopy`, and update it with `copy_` or `lerp_`.
 
@@ -55,6 +57,7 @@ def aliased_copy(facts: Facts) -> Iterator[Fault]:
             def forward(self, x):
                 return self.net(x)
     """
+    yield from script_aliases(facts, _COPY)
     stored, sections = facts.stored, []
     if stored is not None and stored.companions:
         sections = [stored.section or "", *(c.key for c in stored.companions if c.role == "model")]

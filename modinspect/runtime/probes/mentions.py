@@ -59,7 +59,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     except SyntaxError:  # the file was edited after it was imported
         return {}
     return {
-        (node.name, (node.decorator_list or [node])[0].lineno): node
+        (node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])): node
         for node in nodes
         if isinstance(node, ast.FunctionDef)
     }

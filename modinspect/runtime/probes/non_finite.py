@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
+from torch import Tensor, float16
 from torch.nn.parameter import is_lazy
 
 from modinspect.report.observations import CannotCheck, NonFinite
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
 _HAS_A_DOMAIN = re.compile(r"aten\.(log|log2|log10|log1p|r?sqrt|acos|asin)_?")
+_HAS_A_POLE = re.compile(r"aten\.(log\w*|div|reciprocal|rsqrt|pow)_?")
 _FILLING = re.compile(
     r"aten\.\w*(fill|full|where|scalar_tensor|lift_fresh|pad|scatter|index_put)\w*"
 )
@@ -38,6 +39,7 @@ class _Origin(NamedTuple):
     operator: str | None = None
     backward: bool = False
     tensor: str | None = None
+    overflow: bool = False
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -87,6 +89,7 @@ def _followed_back(experiment: Experiment, mode: Mode) -> NonFinite | None:
                     operator=origin.operator,
                     backward=origin.backward,
                     tensor=origin.tensor,
+                    overflow=origin.overflow,
                     any_input=_is_out_of_domain(origin, experiment),
                 )
     return None
@@ -137,7 +140,10 @@ class _Tracer:
             nan, masked = _has_nan(tensor), _is_mask(tensor)
             if cause is None or (cause.mask and not masked):
                 mask = masked and bool(_FILLING.fullmatch(name))
-                cause = _Origin(nan, mask, frame.fqn if frame else "", name, phase == "backward")
+                too_large = cause is None and not nan and not _HAS_A_POLE.fullmatch(name)
+                overflow = too_large and tensor.dtype == float16
+                fqn = frame.fqn if frame else ""
+                cause = _Origin(nan, mask, fqn, name, phase == "backward", overflow=overflow)
             self._set(tensor, cause._replace(nan=nan))
 
     def _start_gathered(self, inputs: list[Tensor]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from torch import fx, jit, nn
 
 from modinspect.runtime.probes.mentions import ANY, Mention, mentions
+from modinspect.runtime.probes.upkeep import calls_by_name
 
 # `forward` is code that this run may have passed through, and `argument` is such code behind an
 # argument. `training` and `method` are other methods, with and without a name that says training.
@@ -62,7 +63,9 @@ class Reach:
             return [Route("unknown", "")]
         found = self._routes.get(attribute, [])
         dynamic = (r for r in self._routes.get(ANY, ()) if r.way != "method" and not r.to_result)
-        return found or [r._replace(way="unknown") if r.way == "forward" else r for r in dynamic]
+        guesses = [r._replace(way="unknown") if r.way == "forward" else r for r in dynamic]
+        # A part that is called by name, in a branch that is switched off, is not found otherwise.
+        return found or ([] if guesses and calls_by_name(self._chain[-1], attribute) else guesses)
 
     def _follow(self, depth: int, method: str, route: Route) -> None:
         if (depth, method) in self._visited:

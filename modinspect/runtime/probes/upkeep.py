@@ -28,6 +28,11 @@ def is_copied_into(module: Any, attribute: str) -> bool:
     return any(copying.search(ast.unparse(method)) for method in methods_of(type(module)))
 
 
+def calls_by_name(module: Any, attribute: str) -> bool:
+    calls = (call for method in methods_of(type(module)) for call in _nodes(method, ast.Call))
+    return any(_own(call.func) == attribute for call in calls)
+
+
 def is_behind_a_switch(module: Any, attribute: str) -> bool:
     """As in `if self.steps > warm_up:`, or under a flag that one of the module's methods sets."""
     methods, changing = methods_of(type(module)), changed_later(module)

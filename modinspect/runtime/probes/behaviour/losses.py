@@ -41,6 +41,7 @@ _IN_A_LOSS = re.compile(
     r"Mean|Sum|(Linalg)?(Vector)?Norm|Add|Sub|Rsub|Mul|Div|Neg|Pow|Abs|Sqrt|Exp|Log(1P)?|Relu"
     r"|Clamp(Min|Max)?|Minimum|Maximum|Where|Softplus|LogSigmoid|Cosh|\w+Loss"
 )
+_AVERAGING = ("Mean", "Neg", "Add", "Sub", "Rsub")
 _LOSS_OPERATORS = re.compile(r"aten\.(\w+_loss(2d)?(_forward)?|binary_cross_entropy\w*)")
 
 
@@ -99,15 +100,18 @@ class LossWatch(Watcher):
         """A broadcast in plain arithmetic is a fault only if it goes straight into a loss."""
         if not self._has_suspects:
             return
-        pending: list[Any] = [root.grad_fn for root in roots if root.numel() == 1]
-        seen = {None}
+        pending: list[tuple[Any, bool]] = [(r.grad_fn, True) for r in roots if r.numel() == 1]
+        seen = set()
         while pending:
-            if (node := pending.pop()) not in seen:
-                seen.add(node)
-                if suspect := node.metadata.get(Broadcast):
+            node, only_averaged = visit = pending.pop()
+            if node is not None and visit not in seen:
+                seen.add(visit)
+                # The mean of every pair's difference is the mean of the samples' own differences.
+                only_averaged = only_averaged and (is_move(node) or kind(node) in _AVERAGING)
+                if not only_averaged and (suspect := node.metadata.get(Broadcast)):
                     self._broadcasts[suspect] = None
                 if is_move(node) or _IN_A_LOSS.fullmatch(kind(node)):
-                    pending.extend(inputs_of(node))
+                    pending += [(earlier, only_averaged) for earlier in inputs_of(node)]
 
     def _check_logits(self, name: str, logits: Tensor) -> None:
         given = _PROBABILITIES.get(kind(producer(logits.grad_fn)))
