@@ -118,6 +118,7 @@ def test_folded_batchnorm(run, renumbered, partner):
     wrong = run(*arguments, "--init-b", "wrongly=3")
     assert list(calls(wrong, "differs")) == [("4", partner)]
     assert "folded" in first(wrong)[1]
+    assert "stride is [2, 2] in A" in first(run(*arguments, "--init-a", "stride=2"))[1]
 
 
 def test_a_statically_quantized_layer_stands_for_the_three_that_it_took_in(run):

@@ -81,6 +81,8 @@ class Causes:
         if part:
             where = f"{part.start} to {part.start + part.length - 1}"
             return [f"The difference is in features {where} of {'AB'[part.side]}'s fused layer."]
+        if match.is_chain and (settings := self.settings(*firsts)):
+            return [f"The setting {text}." for text in settings]
         if match.is_chain:
             side = int(firsts[0] is old)
             chain = f"{(old, new)[side].type} after {firsts[side].type}"
