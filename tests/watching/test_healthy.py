@@ -330,8 +330,18 @@ def test_a_healthy_loop_has_no_finding(run, findings, name):
     assert any(model["backward"] for model in result.json["models"])
 
 
-def test_an_optimizer_that_starts_late_is_no_fault_and_no_pass(run, findings):
-    late = "if step > 100: g_optimizer.step()"
-    result = run(GAN.format(every=1).replace("g_optimizer.step()", late))
+LATE = {
+    "generator": GAN.format(every=1).replace("g_optimizer.step", "if step > 99: g_optimizer.step"),
+    "after a survey of gradients": SGD + """
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+    """ + LOOP,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_an_optimizer_that_starts_late_is_no_fault_and_no_pass(run, findings, name):
+    result = run(LATE[name])
     skipped = [skip["rule"] for model in result.json["models"] for skip in model["skipped"]]
-    assert (findings(result.out), skipped) == ([], ["no-update"])
+    assert (findings(result.out), "no-update" in skipped) == ([], True)

@@ -314,6 +314,12 @@ PLANTED = {
     model = nn.Sequential(nn.Linear(8, 4), nn.Softmax(0), nn.Linear(4, 4))  # here
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     """ + LOOP, "batch-mixing", "warning", "mix"),
+    "the average is the model": (SGD + "    ema_model = model  # here" + LOOP,
+        "aliased-copy", "warning", "`ema_model` shares all its weights with `model`"),
+    "the target shares the model's memory": (SGD + """
+    target_net = Net()  # here
+    target_net.load_state_dict(model.state_dict(), assign=True)
+    """ + LOOP, "aliased-copy", "warning", "not a copy"),
     "layers in a list": ("""
     class Listed(Net):
         def __init__(self):

@@ -251,6 +251,12 @@ def test_workers_by_fork_and_spawn_and_a_thread_that_never_ends(process, script,
         assert not state.exists() or " Z " in state.read_text()
 
 
+def test_the_objects_of_a_script_are_finalised_at_exit(process, tmp_path):
+    (tmp_path / "log.py").write_text("log = open('log', 'w')\nlog.write('kept')\ndef cycle(): ...")
+    process("run", "log.py", cwd=tmp_path)
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only there has the script a parent of ours")
 def test_leaving_the_process_at_once_is_no_pass(process, tmp_path):
     (tmp_path / "leave.py").write_text("import os\nos._exit(0)")

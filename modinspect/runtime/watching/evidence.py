@@ -166,9 +166,9 @@ class Findings:
                 self._doubt(tracked, "was not seen to step")
             elif lines := tracked.lines_that_step():
                 # It may start later, as a discriminator often does, or after a long attack.
-                beside = [line for line in lines if stack.is_in_running_function(line)]
-                if beside and not stepping:
-                    self._blame(tracked, "not-reached", beside[0])
+                line = None if stepping else _step_after(self._events.backward_at, lines)
+                if line:
+                    self._blame(tracked, "not-reached", line)
                 else:
                     self._doubt(tracked, "had not yet stepped when the script was stopped")
             else:
@@ -276,6 +276,13 @@ class Findings:
         about = tracked.type if tracked else about
         found = Evidence(topic=topic, cause=cause, names=tuple(names), place=place, about=about)
         self._evidence[model if model in self._models else self.main].append(found)
+
+
+def _step_after(backward: Place | None, steps: list[Place]) -> Place | None:
+    """The step that belongs to this backward pass: in its function, before any other pass."""
+    lines = {*steps, *stack.matching_lines(r"\bbackward\(")}
+    later = min((line for line in lines if backward and line > backward), default=None)
+    return later if later and later in steps and stack.is_in_running_function(later) else None
 
 
 def _is_kept_apart(model: Model, name: str) -> bool:

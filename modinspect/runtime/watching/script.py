@@ -1,5 +1,6 @@
 """Running a script as `python` would, under watch."""
 
+import atexit
 import builtins
 import gc
 import multiprocessing
@@ -46,6 +47,7 @@ class Script:
         first = folder if self._is_module else os.path.dirname(os.path.realpath(self._name))
         sys.path[: 0 if sys.flags.safe_path else 1] = [first]
         gc.set_threshold(_PYTHONS_THRESHOLD)
+        atexit.unregister(gc.freeze)  # the script's objects are finalised at exit, as under python
         try:
             with paths.pinned():
                 yield
