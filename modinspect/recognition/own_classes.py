@@ -140,13 +140,9 @@ class _Fit:
         elif kind == "Parameter" and value.args:
             self._compare_tensor(value.args[0], shapes.get("", ()))
         elif places := _places(value):
-            for keyword in value.keywords:
-                if (
-                    keyword.arg == "bias"
-                    and "weight" in shapes
-                    and (name := self._parameter(keyword.value))
-                ):
-                    self.sizes.setdefault(name, "bias" in shapes)
+            bias = next((k.value for k in value.keywords if k.arg == "bias"), None)
+            if "weight" in shapes and (switch := self._parameter(bias)):
+                self.sizes.setdefault(switch, "bias" in shapes)
             self.doubted += places[0][1] not in shapes
             self.refuted |= "weight" in shapes and _rank(kind) not in (None, len(shapes["weight"]))
             grouped = len(value.args) > 6 or any(k.arg == "groups" for k in value.keywords)

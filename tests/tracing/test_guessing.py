@@ -163,6 +163,20 @@ class LossOnRequest(nn.Module):
         return self.projection(self.body(x)).square().mean() if return_loss else self.body(x)
 
 
+class Unconditional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(3))
+
+    def forward(self, c=None):
+        return self.mean * 2 if c is None else self.conditioner(c)
+
+
+def test_a_model_that_takes_nothing():
+    report = modinspect.trace(Unconditional())
+    assert (report.error, report.calls[0].inputs) == (None, ())
+
+
 IMAGES = rand(3, 3, 8, 8)
 # Inputs that each model's author would give it.
 RIGHT = {
@@ -202,6 +216,16 @@ def test_a_guess_calls_what_the_right_inputs_call_and_can_be_repeated(build, cli
     value = {text.partition("=")[0]: True for flag, text in pairs if flag == "--value"}
     shapes = [text for flag, text in pairs if flag == "--input"]
     assert modinspect.trace(model, input=shapes, value=value).calls == report.calls
+
+
+class Joins(nn.Linear):
+    def forward(self, x):
+        x = torch.cat((x, x, x), 0)
+        return super().forward(x)
+
+
+def test_code_is_not_read_as_a_documented_shape():
+    assert modinspect.trace(Joins(3, 1)).run.guess == "--input 2x3"
 
 
 def test_the_parts_of_a_dict_can_be_given():

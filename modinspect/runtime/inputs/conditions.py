@@ -65,7 +65,7 @@ def _value(node: ast.expr, frame: FrameType) -> Any:
 @lru_cache(maxsize=4)
 def _checks(source: str) -> dict[int, ast.expr]:
     """For each line that can raise on purpose, the test that decides it."""
-    checks = {}
+    checks: dict[int, ast.expr] = {}
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source)):
             match node:

@@ -75,6 +75,10 @@ class Guesser:
         if self._guessed(specs) or any(spec.dtype is None for spec in self._given.values()):
             search = self._search(self._given)
             best = search.best(starts)
+            if best.blames_inputs and not (self._has_tensor or self._arguments.needed):
+                # Every argument is optional, and the model may be meant to take none.
+                bare = self._attempt(())
+                best = bare if bare.error is None and not bare.idle else best
             if best.error is None and not self._has_tensor:
                 best = self._with_optional(best)
                 self._note_idle(best)

@@ -132,6 +132,8 @@ class Layers:
 
     def _features(self, width: int) -> Spec:
         length = self.stated.length if (self.stated.length or 0) <= 1024 else None
+        if self._over_time is None and (longest := self.stated.size("max_seq_len(gth)?")):
+            return Spec(None, (BATCH, min(longest, LENGTH), width), None, (1,))
         if self._over_time is None:
             return Spec(None, (BATCH, width))
         if self.is_batch_first:

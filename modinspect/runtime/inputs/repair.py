@@ -137,7 +137,7 @@ class Repairer:
         told = (name for name in unset if re.search(rf"\b{re.escape(name)}\b", error))
         taken = {spec.name for spec in attempt.specs}
         named += [name for name in told if arguments.is_passed_on(name) and name not in taken]
-        if "None" in error:
+        if "None" in error or "must be Tensor" in error:
             named += [name for name in absent if arguments.may_open_a_part(name)]
         named = list(dict.fromkeys(named))[:_MOST_ARGUMENTS]
         for name in named:

@@ -17,7 +17,7 @@ _LENGTH = (
     r"(seq|sequence|context|input|input_chunk|lookback|backcast|window)_(len|length)"
     r"|lookback|n_times|n_steps|window_size"
 )
-_SERIES = r"(n|num)_(features|variates|vars|series)|enc_in|c_in"
+_SERIES = r"n_features|(n|num)_(variates|vars|series)|enc_in|c_in"
 _POSITIONS = re.compile(r"pos(ition(al)?)?_?(emb|enc)\w*|positions|(^|\.)(wpe|pos|pe)(\.|$)")
 _MODULES_ASKED = 12  # the first few stand for the model's front
 

@@ -34,10 +34,9 @@ class Usage:
         self.either: set[str] = set()  # what the code takes as a dict or as something else
         self.layers: dict[str, nn.Module] = {}  # the layer of torch's that takes it unchanged
         function = getattr(root, method, None)
-        source = _source(function)
-        # A decorator may have added to the docstring.
-        self._texts = [source, inspect.cleandoc(function.__doc__ or "")] if source else []
+        self._texts: list[str] = []
         if (definition := _definition(function)) is not None:
+            self._texts = _prose(function, definition)
             names = _parameters(definition, function)
             _Reader(self, root, {name: name for name in names}, 0).read(definition)
 
@@ -252,6 +251,14 @@ def _definition(function: Any) -> ast.FunctionDef | None:
     except SyntaxError:
         return None
     return body[0] if body and isinstance(body[0], ast.FunctionDef) else None
+
+
+def _prose(function: Any, definition: ast.FunctionDef) -> list[str]:
+    """Where a function may describe its arguments: its header, its docstring and its comments."""
+    lines = _source(function).splitlines()
+    header = lines[: definition.body[0].lineno - 1]
+    comments = (line.strip("# ") for line in lines if line.lstrip().startswith("#"))
+    return ["\n".join(header), inspect.cleandoc(function.__doc__ or ""), "\n".join(comments)]
 
 
 def _parameters(definition: ast.FunctionDef, function: Any) -> list[str]:

@@ -129,8 +129,9 @@ def _default(function: Builder, parameter: Parameter) -> Any:
     """The argument's default, or what the class offers as one, as in `get_default_config()`."""
     makers = (getattr(function, f"{get}default_{parameter.name}", None) for get in ("get_", ""))
     maker = next(filter(callable, makers), None)
-    is_static = maker and not _parameters(maker)
-    return maker() if is_static and parameter.default is Parameter.empty else parameter.default
+    if maker is None or _parameters(maker) or parameter.default is not Parameter.empty:
+        return parameter.default
+    return maker()
 
 
 def _settings(
@@ -207,7 +208,7 @@ def _fields_of(kind: type | None) -> list[str]:
     if _takes_any_keyword(kind):
         with suppress(Exception):
             names += [*vars(kind()), *getattr(kind, "attribute_map", ())]
-        code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+        code = getattr(kind.__init__, "__code__", None)
         if code and not hasattr(kind, "attribute_map"):
             # It keeps whatever it is given, so its fields are those that the code beside it reads.
             source = "".join(linecache.getlines(code.co_filename))
