@@ -172,6 +172,8 @@ def test_an_adapter_keeps_the_head_of_its_task(tmp_path):
     torch.testing.assert_close(loaded.module(ids).logits, model(ids).logits)
     report = modinspect.trace(tmp_path / "adapter")
     assert (report.error, report.calls[0].outputs[0].shape[-1]) == (None, 5)
+    assert report.adapter == modinspect.params(tmp_path / "adapter").adapter
+    assert "rank" in modinspect.trace(tmp_path / "adapter", fake=True).adapter
 
 
 def test_an_adapter_whose_keys_fit_nothing(tmp_path):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect import formats
-from modinspect.formats.hub_folder import CONFIG, read_config
+from modinspect.formats.hub_folder import CONFIG, adapter_in, read_config
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import libraries
 from modinspect.runtime.libraries.library import Base, Library, failing_as
@@ -99,5 +99,9 @@ def _with_adapter(
     fresh = [name for name in unfilled if not any(key.endswith(f".{name}") for key in own)]
     notes = (f"In neither the base nor the adapter, so fresh: {some(fresh)}.",) if fresh else ()
     return Loaded(
-        module=adapted.module.eval(), format=_FORMAT, mismatch=adapted.mismatch, notes=notes
+        module=adapted.module.eval(),
+        format=_FORMAT,
+        mismatch=adapted.mismatch,
+        notes=notes,
+        adapter=adapter_in(folder, own),
     )

@@ -36,6 +36,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
     fixed_mode: bool = False  # a graph that train() and eval() cannot change
     through_wrappers: bool = False  # call DDP itself, with its collectives, not the model in it
     notes: tuple[str, ...] = ()
+    adapter: str | None = None  # a sentence with a PEFT adapter's base, rank and targets
     imports: Imports = NO_IMPORTS  # to enter whenever the model's own code runs
 
     @classmethod
@@ -61,6 +62,7 @@ class Loaded(Struct, frozen=True, kw_only=True):
             file_bytes=stored.file_bytes if stored else None,
             declared_ties=tuple({frozenset(tie): tie for tie in ties}.values()),
             notes=self.notes,
+            adapter=self.adapter,
         )
 
     def method(self, name: str) -> Callable[..., Any]:
