@@ -1,7 +1,7 @@
 """How many of other people's models get an error or a warning that their source does not bear out.
 
 uv pip install -e . -r benchmarks/sweep/requirements.txt
-python -m benchmarks.sweep [--batch NAME] [--guess] [LIBRARY | LIBRARY.MODEL]...
+python -m benchmarks.sweep [--batch NAME] [LIBRARY | LIBRARY.MODEL]...
 """
 
 import argparse
@@ -26,34 +26,17 @@ def linted(case):
     return {"noisy": bool(noise), "with a real fault": bool(real), "that lost one": bool(lost)}
 
 
-def guessed(case):
-    """Whether a trace with no inputs makes every call that one with the right inputs makes."""
-    model = case.build()
-    given = modinspect.trace(model, case.args, case.kwargs, backward=False)
-    try:
-        guess = modinspect.trace(model, backward=False)
-    except modinspect.InspectError as error:
-        problem = str(error)
-    else:
-        missed = {call.fqn for call in given.calls} - {call.fqn for call in guess.calls}
-        problem = guess.error or (f"missed {sorted(missed)[:3]}" if missed else None)
-    if problem:
-        print(f"{case.name}: {problem.splitlines()[0]}", flush=True)
-    return {"traced whole with no inputs": not problem}
-
-
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("only", nargs="*")
     parser.add_argument("--batch", choices=BATCHES, action="append")
-    parser.add_argument("--guess", action="store_true", help="count traces with no inputs instead")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     for batch in arguments.batch or BATCHES:
         counts, libraries = Counter(), set()
         for case in cases([batch], arguments.only):
             libraries.add(case.name.partition(".")[0])
-            counts.update({"models": 1} | (guessed if arguments.guess else linted)(case))
+            counts.update({"models": 1} | linted(case))
         figures = ", ".join(f"{int(count)} {what}" for what, count in counts.items())
         print(f"{batch}: {len(libraries)} libraries, {figures}", flush=True)
 

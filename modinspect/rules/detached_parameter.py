@@ -141,7 +141,9 @@ def _words(facts: Facts, cut: Cut) -> tuple[str, str]:
     cause, fix = _WORDS[cut.cause]
     if cut.cause == "discarded" and not cut.fqn:
         cause = "the result of {operator} in {call} " + _DISCARDED
-    return cause.format(call=facts.call_name(cut.fqn), operator=cut.operator), fix
+    by_the_script = cut.place and not cut.fqn and cut.cause in ("detach", "number")
+    call = "this line" if by_the_script else facts.call_name(cut.fqn)
+    return cause.format(call=call, operator=cut.operator), fix
 
 
 def _fault_behind(cut: Cut) -> tuple[Cause, str]:
