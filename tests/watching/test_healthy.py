@@ -34,7 +34,7 @@ HEALTHY = {
     for x, y in batches():
         F.cross_entropy(model(x), y).backward()
         for p in model.parameters():
-            p.data.add_(p.grad, alpha=-0.1)
+            p.data.add_(p.grad, alpha=-0.01)
             p.grad.data.zero_()
     """,
     "by hand from autograd.grad": """

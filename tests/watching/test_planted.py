@@ -67,6 +67,14 @@ PLANTED = {
         F.mse_loss(model(x), target(x).detach()).backward()
         optimizer.step()
     """, "not-in-optimizer", "error", "another model"),
+    "left out of an update by hand": ("""
+    model = Net()
+    for x, y in batches():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()  # here
+        for p in model.body.parameters():
+            p.data -= 0.001 * p.grad
+    """, "not-in-optimizer", "error", "own update skips"),
     "a temperature left out": ("""
     model, temperature = Net(), nn.Parameter(torch.ones(()))
     optimizer = torch.optim.AdamW(model.parameters())  # here

@@ -99,7 +99,9 @@ class Findings:
             return None  # it steps master copies, and an update need not show in the model yet
         held = optimizers.held()
         left = [e for k, e in self._entries.items() if e.nonzero and k not in held]
-        left = [entry for entry in left if not entry.has_moved()]
+        # A bias before a norm has only noise for a gradient, which an update by hand rounds away.
+        by_hand = any(entry.has_moved() for entry in left)
+        left = [entry for entry in left if not (entry.has_moved() or (by_hand and entry.faint))]
         starved = [t for t in optimizers.stepping() if set(t.outcomes) <= {"none", "frozen"}]
         orphaned = [t for t in optimizers.all if any(map(self._is_orphan, t.tensors()))]
         for model, names in self._by_model(entry.tensor for entry in left).items():

@@ -36,6 +36,11 @@ def is_nonzero(tensor: Tensor | None) -> bool:
     return bool(values[:_GLANCE].any() or values.count_nonzero())
 
 
+def largest(tensor: Tensor) -> float:
+    values = _flat(tensor)
+    return max(abs(float(end)) for end in values.aminmax()) if len(values) else 0.0
+
+
 def is_nan(loss: Tensor) -> bool:
     readable = loss.numel() == 1 and not private.is_inside_transform(loss)
     return readable and bool(_flat(loss).isnan().any())

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from modinspect.report.loop import Place
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.watching.backward import Pass
-from modinspect.runtime.watching.fingerprints import checksum, is_nonzero
+from modinspect.runtime.watching.fingerprints import checksum, is_nonzero, largest
 from modinspect.runtime.watching.models import Model
 
+_FAINT = 1e-4
 NOWHERE: Place = ("", 0)  # stands for a line where none of the running code is the user's
 
 
@@ -35,6 +36,7 @@ class Entry:
         self.reached_at: Place | None = None  # the last of them
         self.twice = False  # whether one of them gave it two
         self.nonzero = False  # whether any of those gradients was
+        self.faint = True  # whether all were so small that an update may be lost in rounding
         self.first_checksum: int | None = None
         self._last_checksum: int | None = None
         self.moved = False
@@ -69,6 +71,8 @@ class Entry:
         self.reached_at = place
         self.waiting = is_nonzero(gradient)
         self.nonzero |= self.waiting
+        if self.faint and self.waiting and gradient is not None and not self.moved:
+            self.faint = largest(gradient) < _FAINT * largest(self.tensor)
         self._gradient = None if gradient is None else weakref.ref(gradient)
         if self.used:
             self.added = place or NOWHERE
