@@ -52,6 +52,7 @@ def test_a_call_is_one_line_and_the_columns_are_straight(report):
     assert len({line.index("  Linear") for line in lines if "  Linear" in line}) == 1
     for each, line in zip(shown, lines, strict=True):
         assert each.fqn.rpartition(".")[2] in line
+        assert f"  {each.type[:12]}" in line or "[" in each.fqn  # a long path covers the class
         assert "→ " + "×".join(map(str, each.outputs[0].shape)) in line
 
 

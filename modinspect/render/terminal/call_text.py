@@ -26,7 +26,7 @@ from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Collective
 from modinspect.text import printable, printable_lines, size_text
 
-_LEAST_TYPE, _AMPLE_TYPE = 10, 20
+_LEAST_TYPE, _READABLE_TYPE, _AMPLE_TYPE = 10, 16, 20
 _LEAST_FLOW, _AMPLE_FLOW = 20, 60
 
 
@@ -137,7 +137,8 @@ def _fitted(
     # A call with one input and one output should be shown whole.
     simple = (each[0] for f, each in spellings.items() if len(f.inputs) <= 1 >= len(f.outputs))
     needed = min(max(map(cells, (titles[1], *simple))), room // 2) if flows else 0
-    names = name_column(sizes, room - types - needed)
+    # Cutting a long class loses less than a long name that covers its row's class.
+    names = name_column(sizes, room - min(types, _READABLE_TYPE) - needed)
     if not display.all and room - names - needed >= _LEAST_TYPE:
         # A class that is very long also gives way to any call's first input.
         firsts = max((cells(each[-2]) for each in spellings.values()), default=0)

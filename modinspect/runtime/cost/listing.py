@@ -58,14 +58,14 @@ class Listing:
             outputs=tuple(map(shape_of, flat_tensors((result,)))),
             parameters=tuple(dict.fromkeys(read)),
         )
-        self._events.append((self._recomputing.claim(frame, phase), record))
+        self._events.append((self._recomputing.attribute(frame, phase), record))
 
     def by_call(self) -> defaultdict[int, list[Operator]]:
         done: defaultdict[int, list[Operator]] = defaultdict(list)
         waiting: defaultdict[tuple[Frame, Phase], list[int]] = defaultdict(list)
         begun: set[tuple[Frame, Phase]] = set()
-        for claim, record in self._events:
-            frame, phase = claim.frame, record.phase if record else "forward"
+        for attribution, record in self._events:
+            frame, phase = attribution.frame, record.phase if record else "forward"
             while (frame, phase) not in begun and frame.parent is not None:
                 begun.add((frame, phase))
                 if phase == "forward" and frame.recompute and not frame.parent.recompute:
@@ -75,8 +75,8 @@ class Listing:
                     earlier[index] = replace(earlier[index], before=frame.id)
                 frame = frame.parent
             if record is not None:
-                waiting[claim.frame, phase].append(len(done[claim.frame.id]))
-                done[claim.frame.id].append(record)
+                waiting[attribution.frame, phase].append(len(done[attribution.frame.id]))
+                done[attribution.frame.id].append(record)
         return done
 
 

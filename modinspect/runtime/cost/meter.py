@@ -94,7 +94,7 @@ class Meter:
             if flops is None:
                 self._uncounted.add(operator_name(operator))
             else:
-                self._flops[phase].append((self._recomputing.claim(frame, phase), flops))
+                self._flops[phase].append((self._recomputing.attribute(frame, phase), flops))
 
     def _with_cost(self, report: ModelReport) -> ModelReport:
         calls, ran_backward = report.calls, bool(report.run and report.run.backward)

@@ -54,7 +54,7 @@ class Assembly:
         for node in self._recording.raw.graph.find_nodes(
             op="call_function", target=_DRAWS_COTANGENT
         ):
-            if self._recording.origins[node].claim is None:
+            if self._recording.origins[node].attribution is None:
                 self._copies[node] = self._placeholder(
                     f"cotangent{len(self.cotangents)}", "backward"
                 )

@@ -19,7 +19,7 @@ from modinspect.runtime.step import Step
 
 
 class Origin(NamedTuple):
-    claim: Attribution | None  # None outside every call
+    attribution: Attribution | None  # None outside every call
     phase: Phase
     by_autograd: bool  # in forward too, if the model asks for a gradient
     without_grad: bool
@@ -27,7 +27,7 @@ class Origin(NamedTuple):
 
     @property
     def frame(self) -> Frame | None:
-        return self.claim.frame if self.claim else None
+        return self.attribution.frame if self.attribution else None
 
 
 class Tape:
@@ -92,7 +92,7 @@ class Tape:
         frame, phase = self._owners.now()
         custom = not (private.forward_ad_enabled() or torch.is_inference_mode_enabled())
         self.origins[node] = Origin(
-            claim=self._recomputing.claim(frame, phase) if frame else None,
+            attribution=self._recomputing.attribute(frame, phase) if frame else None,
             phase=self._phase,
             by_autograd=in_backward(),
             without_grad=self._phase == phase == "forward"

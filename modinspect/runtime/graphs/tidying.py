@@ -21,7 +21,7 @@ def drop_bookkeeping(graph: fx.Graph, origins: Mapping[fx.Node, Origin]) -> None
             continue
         if node.target is _DETACH and not _cuts_gradient(node, origins):
             node.replace_all_uses_with(node.all_input_nodes[0])
-        ours = origins[node].claim is None and not _writes(node)
+        ours = origins[node].attribution is None and not _writes(node)
         if not node.users and (ours or node.target in (_DETACH, operator.getitem)):
             graph.erase_node(node)
 

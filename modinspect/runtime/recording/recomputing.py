@@ -28,7 +28,7 @@ class Recomputing:
         self._claims: dict[Any, Attribution] = {}
         self._settled: set[Any] = set()
 
-    def claim(self, frame: Frame, phase: Phase) -> Attribution:
+    def attribute(self, frame: Frame, phase: Phase) -> Attribution:
         if phase == "forward" or frame.recompute or not torch.is_grad_enabled():
             return Attribution(frame)
         return self._claims.setdefault(private.running_node(), Attribution(frame))
