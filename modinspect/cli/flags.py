@@ -14,6 +14,21 @@ _Switch = bool | None
 _Text = str | None
 _Texts = list[str] | None
 
+# `lint` and `run` pass these to the linter.
+Strict = Annotated[
+    bool | None, Option("--strict", help="Exit 2 if a rule that could apply was skipped.")
+]
+Select = Annotated[
+    list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
+]
+Ignore = Annotated[
+    list[str] | None, Option("--ignore", metavar="RULE,...", help="Do not run these rules.")
+]
+FailOn = Annotated[
+    str | None,
+    Option(metavar="error|warning|note", help="The least level for exit 1. Default: error."),
+]
+
 # field of Options, Display or Output -> (annotation for Typer, default)
 FLAGS = {
     "model": _flag(

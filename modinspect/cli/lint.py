@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modinspect.cli.command import command
-from modinspect.cli.flags import LOADING, PRECISION, RANKS, RUNNING
+from modinspect.cli.flags import LOADING, PRECISION, RANKS, RUNNING, FailOn, Ignore, Select, Strict
 from modinspect.cli.output import Output
 from modinspect.settings.options import Typed
 
@@ -21,22 +21,13 @@ def lint(
     static: Annotated[
         bool, Option("--static", help="Only read files: run nothing, and never import torch.")
     ] = False,
-    strict: Annotated[
-        bool | None, Option("--strict", help="Exit 2 if a rule that could apply was skipped.")
-    ] = None,
+    strict: Strict = None,
     jobs: Annotated[
         int, Option("--jobs", "-j", metavar="N", min=1, help="Check N targets at once.")
     ] = 1,
-    select: Annotated[
-        list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option("--ignore", metavar="RULE,...", help="Do not run these rules.")
-    ] = None,
-    fail_on: Annotated[
-        str | None,
-        Option(metavar="error|warning|note", help="The least level for exit 1. Default: error."),
-    ] = None,
+    select: Select = None,
+    ignore: Ignore = None,
+    fail_on: FailOn = None,
     baseline: Annotated[
         str | None, Option(metavar="FILE", help="A snapshot to compare the model with.")
     ] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from modinspect.cli.command import CLEAN, command
-from modinspect.cli.flags import SHOWING
+from modinspect.cli.flags import SHOWING, FailOn, Ignore, Select, Strict
 from modinspect.cli.output import Output
 from modinspect.settings.options import Typed, checked_options
 
@@ -23,19 +23,10 @@ def run(
     steps: Annotated[
         int, Option(metavar="N", min=1, help="Stop after N steps of every optimizer.")
     ] = 4,
-    strict: Annotated[
-        bool | None, Option("--strict", help="Exit 2 if a rule that could apply was skipped.")
-    ] = None,
-    select: Annotated[
-        list[str] | None, Option("--select", metavar="RULE,...", help="Run only these rules.")
-    ] = None,
-    ignore: Annotated[
-        list[str] | None, Option("--ignore", metavar="RULE,...", help="Do not run these rules.")
-    ] = None,
-    fail_on: Annotated[
-        str | None,
-        Option(metavar="error|warning|note", help="The least level for exit 1. Default: error."),
-    ] = None,
+    strict: Strict = None,
+    select: Select = None,
+    ignore: Ignore = None,
+    fail_on: FailOn = None,
 ) -> int:
     """Watch a training script for a few steps: its models, its optimizers and its faults.
 

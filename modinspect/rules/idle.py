@@ -14,7 +14,7 @@ _WORDS = {
         "To be sure, give the inputs that training uses.",
     ),
     "method": (
-        "The method {method} uses it, so it may be trained there.",
+        "The method {method} seems to use it, so it may be trained there.",
         "To check that method, pass --method {method}.",
     ),
     "returned": (
