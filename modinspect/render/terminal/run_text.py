@@ -10,21 +10,13 @@ from modinspect.render import Display
 from modinspect.render.lint_facts import verdict
 from modinspect.render.terminal import lint_text, trace_text
 from modinspect.render.terminal.page import Block, joined, notes, sentence, title
-from modinspect.render.terminal.style import painter
-from modinspect.render.terminal.table import Column, table
+from modinspect.render.terminal.style import cells, painter
 from modinspect.report.loop import OptimizerInfo, RunReport
 from modinspect.report.model import ModelReport
 from modinspect.text import plural, printable, some
 
 _NAMES_SHOWN = 24
 _NUMBER = re.compile(r"\d+(?=[._]|$)")
-_COLUMNS = (
-    Column("group"),
-    Column("lr", right=True),
-    Column("weight decay", right=True),
-    Column("tensors", right=True),
-    Column("names", wraps=True),
-)
 
 
 def render(report: RunReport, display: Display) -> str:
@@ -67,21 +59,32 @@ def _optimizer(optimizer: OptimizerInfo, models: list[ModelReport], display: Dis
         optimizer.file and f"{optimizer.file}:{optimizer.line}",
     ]
     heading = paint(printable(optimizer.type), "bold")
-    rows = [
-        (
-            str(number),
-            _number(group.lr),
-            _number(group.weight_decay),
-            f"{len(group.names):,}",
-            printable(", ".join(group.names) if display.all else _folded(group.names, norms)),
-        )
-        for number, group in enumerate(optimizer.groups)
-    ]
     facts = paint(printable(" · ".join(filter(None, about))), "dim")
-    return [f"{heading}  {facts}", *table(_COLUMNS, rows, display)]
+    lines = [f"{heading}  {facts}"]
+    for number, group in enumerate(optimizer.groups):
+        settings = [
+            group.lr is not None and f"lr {group.lr:.3g}",
+            group.weight_decay is not None and f"weight decay {group.weight_decay:.3g}",
+            plural(len(group.names), "tensor"),
+        ]
+        lines.append(f"group {number}  " + paint(" · ".join(filter(None, settings)), "cyan"))
+        names = group.names if display.all else _folded(group.names, norms)
+        lines += _listed(list(map(printable, names)), display.width)
+    return lines
 
 
-def _folded(names: Sequence[str], norms: dict[str, str]) -> str:
+def _listed(items: Sequence[str], width: int) -> Block:
+    """Indented lines that break only between items."""
+    lines: Block = []
+    for item in (*(f"{item}," for item in items[:-1]), *items[-1:]):
+        if lines and cells(f"{lines[-1]} {item}") <= width:
+            lines[-1] += f" {item}"
+        else:
+            lines.append(f"  {item}")
+    return lines
+
+
+def _folded(names: Sequence[str], norms: dict[str, str]) -> list[str]:
     """`layer*.fc.{weight,bias} ×12` for the same names in every layer. A norm has its type."""
     layers = []
     for group in grouped(names, lambda name: parent(name) or name):
@@ -92,7 +95,8 @@ def _folded(names: Sequence[str], norms: dict[str, str]) -> str:
     for alike in grouped(layers, lambda layer: (_NUMBER.sub("*", layer[0]), layer[1])):
         times, norm = f" ×{len(alike)}" * (len(alike) > 1), alike[0][1]
         folded.append(_starred([name for name, _ in alike]) + times + f" ({norm})" * bool(norm))
-    return some(folded, _NAMES_SHOWN)
+    more = len(folded) - _NAMES_SHOWN
+    return [*folded[:_NAMES_SHOWN], f"and {more:,} more"] if more > 0 else folded
 
 
 def _starred(alike: list[str]) -> str:
@@ -100,7 +104,3 @@ def _starred(alike: list[str]) -> str:
     columns = zip(*map(_NUMBER.findall, alike), strict=False)
     marks = (column[0] if len(set(column)) == 1 else "*" for column in columns)
     return _NUMBER.sub(lambda _: next(marks, "*"), alike[0])
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.3g}"
