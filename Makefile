@@ -23,7 +23,7 @@ check: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m compileall -q modinspect
-	for name in tracing watching startup reading linting fake scaling ties; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in tracing watching startup reading linting lint_cost peak fake scaling ties; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 .venv/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

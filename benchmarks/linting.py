@@ -1,12 +1,10 @@
-"""What lint costs: on a file of 1.2 GB, on many configured files, and against a trace.
+"""What lint costs: against a trace of the same model, and in memory on a file of 1.2 GB.
 
 python -m benchmarks.linting
 """
 
 import os
-import shutil
 import tempfile
-from pathlib import Path
 
 from benchmarks.processes import run
 
@@ -27,17 +25,6 @@ def against_trace():
     print(f"1,000 layers: lint takes {lint:.2f} s, {lint / trace:.1f}x a trace")
 
 
-def configured_files(count):
-    """The seconds of `lint --static` on files that each have a table in the config."""
-    with tempfile.TemporaryDirectory() as folder:
-        names = [f"{number}.pt" for number in range(count)]
-        for name in names:
-            shutil.copy("sample_models/model.pt", Path(folder, name))
-        tables = (f'[[tool.modinspect.models]]\ntarget = "{n}"\nmax-params = "1M"\n' for n in names)
-        Path(folder, "pyproject.toml").write_text("".join(tables))
-        return min(run("-m", "modinspect", "lint", "--static", cwd=folder)[0] for _ in range(3))
-
-
 def main():
     with tempfile.TemporaryDirectory() as folder:
         file = f"{folder}/model.safetensors"
@@ -45,8 +32,6 @@ def main():
         seconds, megabytes = run("-m", "modinspect", "lint", "--static", file)
         size = os.path.getsize(file) / 1e9
         print(f"lint --static on {size:.1f} GB: {seconds:.1f} s, peak {megabytes:.0f} MB")
-    few, many = configured_files(100), configured_files(1000)
-    print(f"lint --static on 1,000 configured files: {many:.1f} s, {many / few:.1f}x that of 100")
     against_trace()
 
 

@@ -79,7 +79,7 @@ def timed(run, *arguments):
     return time.process_time() - start
 
 
-def against_plain(workload, rounds=31):
+def against_plain(workload, rounds=15):
     """The median seconds of a plain step, and each contender's median ratio to it."""
     model, x = WORKLOADS[workload]()
     runs = {"plain": plain} | CONTENDERS

@@ -43,11 +43,9 @@ class Cast(Struct, frozen=True):
 
 
 def _rounded(values: Array, dtype: str) -> Array:
-    if dtype == "float64":
+    if dtype != "bfloat16":
         return values.astype(dtype)
     single = values.astype(np.float32)
-    if dtype != "bfloat16":
-        return single.astype(dtype)
     bits = single.view(np.uint32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return np.where(np.isnan(single), 0x7FC0, nearest_even).astype(np.uint16)

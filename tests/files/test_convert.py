@@ -1,6 +1,7 @@
 """`convert`, against what torch and safetensors load from its output."""
 
 import os
+import struct
 from collections import OrderedDict
 from pathlib import Path
 
@@ -129,7 +130,12 @@ def test_a_cast_rounds_as_torch_does(convert, dtype, to):
     assert convert(state | {"nan": torch.tensor(torch.nan, dtype=dtype)}, "--dtype", to).code == 0
     found = loaded()
     assert found.pop("nan").isnan()
-    assert_same_bits(found, state | {"w": state["w"].to(getattr(torch, to))})
+    expected = state["w"].to(getattr(torch, to))
+    if (dtype, to) == (torch.float64, "float16"):
+        # Before 2.16 torch rounds this cast twice, through float32. Python rounds it once.
+        halves = struct.pack(f"{len(expected)}e", *state["w"].tolist())
+        expected = torch.frombuffer(bytearray(halves), dtype=torch.float16)
+    assert_same_bits(found, state | {"w": expected})
 
 
 @pytest.mark.parametrize("more", [(), ("--dry-run",)])

@@ -62,7 +62,10 @@ def test_load_names_the_stored_tensors_that_the_model_does_not_use(cli, save):
 def test_real_files_equal_torchs(wheel, member, unique, buffers):
     path = file_from_wheel(wheel, member)
     report = report_on(path)
-    loaded = torch.jit.load(path).state_dict() if path.suffix == ".jit" else torch.load(path, "cpu")
+    if path.suffix == ".jit":
+        loaded = torch.jit.load(path).state_dict()
+    else:
+        loaded = torch.load(path, "cpu", weights_only=False)  # torch 2.16 refuses the old format
     assert (report.totals.unique, report.totals.buffers) == (unique, buffers)
     assert_same({n: e for n, e in entries_of(path).items() if e.kind != "constant"}, loaded)
 

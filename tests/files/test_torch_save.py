@@ -133,7 +133,7 @@ def torch_views(draw):
 def test_views_of_one_storage(tmp_path_factory, views, zipped):
     path = tmp_path_factory.getbasetemp() / "views.pt"
     torch.save(views, path, _use_new_zipfile_serialization=zipped)
-    assert_same(entries_of(path), torch.load(path))
+    assert_same(entries_of(path), torch.load(path, weights_only=False))
     # Each element of the storage has a value of its own.
     assert report_on(path).totals.unique == len(
         torch.cat([v.flatten() for v in views.values()]).unique()
@@ -271,7 +271,7 @@ def test_a_gpu_checkpoint(save):
     path = save({"w": torch.arange(3.0)}, legacy=True)
     path.write_bytes(path.read_bytes().replace(b"\x03\x00\x00\x00cpu", b"\x06\x00\x00\x00cuda:3"))
     assert b"cuda:3" in path.read_bytes()
-    assert_same(entries_of(path), torch.load(path, map_location="cpu"))
+    assert_same(entries_of(path), torch.load(path, map_location="cpu", weights_only=False))
 
 
 def test_a_checkpoint_without_checksums(save):

@@ -79,8 +79,9 @@ def test_an_error_inside_torchscript_marks_its_call():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Linear(5, 1))))
     report = modinspect.trace(model, features())
     assert [call.fqn for call in report.calls if call.error] == ["0.1"]
-    cause = "RuntimeError: mat1 and mat2 shapes cannot be multiplied (2x4 and 5x1)"
-    assert report.error == f"Sequential.0.1 failed: {cause}"
+    with pytest.raises(RuntimeError) as eager:
+        nn.Linear(5, 1)(features())
+    assert report.error == f"Sequential.0.1 failed: RuntimeError: {eager.value}"
 
 
 def test_a_live_scripted_module_keeps_its_state():

@@ -243,7 +243,9 @@ def test_a_failing_forward_marks_the_innermost_call():
     report = modinspect.trace(nn.Sequential(linear(), nn.Sequential(nn.Linear(5, 1))), features())
     assert [bool(call.error) for call in report.calls] == [False, False, False, True]
     assert report.calls[3].inputs[0].shape == (2, 4)
-    assert report.error.startswith("Sequential.1.0 failed: RuntimeError: mat1 and mat2")
+    with pytest.raises(RuntimeError) as eager:
+        nn.Linear(5, 1)(features())
+    assert report.error.startswith(f"Sequential.1.0 failed: RuntimeError: {eager.value}")
 
 
 def test_an_error_that_the_model_handles_is_no_failure():
