@@ -79,15 +79,15 @@ def timed(run, *arguments):
     return time.process_time() - start
 
 
-def against_plain(workload, rounds=15):
-    """The median seconds of a plain step, and each contender's median ratio to it."""
+def against_plain(workload, rounds=9):
+    """The seconds of a plain step, and each contender's median ratio to the step before it."""
     model, x = WORKLOADS[workload]()
-    runs = {"plain": plain} | CONTENDERS
-    seconds = [
-        {name: timed(run, model, x) for name, run in runs.items()} for _ in range(rounds + 1)
-    ]
-    medians = {name: statistics.median(each[name] for each in seconds[1:]) for name in runs}
-    return medians["plain"], {name: medians[name] / medians["plain"] for name in CONTENDERS}
+    plains, ratios = [], {}
+    for name, run in CONTENDERS.items():
+        pairs = [(timed(plain, model, x), timed(run, model, x)) for _ in range(rounds + 1)][1:]
+        plains += [before for before, _ in pairs]
+        ratios[name] = statistics.median(after / before for before, after in pairs)
+    return statistics.median(plains), ratios
 
 
 def torchlens_against_plain(workload):

@@ -34,7 +34,7 @@ class Copies:
         loose: list[Tensor],
         written: Callable[[], set[int]],
     ) -> None:
-        tensors = {id(tensor): ("", "buffer", tensor) for tensor in loose} | named
+        tensors = {id(t): ("", "buffer", t) for t in loose} | named if loose else named
         held = [entry for entry in tensors.values() if _has_values(entry[2])]
         self._tensors = [tensor for _, _, tensor in held]
         self._data = [tensor.data for tensor in self._tensors]

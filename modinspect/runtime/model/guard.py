@@ -16,6 +16,7 @@ from modinspect.runtime.model.copies import Copies, likely_written
 from modinspect.runtime.model.tree import Tree, is_cpp, is_plain_module, own_tensors
 
 _Gradient = tuple[Tensor | None, dict[Any, Any] | None]  # a leaf's gradient, and its table of hooks
+_NEITHER = None, None
 
 
 class Guard:
@@ -37,10 +38,9 @@ class Guard:
             self._note_module(module)
 
         named = {id(tensor): (name, kind, tensor) for name, kind, tensor in tree.tensors()}
-        self._registered = {
-            key: (tensor, tensor.requires_grad, self._set_aside(tensor))
-            for key, (_, _, tensor) in named.items()
-        }
+        self._registered = {key: tensor for key, (_, _, tensor) in named.items()}
+        self._trainable = [tensor.requires_grad for tensor in self._registered.values()]
+        self._gradients = list(map(self._set_aside, self._registered.values()))
         loose = self._contents.tensors
         self._copies = [Copies(named, loose, lambda: likely_written(tree))] if values else []
 
@@ -58,7 +58,7 @@ class Guard:
 
     def _set_aside(self, tensor: Tensor) -> _Gradient:
         if not tensor.is_leaf:
-            return None, None
+            return _NEITHER
         if (gradient := tensor.grad) is not None:
             tensor.grad = None
         if (own_hooks := private.gradient_hooks(tensor)) is not None:
@@ -72,7 +72,7 @@ class Guard:
             optimizers.clear()
             if tensor.requires_grad:
                 self._hooks.append(_keeping_gradient(tensor))
-        return gradient, own_hooks
+        return _NEITHER if gradient is None and own_hooks is None else (gradient, own_hooks)
 
     def restore(self) -> list[str]:
         """Return the names of tensors that the run changed and that had been too large to copy."""
@@ -84,7 +84,8 @@ class Guard:
         for module, training in self._modes:
             module.train(training)
         changed = [name for copies in reversed(self._copies) for name in copies.restore()]
-        for tensor, trainable, gradient in self._registered.values():
+        registered = zip(self._registered.values(), self._trainable, self._gradients, strict=True)
+        for tensor, trainable, gradient in registered:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 tensor.requires_grad = trainable
             _put_back(tensor, gradient)

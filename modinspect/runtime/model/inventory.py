@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -70,14 +71,14 @@ def entry_of(name: str, kind: Kind, tensor: Tensor, gradients: bool = False) -> 
     return Entry(
         name=name,
         kind=kind,
-        shape=tuple(tensor.shape),
+        shape=(*tensor.shape,),
         dtype=dtype_name(tensor.dtype),
         view=view,
         identity=id(tensor),
         trainable=trainable,
         has_grad=_has_grad(tensor) if gradients else None,
         shared_memory=on_cpu and tensor.untyped_storage().is_shared(),
-        read=partial(_chunks, tensor),
+        read=MethodType(_chunks, tensor),  # a third of the objects that a partial makes
     )
 
 

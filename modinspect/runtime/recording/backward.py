@@ -84,11 +84,10 @@ class BackwardPass:
     def run(self, roots: list[Tensor], cotangents: list[Tensor], keep_graph: bool = True) -> None:
         def begin() -> list[Tensor]:
             self._task = private.graph_task_id()
-            for node in private.planned_nodes()[1:]:  # the first is _Start's own
-                if type(node) is private.AccumulateGrad:
-                    self._on_leaf(node.variable)
-                else:
-                    self._planned.append(node)
+            nodes, leaf = private.planned_nodes()[1:], private.AccumulateGrad  # after _Start's own
+            self._planned += [node for node in nodes if type(node) is not leaf]
+            for tensor in [node.variable for node in nodes if type(node) is leaf]:
+                self._on_leaf(tensor)
             return cotangents
 
         self._recorder.listeners.append(self)
@@ -101,6 +100,8 @@ class BackwardPass:
         """Call ids, each where the first node of its own or of a call inside it ran."""
         ids: dict[int, None] = {}
         for frame in self._owners(last_node):
+            if frame is None or frame.id in ids:
+                continue
             fresh = []
             while frame is not None and frame.id not in ids:
                 fresh.append(frame.id)
