@@ -63,8 +63,8 @@ def _optimizer(optimizer: OptimizerInfo, models: list[ModelReport], display: Dis
     lines = [f"{heading}  {facts}"]
     for number, group in enumerate(optimizer.groups):
         settings = [
-            group.lr is not None and f"lr {group.lr:.3g}",
-            group.weight_decay is not None and f"weight decay {group.weight_decay:.3g}",
+            None if group.lr is None else f"lr {group.lr:.3g}",
+            None if group.weight_decay is None else f"weight decay {group.weight_decay:.3g}",
             plural(len(group.names), "tensor"),
         ]
         lines.append(f"group {number}  " + paint(" · ".join(filter(None, settings)), "cyan"))
