@@ -26,7 +26,7 @@ def paired_by_values(before: Values, after: Values) -> dict[str, str]:
 
 
 def _only_in(one: Values, other: Values) -> dict[int, list[list[str]]]:
-    """By size, the names of each tensor."""
+    """The names of each tensor that only `one` has, grouped by its size."""
     names = (name for name, e in one.entries.items() if name not in other.entries and is_dense(e))
     by_size = defaultdict(list)
     for aliases in grouped(names, lambda name: one.entries[name].name):

@@ -217,7 +217,7 @@ def _children(shapes: Shapes) -> dict[str, Shapes]:
 
 
 def _items(arguments: list[ast.expr]) -> list[tuple[str, ast.expr]]:
-    """Of `{"a": x}` or `dict(a=x)`."""
+    """The keys and values of `{"a": x}` or `dict(a=x)`."""
     match arguments:
         case [ast.Dict(keys, values)]:
             pairs = zip(keys, values, strict=True)

@@ -32,7 +32,7 @@ class Match(Struct, frozen=True, kw_only=True):
 
     @property
     def spec(self) -> str:
-        """As --model takes it."""
+        """The architecture's name, as --model takes it."""
         return f"{self.library}:{self.name}"
 
 

@@ -28,7 +28,7 @@ class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def pairs(self) -> list[tuple[str, str]]:
-        """Of a rename: each old name with its new one."""
+        """Each old name of a rename, with its new one."""
         half = len(self.names) // 2
         return list(zip(self.names[:half], self.names[half:], strict=True))
 

@@ -174,7 +174,7 @@ def _shapes(runs: Sequence[Sequence[Value]]) -> tuple[str, ...] | None:
 
 
 def _steps(seen: list[Behaviour]) -> tuple[str, ...]:
-    """As far as every run did the same."""
+    """A module's steps, as far as every run did the same."""
     columns = zip(*(each.steps for each in seen), strict=False)
     common = [steps[0] for steps in takewhile(lambda steps: len(set(steps)) == 1, columns)]
     texts = [_text(step, [each.steps[step] for each in seen]) for step in common]

@@ -127,7 +127,7 @@ class Operations:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For an observer's own work on tensors."""
+        """Record nothing while an observer does its own work on tensors."""
         was, self._paused = self._paused, True
         try:
             yield

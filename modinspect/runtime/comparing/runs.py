@@ -49,7 +49,7 @@ class Called:
 
     @property
     def passes_through(self) -> bool:
-        """As Identity, Flatten and an idle Dropout do."""
+        """Whether it returns its input's values, as Identity, Flatten and an idle Dropout do."""
         both = self.is_leaf and self.inputs and self.outputs
         return bool(both) and self.inputs[0].summary == self.outputs[0].summary
 
@@ -91,7 +91,7 @@ class Store:
         return np.array(self._summaries).reshape(-1, 4)
 
     def value(self, seen: Seen) -> Tensor:
-        """Of a tensor that was kept."""
+        """The stored values of a tensor that was kept."""
         return self._values[min(seen.twins)].view(seen.shape)
 
     def twins(self, tensor: Tensor, summary: Summary, tolerance: Tolerance) -> frozenset[int]:

@@ -51,7 +51,7 @@ def _read_by(cls: type, method: str) -> frozenset[str]:
 
 
 def _with_nested(code: Any) -> list[CodeType]:
-    """With its comprehensions and inner functions."""
+    """The code, and that of its comprehensions and inner functions."""
     if not isinstance(code, CodeType):
         return []
     return [code, *(inner for constant in code.co_consts for inner in _with_nested(constant))]

@@ -44,7 +44,7 @@ class Model:
         return self.loaded.inventory().entries
 
     def dtypes(self) -> set[str]:
-        """Of its weights, in the model and in their file."""
+        """The dtypes of its weights, in the model and in their file."""
         stored = self.loaded.stored.entries if self.loaded.stored else ()
         weights = [e for e in (*self.entries, *stored) if e.kind != "buffer" or e.dtype == "int8"]
         found = {str(e.dtype) for e in weights if len(e.shape or ()) > (e.dtype == "int8")}

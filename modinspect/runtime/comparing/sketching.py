@@ -22,7 +22,7 @@ Computation = tuple[str, tuple[str, ...]]
 
 
 class Behaviour:
-    """Of one module, over all its calls."""
+    """What one module did, over all its calls."""
 
     def __init__(self) -> None:
         self.steps: dict[Computation, set[str]] = {}  # each with the settings that it ran with

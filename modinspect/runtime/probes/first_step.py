@@ -132,7 +132,7 @@ def route(step: Step, output: Any) -> frozenset[str]:
 
 
 def python_random_state() -> tuple[Any, ...]:
-    """Of Python's and numpy's global generators."""
+    """The state of Python's and numpy's global generators."""
     numpys: Any = np.random.get_state()
     return random.getstate(), numpys[1].tobytes(), numpys[2:]
 
@@ -153,7 +153,7 @@ def _may_be_steered(flow: Dataflow, given: list[Tensor]) -> bool:
 
 
 def _readers(step: Step, flow: Dataflow) -> dict[str, list[Operation]]:
-    """For every trainable parameter."""
+    """The operations that read each trainable parameter."""
     gathered = stand_ins(step.tree)
     by_id = {
         id(gathered.get(key, source.tensor)): source.readers for key, source in flow.sources.items()

@@ -158,7 +158,7 @@ class _Tracer:
 
 
 def _held(tensor: Tensor) -> _Origin:
-    """For a tensor that no operator made."""
+    """The origin of a tensor that no operator made."""
     return _Origin(nan=_has_nan(tensor), mask=_is_mask(tensor))
 
 

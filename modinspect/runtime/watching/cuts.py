@@ -78,7 +78,7 @@ class Cuts:
             self._at_step.setdefault(key, self._before_pass[key])
 
     def reason(self, tensor: Tensor) -> Reason | None:
-        """None if nothing was seen to read it."""
+        """Why the tensor's gradient was cut. None if nothing was seen to read it."""
         key = id(tensor)
         return self._at_step.get(key) or self._before_pass.get(key) or self._reads.get(key)
 

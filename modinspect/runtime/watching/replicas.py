@@ -135,7 +135,7 @@ def start_alike(mine: ModelOnRank, theirs: ModelOnRank) -> bool:
 
 
 def _data_parallel_group(model: Model) -> list[int] | None:
-    """None where nothing declares one."""
+    """The ranks that share this model's data-parallel group, if anything declares one."""
     if model.ddp is not None:
         return dist.get_process_group_ranks(model.ddp.process_group)
     for module in filter(is_fsdp, model.tree.modules):

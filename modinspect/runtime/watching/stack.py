@@ -20,7 +20,7 @@ script_file: str | None = None
 
 
 def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """From the innermost outward."""
+    """The running frames, from the innermost outward."""
     frame: FrameType | None = start or sys._getframe(1)
     while frame is not None:
         yield frame
