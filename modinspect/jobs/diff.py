@@ -33,9 +33,10 @@ if TYPE_CHECKING:
 
 
 class _Side:
-    """A snapshot, a file or code. Nothing is read, built or run until it is needed."""
+    """A snapshot, a file or code. Nothing is built or run until it is needed."""
 
     def __init__(self, subject: Subject, *, values: bool) -> None:
+        subject = _with_bare_weights(subject) if values else subject
         self.subject, self.target, path = subject, subject.name, subject.path
         self.saved = read_snapshot(path) if path and is_snapshot(path) else None
         self.on_hub, options = isinstance(subject.parsed, Hub), subject.options
@@ -92,6 +93,16 @@ class _Side:
         if self.other_models(self.roles):
             return replace(inventory, entries=inventory.all_models(self.roles), modules=())
         return inventory
+
+
+def _with_bare_weights(subject: Subject) -> Subject:
+    """A file on the hub that no config builds is compared as a file on disk is."""
+    if not isinstance(subject.parsed, Hub):
+        return subject
+    from modinspect.runtime.loading.folders import download
+
+    path = download(subject.parsed, subject.options)
+    return subject.at(path) if path.is_file() else subject
 
 
 def diff_targets(

@@ -53,7 +53,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, body=json.dumps(info).encode())
         if repo.endswith("/gated"):
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
-        return self.send_file((folder / unquote(file[3])).read_bytes())
+        data = (folder / unquote(file[3])).read_bytes()
+        if self.command == "HEAD":
+            about = {"ETag": hashlib.sha1(data).hexdigest(), "Content-Length": len(data)}
+            return self.reply(200, about | {"X-Repo-Commit": commit_of(folder.name)})
+        return self.send_file(data)
+
+    do_HEAD = do_GET
 
     def send_file(self, data):
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))

@@ -164,6 +164,40 @@ def test_without_the_hub_the_cache_serves(cli, hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("target", "revision", "inner"),
+    [("hf:org/name", "main", ""), ("hf:org/name/text@v2", "v2", "text")],
+)
+def test_a_model_is_downloaded_from_a_mirror_that_lists_no_tree(
+    cli, hub, monkeypatch, target, revision, inner
+):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=2, n_embd=8, n_head=2, vocab_size=20, n_positions=16)
+    model = transformers.GPT2Model(config)
+    folder = hub.folder(revision=revision) / inner
+    model.save_pretrained(folder, max_shard_size=3000)
+    (folder / "pytorch_model.bin").write_bytes(bytes(1_000_000))
+
+    def loaded():
+        result = cli("params", target, "--load", "--format", "json")
+        assert result.code == 0, result
+        return result.model["totals"]["unique"]
+
+    assert loaded() == model.num_parameters()
+    assert hub.sent < 100_000
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        point_client_at(f"http://127.0.0.1:{deaf.getsockname()[1]}", monkeypatch)
+        assert loaded() == model.num_parameters()
+
+
+def test_a_file_with_no_config_is_downloaded_for_its_values(cli, hub):
+    save_file({"weight": torch.ones(4)}, hub.folder() / "best.safetensors")
+    save_file({"weight": torch.zeros(4)}, hub.folder(revision="v2") / "best.safetensors")
+    assert cli("diff", "hf:org/name", "hf:org/name@v2").code == 0
+    assert cli("diff", "hf:org/name", "hf:org/name@v2", "--values").code == 1
+
+
+@pytest.mark.parametrize(
     "names",
     [
         "model.safetensors pytorch_model.bin model.fp16.safetensors consolidated.safetensors",

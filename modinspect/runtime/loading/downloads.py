@@ -1,9 +1,8 @@
 """A model on the Hugging Face Hub, fetched into its cache with only the files that are needed."""
 
-import glob
 import posixpath
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -26,30 +25,48 @@ def download(hub: Hub, options: Options, check_room: Callable[[Path], None]) -> 
     `check_room` gets the folder with its config, before any weights are fetched.
     """
     with _client() as client, failing_as(f"Cannot download {hub}"):
-        names, cached = _listing(client, hub)
-
-        def fetch(files: list[str]) -> Path:
-            patterns = [glob.escape(name) for name in files]
-            return cached or Path(
-                client.snapshot_download(hub.repo, revision=hub.revision, allow_patterns=patterns)
-            )
-
+        copy = _Copy(client, hub)
+        names = copy.names
         inner = posixpath.dirname(hub.path) if hub.path in names else hub.path
         here = [name for name in names if posixpath.dirname(name) == inner]
         code = [name for name in here if name.endswith(".py") and options.trust]
-        root = fetch([*(posixpath.join(inner, name) for name in _CONFIGS), *code])
-        is_described = describes_model(root / inner)
-        if is_described and options.fake and hub.path not in names:
-            return root / inner
+        copy.fetch([*(posixpath.join(inner, name) for name in _CONFIGS), *code])
+        folder = copy.root / inner if copy.root and describes_model(copy.root / inner) else None
+        if folder and options.fake and hub.path not in names:
+            return folder
         main = main_file(hub, names)
-        if is_described and not options.fake:
-            check_room(root / inner)
-        others = (each.other_files(names, inner) for each in libraries.LIBRARIES)
-        fetch([main, *(name for files in others for name in files)])
+        if folder and not options.fake:
+            check_room(folder)
+        weights = copy.path_of(main)
+        for library in libraries.LIBRARIES:
+            copy.fetch(library.other_files(names, inner))
         if main.endswith(".json"):
-            shards = set(read_config(root / main).get("weight_map", {}).values())
-            fetch([posixpath.join(inner, shard) for shard in shards])
-    return root / inner if is_described and hub.path not in names else root / main
+            shards = set(read_config(weights).get("weight_map", {}).values())
+            copy.fetch(posixpath.join(inner, shard) for shard in sorted(shards))
+    return folder if folder and hub.path not in names else weights
+
+
+class _Copy:
+    """A repository's files in the cache. They come one by one, as some mirrors list no tree."""
+
+    def __init__(self, client: Any, hub: Hub) -> None:
+        self._client, self._hub = client, hub
+        self.names, self._offline = _listing(client, hub)
+        self.root = self._offline
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Those of them that the repository has."""
+        for name in filter(self.names.__contains__, names):
+            self.path_of(name)
+
+    def path_of(self, name: str) -> Path:
+        if self._offline:
+            return self._offline / name
+        # The first file's folder is named by its commit, so a push cannot come between two files.
+        revision = self.root.name if self.root else self._hub.revision
+        path = Path(self._client.hf_hub_download(self._hub.repo, name, revision=revision))
+        self.root = path.parents[name.count("/")]
+        return path
 
 
 def _listing(client: Any, hub: Hub) -> tuple[set[str], Path | None]:
