@@ -35,15 +35,23 @@ if TYPE_CHECKING:
 class _Side:
     """A snapshot, a file or code. Nothing is built or run until it is needed."""
 
-    def __init__(self, subject: Subject, *, values: bool) -> None:
-        subject = _with_bare_weights(subject) if values else subject
+    def __init__(self, subject: Subject) -> None:
         self.subject, self.target, path = subject, subject.name, subject.path
         self.saved = read_snapshot(path) if path and is_snapshot(path) else None
         self.on_hub, options = isinstance(subject.parsed, Hub), subject.options
         # Of a model on the hub, the headers are enough unless more is asked for.
-        listed = path or (self.on_hub and not (values or options.init or options.fake))
+        listed = path or (self.on_hub and not (options.init or options.fake))
         self.is_built = bool(options.model) or not listed
         self.roles: tuple[Role, ...] = ()  # of the other sections that count as models too
+
+    def fetch_values(self) -> None:
+        """From the hub. A folder is then built, and a file is compared as one on disk is."""
+        if isinstance(hub := self.subject.parsed, Hub):
+            from modinspect.runtime.loading.folders import download
+
+            path = download(hub, self.subject.options)
+            self.subject = self.subject.at(path)
+            self.is_built = bool(self.subject.options.model) or not path.is_file()
 
     @property
     def has_order(self) -> bool:
@@ -95,16 +103,6 @@ class _Side:
         return inventory
 
 
-def _with_bare_weights(subject: Subject) -> Subject:
-    """A file on the hub that no config builds is compared as a file on disk is."""
-    if not isinstance(subject.parsed, Hub):
-        return subject
-    from modinspect.runtime.loading.folders import download
-
-    path = download(subject.parsed, subject.options)
-    return subject.at(path) if path.is_file() else subject
-
-
 def diff_targets(
     before: Subject,
     after: Subject,
@@ -114,11 +112,14 @@ def diff_targets(
     atol: float | None = None,
     rtol: float | None = None,
 ) -> DiffReport:
-    old, new = _Side(before, values=values), _Side(after, values=values)
+    old, new = _Side(before), _Side(after)
     for side in (old, new):
         if side.saved and (values or outputs):
             flag = "--outputs" if outputs else "--values"
             raise InspectError(f"{side.target} is a snapshot, which holds no values: drop {flag}.")
+    if values:
+        old.fetch_values()
+        new.fetch_values()
     if not outputs:
         return _diff_structure(old, new, values=values)
 

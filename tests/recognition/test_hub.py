@@ -197,6 +197,28 @@ def test_a_file_with_no_config_is_downloaded_for_its_values(cli, hub):
     assert cli("diff", "hf:org/name", "hf:org/name@v2", "--values").code == 1
 
 
+def test_a_folder_is_listed_once_for_its_values(cli, hub, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, n_positions=16)
+    model = transformers.GPT2Model(config)
+    for folder in (hub.folder(), tmp_path / "local"):
+        model.save_pretrained(folder)
+    assert cli("params", "hf:org/name", "--load").code == 0
+    hub.requests = 0
+    assert cli("diff", tmp_path / "local", "hf:org/name", "--values").code == 0
+    for_diff, hub.requests = hub.requests, 0
+    assert cli("params", "hf:org/name", "--load").code == 0
+    assert for_diff == hub.requests
+
+
+def test_nothing_is_downloaded_for_values_that_a_snapshot_cannot_match(cli, hub, tmp_path):
+    save_file({"weight": torch.ones(4)}, file := hub.folder() / "best.safetensors")
+    assert cli("snapshot", file, "-o", tmp_path / "saved.json").code == 0
+    result = cli("diff", "hf:org/name", tmp_path / "saved.json", "--values")
+    assert "is a snapshot" in result.err
+    assert hub.requests == 0
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -62,7 +62,8 @@ class _Copy:
     def path_of(self, name: str) -> Path:
         if self._offline:
             return self._offline / name
-        # The first file's folder is named by its commit, so a push cannot come between two files.
+        # The first file is asked for by revision, which the cache then knows without the hub.
+        # Its folder is named by its commit, so a push cannot come between two files.
         revision = self.root.name if self.root else self._hub.revision
         path = Path(self._client.hf_hub_download(self._hub.repo, name, revision=revision))
         self.root = path.parents[name.count("/")]
