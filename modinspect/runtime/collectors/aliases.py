@@ -10,7 +10,7 @@ from modinspect.runtime.watching import keeping, stack
 from modinspect.runtime.watching.events import AfterBackward
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.models import Model, module_variables
-from modinspect.source import text_of
+from modinspect.source import text_at
 
 _PASSES_OF_OTHERS = 4
 
@@ -52,8 +52,7 @@ def _kept_as_best(name: str) -> Place | None:
     """The line with `best = model`, under a comparison of scores."""
     assigned = rf"^\s*{re.escape(name)}\s*=\s*(copy\.copy\()?(\w+)\)?\s*$"
     for place in stack.matching_lines(assigned):
-        line = text_of(place[0]).split("\n")[place[1] - 1]
-        match = re.search(assigned, line.partition("#")[0])
+        match = re.search(assigned, text_at(*place).partition("#")[0])
         if match and match[2] != "None" and keeping.keeps_a_record(*place):
             return None if keeping.is_rebuilt_around(place, match[2]) else place
     return None

@@ -1,6 +1,5 @@
 """The reshapes in the user's own code that move an axis, and what reads their results."""
 
-import linecache
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -25,6 +24,7 @@ from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop
 from modinspect.runtime.watching.models import Model
+from modinspect.source import text_at
 
 _RESHAPING = ("view", "reshape", "view_as", "reshape_as")
 _READING = re.compile(
@@ -73,7 +73,7 @@ class _Reshapes(Collector):
             return
         call = self.recorder.open_frame()
         self._shapes_at.setdefault((place, frame.f_lasti), True)
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
+        line = text_at(frame.f_code.co_filename, frame.f_lineno).partition("#")[0]
         found = MovedAxis(
             function=ran.name,
             before=before,

@@ -1,7 +1,6 @@
 """The failures that are no fault of the model: it refuses a mode, or was given no targets."""
 
 import ast
-import linecache
 import re
 import traceback
 from dis import opname
@@ -9,7 +8,7 @@ from types import FrameType
 
 from torch import jit
 
-from modinspect.source import nodes_around
+from modinspect.source import nodes_around, text_at
 
 _ABOUT_MODES = re.compile(r"\btrain(ing)?\b|\binference\b|\beval\b", re.IGNORECASE)
 _TARGETS = re.compile(r"target|label|ground.?truth|annotation|(\b|_)(gt|y)(\b|_)", re.IGNORECASE)
@@ -51,7 +50,7 @@ def _lines(error: BaseException) -> list[tuple[FrameType, str]]:
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     places = traceback.extract_tb(error.__traceback__)
     return [
-        (frame, " ".join(linecache.getlines(at.filename)[(at.lineno or 1) - 1 : at.end_lineno]))
+        (frame, text_at(at.filename, at.lineno or 1, at.end_lineno))
         for frame, at in zip(frames, places, strict=True)
     ]
 

@@ -1,6 +1,5 @@
 """What `.to(device)` left on the CPU, told from the function that failed on it."""
 
-import linecache
 import re
 from traceback import walk_tb
 
@@ -10,6 +9,7 @@ from modinspect.facts.strays import ReadStrays, Stray
 from modinspect.runtime.events.functions import Functions, tensors_among
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 from modinspect.runtime.probes.attributes import Attributes
+from modinspect.source import text_at
 
 
 def left_behind(tree: Tree, error: BaseException | None) -> ReadStrays:
@@ -24,7 +24,7 @@ def left_behind(tree: Tree, error: BaseException | None) -> ReadStrays:
     attributes, found = Attributes(tree), []
     # The function may have been given a slice of the attribute, or something computed from it.
     lines = [
-        (tree.fqn(holder), linecache.getline(frame.f_code.co_filename, line))
+        (tree.fqn(holder), text_at(frame.f_code.co_filename, line))
         for holder, (frame, line) in zip(selves, steps, strict=True)
         if id(holder) in tree.names
     ]

@@ -5,11 +5,10 @@ This is a reading of the text, with no claim to be complete. It only ever soften
 
 import ast
 import inspect
-from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from modinspect.source import parsed, text_of
+from modinspect.source import definition_of
 
 ANY = "*"  # stands for a child that is found at run time, as by `getattr` or `children()`
 
@@ -39,10 +38,6 @@ def mentions(function: FunctionType, module: Any) -> set[Mention]:
     return _Reader(definition, module).found
 
 
-def definition_of(code: Any) -> ast.FunctionDef | None:
-    return _definitions(text_of(code.co_filename)).get((code.co_name, code.co_firstlineno))
-
-
 def methods_of(cls: type) -> list[ast.FunctionDef]:
     """With its properties and what it inherits, except from torch."""
     bases = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
@@ -50,15 +45,6 @@ def methods_of(cls: type) -> list[ast.FunctionDef]:
     functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
     codes = (each.__code__ for each in functions if inspect.isfunction(each))
     return list(filter(None, map(definition_of, codes)))
-
-
-@cache
-def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    return {
-        (node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])): node
-        for node in ast.walk(parsed(text))
-        if isinstance(node, ast.FunctionDef)
-    }
 
 
 class _Reader:
