@@ -23,6 +23,15 @@ class OwnFault(InspectError):
         )
 
 
+def causes(error: BaseException | None) -> list[BaseException]:
+    """The error, and then each one that it was raised from or while handling."""
+    chain: dict[int, BaseException] = {}
+    while error is not None and id(error) not in chain:
+        chain[id(error)] = error
+        error = error.__cause__ or error.__context__
+    return list(chain.values())
+
+
 def describe(error: BaseException) -> str:
     """An exception in a few lines, without a traceback."""
     if isinstance(error, InspectError):

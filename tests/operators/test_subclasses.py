@@ -28,9 +28,9 @@ def sharded():
 def test_listeners_see_either_the_shards_or_the_whole(sharded, desugar, width):
     products, options = [], Options(backward=False)
 
-    def note(operator, args, kwargs, result, frame, phase):
-        if operator_name(operator) == "aten.mm":
-            products.append((frame.fqn, tuple(args[1].shape)))
+    def note(ran):
+        if operator_name(ran.operator) == "aten.mm":
+            products.append((ran.frame.fqn, tuple(ran.args[1].shape)))
 
     with (
         Step(load(Subject(sharded)), options) as step,

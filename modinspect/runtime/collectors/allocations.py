@@ -14,7 +14,7 @@ from modinspect.facts.behaviour import Unfilled
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, Ended, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.fingerprints import on_host, sample
 from modinspect.runtime.watching.loop import LoopCollector, from_loop

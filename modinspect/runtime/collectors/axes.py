@@ -17,7 +17,7 @@ from modinspect.paths import shown
 from modinspect.runtime.collectors.learned import Tags
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector, on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.source import OWN_FOLDER, is_users_file
 from modinspect.runtime.probes.nodes import kind, moves_behind, node_of
 from modinspect.runtime.probes.runs import Runs, from_steps

@@ -18,12 +18,11 @@ from modinspect.runtime import private
 from modinspect.runtime.collectors.modes import Site, Sites
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
 from modinspect.runtime.feeding import glances
 from modinspect.runtime.feeding.datasets import Datasets, likeness_in
 from modinspect.runtime.feeding.glances import Glance
 from modinspect.runtime.feeding.later import evaluates_later
-from modinspect.runtime.model.nested import all_tensors, named_tensors
+from modinspect.runtime.model.nested import all_tensors, named_tensors, tensors_among
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.recording.drivers.data_parallel import SCATTER
 from modinspect.runtime.watching import stack

@@ -17,7 +17,7 @@ from modinspect.runtime import private
 from modinspect.runtime.collectors.loads import Loads, WeightsLoaded
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.watching import keeping, stack
 from modinspect.runtime.watching.events import AfterUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop

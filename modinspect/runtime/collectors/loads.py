@@ -18,7 +18,7 @@ from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.tree import type_name
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import AfterUpdate

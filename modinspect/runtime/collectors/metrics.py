@@ -14,7 +14,7 @@ from modinspect.runtime.collectors.losses import (
 )
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.models import Model
 

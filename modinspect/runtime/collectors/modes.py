@@ -13,8 +13,7 @@ from modinspect.facts.modes import CallSite, Modes, TrainedInEval
 from modinspect.names import lineage, parent
 from modinspect.runtime.events import BeforeBackward, Entered, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
-from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.nested import all_tensors, tensors_among
 from modinspect.runtime.private.watching import BatchNorm, Dropout
 from modinspect.runtime.recording.backward import named_losses
 from modinspect.runtime.watching.events import (

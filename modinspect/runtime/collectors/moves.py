@@ -10,7 +10,7 @@ from modinspect.facts import Place
 from modinspect.facts.updates import Jump, Moves
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import AfterUpdate, ModelCalled
 from modinspect.runtime.watching.fingerprints import sample

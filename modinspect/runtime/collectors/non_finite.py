@@ -12,9 +12,8 @@ from modinspect.runtime.events import (
     Ended,
 )
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
 from modinspect.runtime.model.equality import plain
-from modinspect.runtime.model.nested import all_tensors, is_inexact
+from modinspect.runtime.model.nested import all_tensors, is_inexact, tensors_among
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.storages import storages_of
@@ -23,8 +22,7 @@ from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.first_step import Forwarded, StepCollector, trainable
 from modinspect.runtime.probes.runs import Runs, from_steps
-from modinspect.runtime.recording.operators import OperatorWatch, operator_name
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.operators import OperatorRan, OperatorWatch, operator_name
 from modinspect.settings.options import Mode
 
 _UNFILLED = re.compile(r"aten\.(new_)?empty\w*")
@@ -143,16 +141,14 @@ class _Tracer:
     def origin(self, tensor: Tensor) -> _Origin | None:
         return next(filter(None, map(self._origins.get, storages_of(tensor))), None)
 
-    def saw(
-        self, operator: Any, args: Any, kwargs: Any, result: Any, frame: Frame | None, phase: str
-    ) -> None:
-        name = operator_name(operator)
-        if _UNFILLED.fullmatch(name) or getattr(operator, "is_view", False):
+    def saw(self, ran: OperatorRan) -> None:
+        name = operator_name(ran.operator)
+        if _UNFILLED.fullmatch(name) or getattr(ran.operator, "is_view", False):
             return
-        for tensor in tensors_among(result):
+        for tensor in tensors_among(ran.result):
             if is_finite(tensor):
                 continue
-            inputs = [t for t in tensors_among(*args, *kwargs.values()) if not is_finite(t)]
+            inputs = [t for t in tensors_among(*ran.args, *ran.kwargs.values()) if not is_finite(t)]
             self._start_gathered(inputs)
             # A plain attribute has no origin. If it is no mask, its first reader stands for it.
             masks = [_held(t) for t in inputs if t is not tensor and _is_mask(t)]
@@ -165,8 +161,8 @@ class _Tracer:
                 mask = masked and bool(_FILLING.fullmatch(name))
                 too_large = cause is None and not nan and not _HAS_A_POLE.fullmatch(name)
                 overflow = too_large and tensor.dtype == float16
-                fqn = frame.fqn if frame else ""
-                cause = _Origin(nan, mask, fqn, name, phase == "backward", overflow=overflow)
+                fqn = ran.frame.fqn if ran.frame else ""
+                cause = _Origin(nan, mask, fqn, name, ran.phase == "backward", overflow=overflow)
             self._set(tensor, cause._replace(nan=nan))
 
     def _start_gathered(self, inputs: list[Tensor]) -> None:

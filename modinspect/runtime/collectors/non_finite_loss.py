@@ -19,9 +19,8 @@ from modinspect.runtime import private
 from modinspect.runtime.collectors.non_finite import is_finite
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
 from modinspect.runtime.model.autograd_graph import node_of, nodes_between
-from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.nested import all_tensors, tensors_among
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import (

@@ -21,7 +21,7 @@ from modinspect.runtime.events import (
     OperatorRan,
 )
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.events.functions import tensors_among
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.first_step import StepCollector

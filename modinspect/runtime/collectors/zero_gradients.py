@@ -29,7 +29,7 @@ from modinspect.runtime.probes.first_step import FirstStep, StepCollector, train
 from modinspect.runtime.probes.nodes import inputs_of, kind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.probes.variation import is_plain, seeded_generator, varied
-from modinspect.runtime.recording.operators import OperatorWatch, operator_name
+from modinspect.runtime.recording.operators import OperatorRan, OperatorWatch, operator_name
 from modinspect.runtime.step import Step
 
 _MOST_UPDATES = 5  # adaLN-zero behind a zero output layer needs two
@@ -153,10 +153,10 @@ class _Trial:
         if on_any_rank(step.error is not None):
             raise CannotCheck("the model failed once its zero weights had moved")
 
-    def _rectifying(self, operator: Any, args: Any, *_: Any) -> None:
-        if args[0].numel() and not args[0].is_nested:
+    def _rectifying(self, running: OperatorRan) -> None:
+        if (given := running.args[0]).numel() and not given.is_nested:
             number = private.next_sequence_number() - 1
-            self._highest_input[number] = float(plain(args[0]).max())
+            self._highest_input[number] = float(plain(given).max())
 
     def _passed(self, node: Any, passed: Any, given: Any) -> None:
         edges = zip(node.next_functions, passed, strict=False)

@@ -1,17 +1,17 @@
 """Follows each storage that a step makes, from its first operator until it is freed."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from math import inf
-from typing import Any
 from weakref import ref
 
 from torch import Tensor, UntypedStorage, is_grad_enabled, nn
 
 from modinspect.report.cost import Part, Phase
 from modinspect.runtime.cost.workspaces import workspace
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.storages import storages_of
-from modinspect.runtime.recording.operators import Args, Kwargs, operator_name
+from modinspect.runtime.recording.operators import OperatorRan, operator_name
 from modinspect.runtime.recording.recorder import Frame
 
 Place = tuple[str | None, Phase, str]  # a module and an operator
@@ -54,15 +54,8 @@ class Allocations:
                 allocation.part, allocation.held = part, True
         self._note_peak(None, self.peak_phase)
 
-    def ran(
-        self,
-        operator: Any,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        frame: Frame | None,
-        phase: Phase,
-    ) -> None:
+    def ran(self, ran: OperatorRan) -> None:
+        operator, frame, phase = ran.operator, ran.frame, ran.phase
         self.now += 1
         if (name := self.operators.get(id(operator))) is None:
             name = self.operators[id(operator)] = operator_name(operator)
@@ -70,7 +63,7 @@ class Allocations:
             self.back_in_model = min(self.back_in_model, self.now)
         # In backward, only a checkpoint that recomputes has gradients enabled.
         part: Part = "activations" if phase == "forward" or is_grad_enabled() else "temporaries"
-        for tensor in flat_tensors((*args, *kwargs.values())):
+        for tensor in tensors_among(*ran.args, *ran.kwargs.values()):
             for storage in storages_of(tensor):
                 # What is read before any operator made it was there all along, like a cached mask.
                 allocation = self._update(storage, "weights")
@@ -81,12 +74,12 @@ class Allocations:
                         part = "weight_copies"
                 if allocation.part == "weight_copies":
                     self._gathered.add(allocation)
-        for tensor in flat_tensors((result,)):
+        for tensor in tensors_among(ran.result):
             for storage in storages_of(tensor):
                 self._update(storage, part)
         # Linear adds its bias in place, unless a dispatch mode such as ours is watching.
         if not (name == "aten.add" and frame and frame.type == "Linear" and phase == "forward"):
-            passing = workspace(name, args, result)
+            passing = workspace(name, ran.args, ran.result)
             self._note_peak(frame, phase, passing)
             place = frame.fqn if frame else None, phase, name
             if self.live + passing > self.highs.get(place, 0) and name != "aten.detach":
@@ -138,12 +131,3 @@ class Allocations:
             if storage is None or not storage.nbytes():
                 self._gathered.discard(allocation)
                 self._resize(allocation, 0, self.now)
-
-
-def flat_tensors(values: Iterable[Any]) -> Iterator[Tensor]:
-    """The tensors among an operator's arguments or results."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from flat_tensors(value)

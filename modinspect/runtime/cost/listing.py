@@ -11,16 +11,15 @@ from torch import Tensor, UntypedStorage, nn
 from modinspect.names import join
 from modinspect.report.cost import Operator, Phase
 from modinspect.runtime import private
-from modinspect.runtime.cost.allocations import flat_tensors
-from modinspect.runtime.model.nested import shape_of
+from modinspect.runtime.model.nested import shape_of, tensors_among
 from modinspect.runtime.model.storages import dense_parts, storages_of
 from modinspect.runtime.model.tree import Tree
-from modinspect.runtime.recording.operators import Args, Kwargs, operator_name
+from modinspect.runtime.recording.operators import OperatorRan, operator_name
 from modinspect.runtime.recording.recomputing import Attribution, Recomputing
-from modinspect.runtime.recording.recorder import Frame, Recorder
+from modinspect.runtime.recording.recorder import Frame, Listener, Recorder
 
 
-class Listing:
+class Listing(Listener):
     """Listens to both the recorder and the operators, to put them in one order."""
 
     def __init__(self, recorder: Recorder, tree: Tree, recomputing: Recomputing) -> None:
@@ -32,30 +31,19 @@ class Listing:
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._events.append((Attribution(frame), None))
 
-    def exited(self, frame: Frame, output: Any) -> None:
-        pass
-
-    def ran(
-        self,
-        operator: Any,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        frame: Frame | None,
-        phase: Phase,
-    ) -> None:
-        name = operator_name(operator)
+    def ran(self, ran: OperatorRan) -> None:
+        name, frame, phase = operator_name(ran.operator), ran.frame, ran.phase
         # Autograd detaches what it saves, but only when a dispatch mode is looking.
         if frame is None or name == "aten.detach":
             return
-        inputs = list(flat_tensors((*args, *kwargs.values())))
+        inputs = tensors_among(*ran.args, *ran.kwargs.values())
         read = (name for tensor in inputs for name in self._parameters.behind(tensor, frame))
         record = Operator(
             name=name,
             # A recomputed call has a forward of its own, like any other.
             phase="forward" if self._recorder.open_frame() is frame else phase,
             inputs=tuple(map(shape_of, inputs)),
-            outputs=tuple(map(shape_of, flat_tensors((result,)))),
+            outputs=tuple(map(shape_of, tensors_among(ran.result))),
             parameters=tuple(dict.fromkeys(read)),
         )
         self._events.append((self._recomputing.attribute(frame, phase), record))

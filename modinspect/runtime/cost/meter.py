@@ -1,7 +1,7 @@
 """Runs a step while counting its operators, FLOPs and bytes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from threading import get_ident
 from typing import Any
 
@@ -16,9 +16,16 @@ from modinspect.runtime.cost.memory import Outputs, Saved
 from modinspect.runtime.cost.peak import Follower, Peak
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.storages import storages_of
-from modinspect.runtime.recording.operators import After, Args, Kwargs, OperatorWatch, operator_name
+from modinspect.runtime.recording.operators import (
+    Args,
+    Kwargs,
+    OperatorListener,
+    OperatorRan,
+    OperatorWatch,
+    operator_name,
+)
 from modinspect.runtime.recording.recomputing import Attribution, Recomputing
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame, Listener
 from modinspect.runtime.step import Step
 from modinspect.text import some
 
@@ -46,7 +53,7 @@ class Meter:
     def run(self, step: Step, inputs: Inputs) -> None:
         prepared, recorder = step.prepare(inputs), step.recorder
         recorder.listeners.append(self._threads)
-        after: list[After] = [self._count] if self._cost else []
+        after: list[OperatorListener] = [self._count] if self._cost else []
         if self._ops:
             self._listing = Listing(recorder, step.tree, self._recomputing)
             recorder.listeners.append(self._listing)
@@ -74,11 +81,8 @@ class Meter:
 
     def _forward(self, step: Step, prepared: Inputs) -> Any:
         outputs, saved = Outputs(), Saved(step.recorder)
-        with ExitStack() as stack:
-            step.recorder.listeners.append(outputs)
-            stack.callback(step.recorder.listeners.remove, outputs)
-            if self._count_saved:
-                stack.enter_context(saved.hooks())
+        hooks = saved.hooks() if self._count_saved else nullcontext()
+        with step.recorder.listening(outputs), hooks:
             output = step.call(prepared)
         state = {each for _, _, tensor in step.tree.tensors() for each in storages_of(tensor)}
         self._outputs = outputs.sizes(state)
@@ -90,21 +94,14 @@ class Meter:
             self._counters[id(operator)] = counter_for(operator)
         return heavy or self._ops or self._follows
 
-    def _count(
-        self,
-        operator: Any,
-        args: Args,
-        kwargs: Kwargs,
-        result: Any,
-        frame: Frame | None,
-        phase: Phase,
-    ) -> None:
-        if frame is not None and (counter := self._counters.get(id(operator))):
-            flops = counter(args, kwargs, result)
+    def _count(self, ran: OperatorRan) -> None:
+        if ran.frame is not None and (counter := self._counters.get(id(ran.operator))):
+            flops = counter(ran.args, ran.kwargs, ran.result)
             if flops is None:
-                self._uncounted.add(operator_name(operator))
+                self._uncounted.add(operator_name(ran.operator))
             else:
-                self._flops[phase].append((self._recomputing.attribute(frame, phase), flops))
+                whose = self._recomputing.attribute(ran.frame, ran.phase)
+                self._flops[ran.phase].append((whose, flops))
 
     def _with_cost(self, report: ModelReport) -> ModelReport:
         calls, ran_backward = report.calls, bool(report.run and report.run.backward)
@@ -127,7 +124,7 @@ class Meter:
         return replace(report, calls=tuple(measured), cost=cost)
 
 
-class _OtherThreads:
+class _OtherThreads(Listener):
     """A recorder's listener. A dispatch mode holds only on the thread that entered it."""
 
     def __init__(self) -> None:
@@ -137,9 +134,6 @@ class _OtherThreads:
     def entered(self, frame: Frame, args: Args, kwargs: Kwargs) -> None:
         if get_ident() != self._home:
             self.fqns[frame.fqn] = None
-
-    def exited(self, frame: Frame, output: Any) -> None:
-        pass
 
 
 def _records(

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 from torch import Tensor, nn
 
+from modinspect.runtime.recording.operators import OperatorRan as OperatorRan
 from modinspect.runtime.recording.recorder import Frame
 
 
@@ -30,16 +31,6 @@ class FunctionRan(Struct):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-
-
-class OperatorRan(Struct):
-    """Only in our own forward passes, since watching operators can change which kernel runs."""
-
-    operator: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    frame: Frame | None
 
 
 class BeforeBackward(Struct):

@@ -79,14 +79,3 @@ class Functions(TorchFunctionMode):
             self._later.remove()
         if not private.remove_mode(self) and first and not paused:
             self._later = nn.modules.module.register_module_forward_pre_hook(lambda *_: self.end())
-
-
-def tensors_among(*values: Any) -> list[Tensor]:
-    """Among a function's or an operator's arguments, where they lie one level deep at most."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple) and value and type(value[0]) is not int:
-            found += tensors_among(*value)
-    return found

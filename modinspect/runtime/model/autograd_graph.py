@@ -54,3 +54,9 @@ def nodes_between(
         if private.sequence_number(node) >= first_number:
             yield node
             pending.extend(earlier for earlier, _ in node.next_functions)
+
+
+def leaves_of(nodes: Iterable[Any]) -> list[Tensor]:
+    """The tensors into whose `grad` these nodes feed directly."""
+    earlier = (each for node in nodes for each, _ in node.next_functions)
+    return [each.variable for each in earlier if type(each) is private.AccumulateGrad]

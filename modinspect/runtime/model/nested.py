@@ -65,6 +65,18 @@ def all_tensors(value: Any) -> list[Tensor]:
     return found
 
 
+def tensors_among(*values: Any) -> list[Tensor]:
+    """Among a function's or an operator's arguments or results. No object is entered."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value:
+            is_numbers = type(value[0]) is type(value[-1]) is int
+            found += () if is_numbers else tensors_among(*value)
+    return found
+
+
 def plain_objects(value: Any) -> Iterator[Any]:
     """What `map_tensors` passes on as it is."""
     if _is_container(value):

@@ -1,9 +1,27 @@
 """The memory behind a tensor of any kind."""
 
+from typing import TypeGuard
+
 from torch import Tensor, UntypedStorage, nn, strided
 from torch.nn.parameter import is_lazy
 
 from modinspect.runtime import private
+from modinspect.runtime.private.distributed import local_part
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Not sparse, ragged or quantized: it has a shape, strides and ordinary elements."""
+    return tensor.layout is strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """A dense tensor or parameter, and of no subclass such as a fake, a lazy one or a DTensor."""
+    return (type(value) is Tensor or type(value) is nn.Parameter) and is_dense(value)
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    """It has a shape and no values: it is on the meta device or fake, also inside a DTensor."""
+    return tensor.is_meta or isinstance(local_part(tensor), private.FakeTensor)
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:

@@ -22,9 +22,9 @@ from modinspect.runtime.events import (
     OperatorRan,
 )
 from modinspect.runtime.events.bus import Collector, on
-from modinspect.runtime.events.functions import fuses, tensors_among
+from modinspect.runtime.events.functions import fuses
 from modinspect.runtime.model.autograd_graph import earlier_nodes, node_of, weight_behind
-from modinspect.runtime.model.nested import all_tensors, is_inexact, named_tensors
+from modinspect.runtime.model.nested import all_tensors, is_inexact, named_tensors, tensors_among
 from modinspect.runtime.model.source import user_places
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree

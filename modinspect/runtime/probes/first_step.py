@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import OwnFault
-from modinspect.runtime.events import BeforeBackward, Ended, FunctionRan, OperatorRan
+from modinspect.runtime.events import BeforeBackward, Ended, FunctionRan
 from modinspect.runtime.events.bus import Bus, Collector
 from modinspect.runtime.events.functions import Functions
 from modinspect.runtime.model.attributes import attributes_of
@@ -72,13 +72,12 @@ class FirstStep:
         memory = {name: storages_of(tensor) for name, _, tensor in step.tree.tensors()}
         settings = _settings(step.tree)
         with ExitStack() as sending:
-            step.recorder.listeners.append(self.bus)
-            sending.callback(step.recorder.listeners.remove, self.bus)
+            sending.enter_context(step.recorder.listening(self.bus))
             if any(topic is FunctionRan or isinstance(topic, str) for topic in self.bus.handlers):
                 sending.enter_context(Functions(self.bus))
             if self.experiment.takes_watching:
                 sending.enter_context(
-                    OperatorWatch(step.recorder, after=[self._ran], desugar=False)
+                    OperatorWatch(step.recorder, after=[self.bus.send], desugar=False)
                 )
             output = step.call(prepared)
         if self.flow.failure:
@@ -95,9 +94,6 @@ class FirstStep:
         }
         self.changed_state = bool(self.written) or settings != _settings(step.tree)
         return output
-
-    def _ran(self, *event: Any) -> None:
-        self.bus.send(OperatorRan(*event[:-1]))  # the phase is always forward
 
 
 class StepCollector(Collector):

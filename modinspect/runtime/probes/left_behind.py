@@ -6,7 +6,8 @@ from traceback import walk_tb
 from torch import Tensor, nn
 
 from modinspect.facts.strays import ReadStrays, Stray
-from modinspect.runtime.events.functions import Functions, tensors_among
+from modinspect.runtime.events.functions import Functions
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 from modinspect.runtime.probes.attributes import Attributes
 from modinspect.source import text_at

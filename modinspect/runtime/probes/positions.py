@@ -16,7 +16,7 @@ from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.tree import unwrap
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.probes.variation import is_plain, swapped
-from modinspect.runtime.recording.operators import OperatorWatch, operator_name
+from modinspect.runtime.recording.operators import OperatorRan, OperatorWatch, operator_name
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
 
@@ -152,8 +152,8 @@ class Positions:
                 return _thinned(layout.first(tensor.detach()).reshape(*self._size, -1))
         return None
 
-    def _searching(self, operator: Any, args: Any, *_: Any) -> None:
-        ids = args[0]
+    def _searching(self, running: OperatorRan) -> None:
+        ids = running.args[0]
         if is_plain(ids) and not ids.is_floating_point() and ids.shape == self._data.shape:
             self.searches_ids |= bool((ids == self._data.to(ids.device)).all())
 

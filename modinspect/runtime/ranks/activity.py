@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from modinspect.errors import causes
 from modinspect.report.inventory import Entry
 from modinspect.report.ranks import Activity, Issued
-from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.autograd_graph import leaves_of, nodes_between
 from modinspect.runtime.model.nested import all_tensors, dtype_name
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.tree import Tree, type_name
-from modinspect.runtime.private import AccumulateGrad
 from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recording.collectives import Request
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame, Listener
 from modinspect.text import shape_text
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Deadlock(RuntimeError):
     """Raised inside the model, in place of a collective that would never end."""
 
 
-class ActivityLog:
+class ActivityLog(Listener):
     """Notes one step, or the work between two. Another thread may read it meanwhile."""
 
     def __init__(self, step: Step | None = None) -> None:
@@ -56,18 +56,12 @@ class ActivityLog:
             weights = (entry for entry in entries if entry.kind == "parameter")
             self._parameters = {e.name: _describe(e.shape, e.dtype, e.trainable) for e in weights}
 
-    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        pass
-
     def exited(self, frame: Frame, output: Any) -> None:
         """Read from the graph: a backward pass that is cut short leaves no gradients to go by."""
         if self.step is None or frame.id != 0 or (output is None and sys.exception()):
             return
         own = stand_ins(self.step.tree)
-        edges = (
-            edge for node in nodes_between(all_tensors(output)) for edge in node.next_functions
-        )
-        leaves: list[Tensor] = [n.variable for n, _ in edges if type(n) is AccumulateGrad]
+        leaves = leaves_of(nodes_between(all_tensors(output)))
         reached = {id(own.get(id(leaf), leaf)) for leaf in leaves}
         if self.step.fake_mode is not None:
             self._note_parameters(self.step.tree, own)
@@ -77,7 +71,7 @@ class ActivityLog:
         frames = list(self.step.recorder.frames) if self.step else []
         blocked = self.blocked
         if self.step is not None and self.step.exception is not None:
-            blocked = _is_deadlock(self.step.exception)
+            blocked = any(isinstance(each, Deadlock) for each in causes(self.step.exception))
             error = self.step.error
         return Activity(
             root=type_name(self.step.tree.modules[0]) if self.step else "",
@@ -102,9 +96,3 @@ class ActivityLog:
 def _describe(shape: tuple[int, ...] | None, dtype: str | None, trainable: bool | None) -> str:
     size = "lazy" if shape is None else shape_text(shape)
     return f"{size} {dtype}" + (" and frozen" if trainable is False else "")
-
-
-def _is_deadlock(error: BaseException | None) -> bool:
-    while error is not None and not isinstance(error, Deadlock):
-        error = error.__cause__ or error.__context__
-    return error is not None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.autograd_graph import leaves_of, nodes_between
 from modinspect.runtime.model.nested import all_tensors, named_tensors
 from modinspect.runtime.recording.recorder import Frame, Recorder
 
@@ -90,11 +90,8 @@ class BackwardPass:
                 self._on_leaf(tensor)
             return cotangents
 
-        self._recorder.listeners.append(self)
-        try:
+        with self._recorder.listening(self):
             _run_backward(roots, begin, keep_graph)
-        finally:
-            self._recorder.listeners.remove(self)
 
     def order(self, last_node: Any = None) -> tuple[int, ...]:
         """Call ids, each where the first node of its own or of a call inside it ran."""
@@ -141,9 +138,8 @@ class BackwardPass:
         if not self._recomputing:
             for node in nodes_between(all_tensors(output), first):
                 node.register_prehook(partial(self._ran_nested, self._recorder.owner(node)))
-                for earlier, _ in node.next_functions:
-                    if type(earlier) is private.AccumulateGrad:
-                        self._on_leaf(earlier.variable)
+                for leaf in leaves_of([node]):
+                    self._on_leaf(leaf)
 
     def _ran_nested(self, frame: Frame | None, gradients: Any) -> None:
         self._nested[self._outer_node].append(frame)

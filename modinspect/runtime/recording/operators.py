@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+from msgspec import Struct
 from torch import is_grad_enabled
 
 from modinspect.report.cost import Phase
@@ -21,8 +22,6 @@ from modinspect.runtime.recording.recorder import Frame, Recorder
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-Before = Callable[[Any, Args, Kwargs, Frame | None, Phase], None]
-After = Callable[[Any, Args, Kwargs, Any, Frame | None, Phase], None]
 
 # Questions that reach a mode only for fake, nested and other special tensors.
 _QUERY = re.compile(
@@ -33,13 +32,24 @@ _QUERY = re.compile(
 _CONTROL_FLOW = {f"higher_order.{name}" for name in ("cond", "while_loop", "map_impl", "scan")}
 
 
+class OperatorRan(Struct):
+    """Only in steps of our own, since watching operators can change which kernel runs."""
+
+    operator: Any
+    args: Args
+    kwargs: Kwargs
+    result: Any  # None before it has run
+    frame: Frame | None  # None outside every call, as in copying inputs or accumulating a gradient
+    phase: Phase
+
+
+OperatorListener = Callable[[OperatorRan], object]
+
+
 class OperatorWatch(DispatchMode):
     """Inside a Step: `with OperatorWatch(step.recorder, after=[listener]): ...`.
 
-    `before` listeners get (operator, args, kwargs, frame, phase), and `after` listeners also the
-    result, ahead of the frame. The frame is None for work outside every call, such as copying the
-    inputs or accumulating a gradient. What a listener itself runs is not watched, nor are other
-    threads.
+    What a listener itself runs is not watched, nor are other threads.
 
     With `desugar`, a tensor subclass such as DTensor goes first and listeners see the plain
     operators that it turns into. Without, they see the subclass and nothing inside it.
@@ -53,8 +63,8 @@ class OperatorWatch(DispatchMode):
         self,
         recorder: Recorder,
         *,
-        before: Sequence[Before] = (),
-        after: Sequence[After] = (),
+        before: Sequence[OperatorListener] = (),
+        after: Sequence[OperatorListener] = (),
         desugar: bool = True,
         only: Callable[[Any], object] = lambda operator: True,
     ) -> None:
@@ -85,19 +95,19 @@ class OperatorWatch(DispatchMode):
         if self._saw_subclass and private.planning_shards():
             return operator(*args, **kwargs)
 
-        frame, phase = self._owners.now()
-        for warn in self._before:
+        ran = OperatorRan(operator, args, kwargs, None, *self._owners.now())
+        if self._before:
+            self._tell(self._before, ran)
+        ran.result = self._reported[id(operator)](*args, **kwargs)
+        self._tell(self._after, ran)
+        return ran.result
+
+    def _tell(self, listeners: Sequence[OperatorListener], ran: OperatorRan) -> None:
+        for listener in listeners:
             try:
-                warn(operator, args, kwargs, frame, phase)
+                listener(ran)
             except Exception as error:
                 self._recorder.blame_observer(error)
-        result = self._reported[id(operator)](*args, **kwargs)
-        for tell in self._after:
-            try:
-                tell(operator, args, kwargs, result, frame, phase)
-            except Exception as error:
-                self._recorder.blame_observer(error)
-        return result
 
     def _sort(self, operator: Any) -> None:
         key, name = id(operator), operator_name(operator)

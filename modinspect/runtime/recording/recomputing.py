@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from modinspect.report.cost import Phase
 from modinspect.runtime import private
-from modinspect.runtime.recording.recorder import Frame
+from modinspect.runtime.recording.recorder import Frame, Listener
 
 
 class Attribution(Struct, gc=False):
@@ -16,7 +16,7 @@ class Attribution(Struct, gc=False):
     frame: Frame
 
 
-class Recomputing:
+class Recomputing(Listener):
     """A recorder's listener, which corrects the owner of operators between recomputed calls.
 
     Autograd recomputes in the first node that needs it, which may be a layer's inside the function.
@@ -41,6 +41,3 @@ class Recomputing:
         ):
             self._settled.add(node)
             self._claims.setdefault(node, Attribution(frame)).frame = frame.parent
-
-    def exited(self, frame: Frame, output: Any) -> None:
-        pass

@@ -2,14 +2,15 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any, Protocol
 
 from msgspec import Struct
 from torch import Tensor
 
-from modinspect.errors import InspectError, OwnFault
+from modinspect.errors import InspectError, OwnFault, causes
 from modinspect.report.calls import Call, Value
 from modinspect.runtime import private
 from modinspect.runtime.model.autograd_graph import node_of, nodes_between
@@ -54,11 +55,16 @@ class Frame(Struct, eq=False, gc=False):
 
 
 class Listener(Protocol):
-    """Sees the live values of each call, which the recorder itself does not keep."""
+    """Sees the live values of each call, which the recorder itself does not keep.
 
-    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None: ...
+    A subclass defines only what it needs.
+    """
 
-    def exited(self, frame: Frame, output: Any) -> None: ...
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        return
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        return
 
 
 class Recorder:
@@ -135,6 +141,19 @@ class Recorder:
             self._owners.append(stack[-1] if stack else None)
         else:
             self._tag_nodes(frame, output)
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self.listeners.append(listener)
+        try:
+            yield
+        finally:
+            self.listeners.remove(listener)
+
+    def failed_call(self, error: BaseException) -> Frame | None:
+        """The innermost call that this error, or one that led to it, has ended."""
+        chain = set(map(id, causes(error)))
+        return next((frame for raised, frame in self.failures if id(raised) in chain), None)
 
     def blame_observer(self, error: Exception) -> None:
         """Keep an observer's error out of the model, which might catch it or be blamed for it."""

@@ -19,7 +19,7 @@ from modinspect.runtime.model.nested import is_inexact, named_tensors
 from modinspect.runtime.model.summaries import Summary, norm_of, summary_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import view_base
-from modinspect.runtime.recording.recorder import Frame, Recorder
+from modinspect.runtime.recording.recorder import Frame, Listener, Recorder
 
 
 class _Output:
@@ -32,7 +32,7 @@ class _Output:
         self.gradient_of_base: Summary | None = None
 
 
-class CallValues:
+class CallValues(Listener):
     """An observer of a recorder. It changes no value and no gradient.
 
     with CallValues(recorder) as values:
@@ -54,9 +54,6 @@ class CallValues:
         self._recorder.listeners.remove(self)
         for hook in self._hooks:
             hook.remove()
-
-    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        pass
 
     def exited(self, frame: Frame, output: Any) -> None:
         tensors = {id(tensor): tensor for _, tensor in named_tensors(output) if _has_values(tensor)}

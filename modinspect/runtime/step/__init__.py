@@ -162,7 +162,7 @@ class Step:
                 return output
         except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
-            self._fail(error, self._innermost_ended_by(error), "failed")
+            self._fail(error, self.recorder.failed_call(error), "failed")
             if not tracked and _WITHOUT_AUTOGRAD.search(str(error)):
                 differentiating.add(self.loaded.module)
             return None
@@ -193,7 +193,7 @@ class Step:
                 backward.run(roots, cotangents, keep_graph)
         except (Exception, SystemExit) as error:
             self.recorder.exit_until(None, error)
-            frame = self._innermost_ended_by(error)
+            frame = self.recorder.failed_call(error)
             node = backward.failing_node(roots, cotangents)
             if node is not None:
                 self.backward_order = backward.order(last_node=node)
@@ -256,16 +256,6 @@ class Step:
         self.error = f"{self.label(frame)} {how}: {cause}" + (f"\n  at {line}" if line else "")
         if frame is not None:
             frame.error = cause
-
-    def _innermost_ended_by(self, error: BaseException) -> Frame | None:
-        chain: set[int] = set()
-        cause: BaseException | None = error
-        while cause is not None and id(cause) not in chain:
-            chain.add(id(cause))
-            cause = cause.__cause__ or cause.__context__
-        return next(
-            (frame for raised, frame in self.recorder.failures if id(raised) in chain), None
-        )
 
     def _restore(self) -> None:
         if changed := self._guard.restore():
