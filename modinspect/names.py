@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import TypeVar
 
 Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|(?<=\[)[^\]]*")
 _STEP = re.compile(r"[.\[]")
@@ -83,7 +84,11 @@ def names_an_average(name: str) -> bool:
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    return list(groups_by(items, key).values())
+
+
+def groups_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
-    return list(groups.values())
+    return dict(groups)

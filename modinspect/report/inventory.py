@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -51,6 +52,10 @@ class Entry(Struct, frozen=True, kw_only=True, gc=False):
     # The values in row-major order, as flat arrays of at most CHUNK_ELEMENTS. A dtype that numpy
     # lacks is widened, and a quantized tensor is dequantized. None where there are no values.
     read: Callable[[], Iterator[NDArray[Any]]] | None = None
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape or ())
 
 
 # An "average" is an EMA or SWA copy of a model. "data" is any other group of tensors.

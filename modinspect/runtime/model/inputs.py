@@ -1,9 +1,13 @@
 """What a model is called with."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from modinspect.runtime.model.nested import all_tensors, map_tensors
 
 
 class Inputs(Struct, frozen=True, kw_only=True):
@@ -22,3 +26,10 @@ class Inputs(Struct, frozen=True, kw_only=True):
         if isinstance(held, Mapping):
             return cls(kwargs=dict(held))
         return cls(args=tuple(held) if type(held) in (tuple, list) else (held,))
+
+    def tensors(self) -> list[Tensor]:
+        return all_tensors((self.args, self.kwargs))
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        args, kwargs = map_tensors(change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)

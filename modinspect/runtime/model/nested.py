@@ -71,9 +71,8 @@ def tensors_among(*values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value:
-            is_numbers = type(value[0]) is type(value[-1]) is int
-            found += () if is_numbers else tensors_among(*value)
+        elif isinstance(value, list | tuple) and {*map(type, value)} - {int}:
+            found += tensors_among(*value)
     return found
 
 
