@@ -6,6 +6,8 @@ The names in `__all__` are the public API. Every submodule is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from modinspect import report as _report
+
 if TYPE_CHECKING:
     from modinspect.api import assert_clean, assert_same, diff, graph, lint, params, trace, watch
     from modinspect.errors import InspectError
@@ -45,3 +47,13 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _print(report: Any, format: str, **display: Any) -> str:
+    from modinspect.render import Display, render
+
+    return render(report, format, Display(**display))
+
+
+# Here, because Python runs this file before any report exists, even an unpickled one.
+_report.printer = _print

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import Struct
 
+from modinspect import report
+
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderResult
 
@@ -18,7 +20,7 @@ class Printable(Struct, frozen=True, kw_only=True):
 
     def to_json(self) -> str:
         """The text that `--format json` prints."""
-        return self._render("json")
+        return report.printer(self, "json")
 
     def __repr__(self) -> str:
         """One line, since a prompt, a debugger and pytest all show it. `print` shows the report."""
@@ -28,20 +30,20 @@ class Printable(Struct, frozen=True, kw_only=True):
         return self.command
 
     def __str__(self) -> str:
-        return self._render("text").rstrip("\n")
+        return report.printer(self, "text").rstrip("\n")
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         from rich.text import Text
 
-        text = self._render("text", width=options.max_width, color=True)
+        text = report.printer(self, "text", width=options.max_width, color=True)
         yield Text.from_ansi(text.rstrip("\n"), overflow="fold")
 
     def _repr_html_(self) -> str:
-        from modinspect.render.html import embed
+        """The page in a frame, so that its styles and script and a notebook's never meet."""
+        from html import escape
 
-        return embed(self._render("html"))
-
-    def _render(self, format: str, width: int = 100, color: bool = False) -> str:
-        from modinspect.render import Display, render
-
-        return render(self, format, Display(width=width, color=color))
+        page = escape(report.printer(self, "html"))
+        return (
+            f'<iframe sandbox="allow-scripts" title="modinspect report" srcdoc="{page}" '
+            'style="width:100%;height:760px;border:0;resize:vertical"></iframe>'
+        )

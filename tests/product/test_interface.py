@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import pickle
 import subprocess
 import sys
 
@@ -92,6 +93,21 @@ def test_the_api_reads_a_file_without_torch(samples):
         [sys.executable, "-c", script, samples / "model.pt"], text=True
     )
     assert printed == "1360 False\n"
+
+
+def test_a_pickled_report_shows_itself_in_a_fresh_process(samples):
+    report = modinspect.params(samples / "model.pt")
+    script = """
+import io, pickle, sys, rich
+report = pickle.load(sys.stdin.buffer)
+assert "modinspect.render" not in sys.modules
+rich.print(report, file=(seen := io.StringIO()))
+shown = seen.getvalue(), str(report), report.to_json(), report._repr_html_()
+pickle.dump(shown, sys.stdout.buffer)
+"""
+    shown = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(report))
+    in_rich, *others = pickle.loads(shown)
+    assert "1,360" in in_rich and others == [str(report), report.to_json(), report._repr_html_()]
 
 
 def test_the_published_schema_is_current():

@@ -2,7 +2,6 @@
 
 from base64 import b64encode
 from hashlib import sha256
-from html import escape
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
@@ -66,14 +65,6 @@ def _page(command: str, sheets: list[Sheet], whole: Verdict | None) -> str:
         style=Markup(_read("report.css")),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
-    )
-
-
-def embed(page: str) -> str:
-    """The page in a frame, so that its styles and script and a notebook's never meet."""
-    return (
-        f'<iframe sandbox="allow-scripts" title="modinspect report" srcdoc="{escape(page)}" '
-        'style="width:100%;height:760px;border:0;resize:vertical"></iframe>'
     )
 
 
