@@ -18,7 +18,7 @@ NEEDS_A_LOOP = "it needs a training loop: use `modinspect run`"
 class Fault(Struct, frozen=True, kw_only=True):
     """A finding, before it has its rule's name and a place in the source."""
 
-    subjects: tuple[str, ...]
+    subjects: tuple[str, ...] = ()
     message: str
     fix: str
     owner: str | None = ""  # the fqn whose class is to be edited; None if the file is at fault

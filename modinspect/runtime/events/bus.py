@@ -100,11 +100,13 @@ class Bus:
     def subscribe(
         self, event: type[Event], handler: Callable[[Event], object], *names: str
     ) -> None:
-        """For a driver's own use: an `Exception` in the handler fails the whole run, as ours."""
+        """For a driver's own use: an `Exception` in the handler ends the run, as our fault."""
         for topic in names or (event,):
             self.handlers[topic].append(handler)
 
     def send(self, event: object, topic: object = None) -> None:
+        if self.recorder.fault is not None:
+            return  # the driver has failed, and what it tells from then on may be false
         for handler in self.handlers.get(topic or type(event), ()):
             try:
                 handler(event)

@@ -50,7 +50,13 @@ class SteppedOptimizers:
     def _schedulers(self) -> dict[int, list[Any]]:
         """By id(optimizer). A scheduler has no hook, and its optimizer does not know of it."""
         found = defaultdict(list)
-        for each in gc.get_objects():
-            if issubclass(type(each), LRScheduler):
-                found[id(getattr(each, "optimizer", None))].append(each)
+        for each in instances_of(LRScheduler):
+            found[id(getattr(each, "optimizer", None))].append(each)
         return found
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """All that are alive in this process. It takes as long as a garbage collection."""
+    alive = gc.get_objects()
+    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, bases)}
+    return [each for each in alive if type(each) in kinds]

@@ -81,7 +81,7 @@ class Recorder:
         self.failures: list[tuple[BaseException, Frame]] = []  # innermost call first
         self.frames: list[Frame] = []
         self.listeners: list[Listener] = []
-        self._fault: Exception | None = None
+        self.fault: Exception | None = None  # the first of an observer's
         self._thread = get_ident()
         self._stacks: defaultdict[int, list[Frame]] = defaultdict(list)
         self._numbers: list[int] = [0]
@@ -157,11 +157,11 @@ class Recorder:
 
     def blame_observer(self, error: Exception) -> None:
         """Keep an observer's error out of the model, which might catch it or be blamed for it."""
-        self._fault = self._fault or error
+        self.fault = self.fault or error
 
     def raise_fault(self) -> None:
         """Call once the model has returned."""
-        fault, self._fault = self._fault, None
+        fault, self.fault = self.fault, None
         if isinstance(fault, InspectError):
             raise fault
         if fault is not None:
