@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from modinspect.errors import InspectError
@@ -27,6 +27,8 @@ USUAL_NAMES = (
     "adapter_model.safetensors",
     "adapter_model.bin",
 )
+# The `fp16` of model.fp16.safetensors, and of model.safetensors.index.fp16.json.
+_VARIANT = re.compile(r"\.(?!index|safetensors|bin)\w+(?=\.(safetensors|bin|json)$)")
 # diffusers and sentence-transformers keep each of their models in a folder of its own.
 _LISTS_OF_COMPONENTS = ("model_index.json", "modular_model_index.json", "modules.json")
 _NAMES_A_CLASS = re.compile(rb'"(_class_name|architectures)"')
@@ -75,14 +77,16 @@ def components(folder: Path) -> list[Path]:
 def _is_component(folder: Path) -> bool:
     """It has weights, or a config that calls for them, which a pooling layer's does not."""
     config = folder / "config.json"
-    if any(map(_is_main_file, folder.iterdir())):
+    if first_usual(os.listdir(folder)):
         return True
     return config.is_file() and bool(_NAMES_A_CLASS.search(config.read_bytes()))
 
 
-def _is_main_file(path: Path) -> bool:
-    """A usual name, or a variant of one such as model.fp16.safetensors."""
-    return re.sub(r"\.(?!index)\w+(?=\.(safetensors|bin|json)$)", "", path.name) in USUAL_NAMES
+def first_usual(names: Iterable[str]) -> str | None:
+    """The name that a library would load. A variant comes after every plain name."""
+    plain = {name: _VARIANT.sub("", name) for name in sorted(names)}
+    usual = (name for name in plain if plain[name] in USUAL_NAMES)
+    return min(usual, key=lambda n: (n != plain[n], USUAL_NAMES.index(plain[n])), default=None)
 
 
 def weights_in(folder: Path) -> Path | None:
@@ -94,8 +98,8 @@ def weights_in(folder: Path) -> Path | None:
         raise BadFile("has the shards of a distributed checkpoint, but its .metadata is missing.")
     if ranks := [file for file in files if RANK_SHARD.fullmatch(file.name)]:
         return ranks[0]
-    if variants := [file for file in files if _is_main_file(file)]:
-        return min(variants, key=lambda file: ".safetensors" not in file.name)
+    if variant := first_usual(file.name for file in files):
+        return folder / variant
     models = [file for file in files if is_model_file(file)]
     models = [file for file in models if not is_training_state(file)] or models
     if indexes := [file for file in files if _is_index(file)]:

@@ -23,6 +23,7 @@ class Source:
         if span is None and path.is_symlink() and not path.exists():
             raise InspectError(f"{path} is a link to {path.readlink()}, which is missing.")
         self.path = path
+        self.place: object = path  # as errors name it
         self.span = span or Span.of(path)
         self.unpickler = unpickler or Unpickler()
         if span is None:
@@ -52,7 +53,7 @@ class Source:
         try:
             yield
         except BadFile as error:
-            raise InspectError(f"{self.path} {error}") from error
+            raise InspectError(f"{self.place} {error}") from error
 
     @cached_property
     def archive(self) -> Archive:

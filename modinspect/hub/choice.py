@@ -6,13 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from modinspect.errors import InspectError
-from modinspect.formats.folders import SHARD, USUAL_NAMES, is_training_state
+from modinspect.formats.folders import SHARD, first_usual, is_training_state
 from modinspect.settings.targets import Hub
 from modinspect.text import some
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)(\.index(\.\w+)?\.json)?")
-# The `fp16` of model.fp16.safetensors, and of model.safetensors.index.fp16.json.
-_VARIANT = re.compile(r"\.(?!index|safetensors|bin)\w+(?=\.(safetensors|bin|json)$)")
 _OTHER_RUNTIMES = ("openvino", "ggml")
 
 
@@ -37,18 +35,12 @@ def main_file(hub: Hub, names: Collection[str]) -> str:
 def _candidates(folder: str, names: Collection[str]) -> list[str]:
     here = [posixpath.basename(name) for name in names if posixpath.dirname(name) == folder]
     files = sorted(filter(_is_whole_model, here))
-    usual = [name for name in files if _VARIANT.sub("", name) in USUAL_NAMES]
-    if usual:
-        # A variant is taken only where there is no plain file, in any format.
-        files = [min(usual, key=lambda n: (n not in USUAL_NAMES, _place_among_usual(n)))]
+    if usual := first_usual(files):
+        files = [usual]
     # A repository often has one model twice, under names of its own.
     elif len(files) == 2 and sum(".safetensors" in name for name in files) == 1:
         files = [name for name in files if ".safetensors" in name]
     return [posixpath.join(folder, name) for name in files]
-
-
-def _place_among_usual(name: str) -> int:
-    return USUAL_NAMES.index(_VARIANT.sub("", name))
 
 
 def _is_whole_model(name: str) -> bool:

@@ -1,9 +1,8 @@
 """The inventory of a model on the hub, from the headers of its files."""
 
 import posixpath
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,20 +34,13 @@ class _HubSource(Source):
         self, path: Path, file: RemoteFile, shards: dict[str, RemoteFile], unpickler: Unpickler
     ) -> None:
         super().__init__(path, Span.of(file), unpickler)
-        self.file, self.shards = file, shards
+        self.place, self.shards = file.place, shards
         unpickler.room += file.size
 
     def member(self, name: str) -> Source:
         if name not in self.shards:
             raise BadFile(f"needs the shard {name}, which the repository does not have.")
         return _HubSource(self.path.parent / name, self.shards[name], {}, self.unpickler)
-
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except BadFile as error:
-            raise InspectError(f"{self.file.place} {error}") from error
 
 
 def read_headers(hub: Hub, key: str | None) -> Inventory:

@@ -16,7 +16,7 @@ from modinspect.names import grouped
 from modinspect.paths import matching, shown
 from modinspect.report.findings import Severity
 from modinspect.settings.assignments import parse_assignments
-from modinspect.settings.options import Mode, Typed, overriding
+from modinspect.settings.options import Mode, Typed, choose, overriding
 from modinspect.settings.quantities import parse_bytes, parse_count
 from modinspect.settings.targets import names_hub
 
@@ -127,13 +127,7 @@ def _texts(key: str, value: object, root: Path) -> tuple[str, ...]:
 
 
 def _choice(kind: Any) -> _Reader:
-    def read(key: str, value: object, root: Path) -> str:
-        if (choice := str(value).strip().lower()) not in get_args(kind):
-            choices = ", ".join(get_args(kind))
-            raise InspectError(f"{key} takes one of {choices}, but got {value!r}.")
-        return choice
-
-    return read
+    return lambda key, value, root: choose(key, value, get_args(kind))
 
 
 def _spelled(name: str) -> str:
