@@ -15,6 +15,7 @@ from modinspect.facts import Place
 from modinspect.facts.data import Call, Label, Likeness, Loader, Role, Round
 from modinspect.names import join
 from modinspect.runtime import private
+from modinspect.runtime.collectors.losses import BINARY, ELEMENTWISE, OVER_CLASSES, operands
 from modinspect.runtime.collectors.modes import Site, Sites
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
@@ -39,12 +40,7 @@ from modinspect.runtime.watching.readings import has_values
 from modinspect.runtime.watching.rehearsal.events import BatchDrawn, LoaderPass, PassEnded
 from modinspect.runtime.watching.uses import Use
 
-OVER_CLASSES = ("cross_entropy", "nll_loss")
-_LOSSES = (
-    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss", "ctc_loss"),
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
-)
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _LABELS = re.compile(r"(^|[._])labels?$")
 # What is kept, however long the loop goes on.
 _ROUNDS, _ROUNDS_OF_A_LINE, _LINES, _CALLS, _TENSORS, _INDICES = 128, 16, 8, 8, 6, 64
@@ -204,8 +200,7 @@ class Feeds(LoopCollector):
     def scattered(self, ran: FunctionRan) -> None:
         """Under DataParallel, the layers that are watched get the first share."""
         if whole := self._first_inputs.get(id(ran.args[0])):
-            with private.unwatched():
-                self._first_inputs[id(ran.result[0])] = Glance(whole.values.name, ran.result[0])
+            self._first_inputs[id(ran.result[0])] = Glance(whole.values.name, ran.result[0])
 
     @on(FunctionRan, "conv1d", "conv2d", "conv3d", "linear")
     def weighed(self, ran: FunctionRan) -> None:
@@ -216,15 +211,12 @@ class Feeds(LoopCollector):
         if has_values(given) and given.numel() in sizes:
             # A fixed 1×1 convolution is one way to normalise.
             if weight.requires_grad or weight.shape[2:] != (1, 1):
-                with private.unwatched():
-                    self._last.first_layer = self._first_inputs.get(id(given)) or Glance(
-                        None, given
-                    )
+                self._last.first_layer = self._first_inputs.get(id(given)) or Glance(None, given)
             self._first_inputs = {}
 
-    @on(FunctionRan, *OVER_CLASSES, *_LOSSES)
+    @on(FunctionRan, *OVER_CLASSES, *ELEMENTWISE, *BINARY, "ctc_loss")
     def scored(self, ran: FunctionRan) -> None:
-        last, (given, target) = self._last, arguments_of_loss(ran)
+        last, (given, target) = self._last, operands(ran)
         if last is None or target is None or not self._is_data(target):
             return
         if last.is_labelled_by_hand:
@@ -257,7 +249,7 @@ class Feeds(LoopCollector):
         if isinstance(ran.result, Tensor) and (ran.args[0].grad_fn or ran.name == "detach_"):
             self._detached[ran.result] = None
 
-    @on(FunctionRan, *_RECURRENT, *(f"{name}_cell" for name in _RECURRENT))
+    @on(FunctionRan, *RECURRENT, *(f"{name}_cell" for name in RECURRENT))
     def recurred(self, ran: FunctionRan) -> None:
         if use := self.loop.uses.running():
             self._look_for_state(use, tensors_among(*ran.args[1:4]))
@@ -326,15 +318,14 @@ class Feeds(LoopCollector):
         line = supply.calls.get((callee, use.place), [])
         if len(line) >= _CALLS or (not line and len(supply.calls) >= _LINES):
             return None
-        with private.unwatched():
-            if not supply.calls:
-                self._begin(supply, use, [tensor for _, tensor in data])
-            inputs, given = {}, []
-            for name, tensor in data:
-                if _LABELS.search(name or ""):
-                    given.append(Glance(name, tensor, ignored=-100))
-                else:
-                    inputs[id(tensor)] = Glance(name, tensor, is_drawn=supply.holds(tensor))
+        if not supply.calls:
+            self._begin(supply, use, [tensor for _, tensor in data])
+        inputs, given = {}, []
+        for name, tensor in data:
+            if _LABELS.search(name or ""):
+                given.append(Glance(name, tensor, ignored=-100))
+            else:
+                inputs[id(tensor)] = Glance(name, tensor, is_drawn=supply.holds(tensor))
         call = Call(
             callee=callee,
             place=use.place,
@@ -347,6 +338,7 @@ class Feeds(LoopCollector):
         supply.calls[callee, use.place] = [*line, feeding]
         return feeding
 
+    @private.unwatched()
     def _begin(self, supply: Supply, use: Use, data: list[Tensor]) -> None:
         if supply.loader is None:
             for tensor in data if use.with_grad else ():
@@ -363,8 +355,7 @@ class Feeds(LoopCollector):
 
     def _label(self, last: Feeding, target: Tensor, ignored: int | None, **rest: Any) -> None:
         if len(last.labels) < _TENSORS and (place := stack.user_place()) not in last.labels:
-            with private.unwatched():
-                last.labels[place] = Glance(None, _unflattened(target), ignored=ignored), rest
+            last.labels[place] = Glance(None, _unflattened(target), ignored=ignored), rest
 
     def _look_for_state(self, use: Use, tensors: list[Tensor]) -> None:
         supply = self.supply_of.get(use) or self._latest
@@ -375,13 +366,6 @@ class Feeds(LoopCollector):
 @from_loop
 def rounds(feeds: Feeds) -> tuple[Round, ...]:
     return feeds.rounds()
-
-
-def arguments_of_loss(ran: FunctionRan) -> tuple[Tensor, Tensor | None]:
-    """The prediction and the target."""
-    named: dict[str, Any] = {"input": None} | ran.kwargs
-    named |= dict(zip(("input", "target"), ran.args, strict=False))
-    return named["input"], named.get("target")
 
 
 def _unflattened(target: Tensor) -> Tensor:

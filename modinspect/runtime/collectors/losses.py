@@ -9,19 +9,10 @@ from torch import Tensor, nn
 from modinspect.facts import CannotCheck
 from modinspect.facts.losses import Broadcast, LossInput, LossSite
 from modinspect.runtime import private
-from modinspect.runtime.events import (
-    BeforeBackward,
-    FunctionRan,
-)
+from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import Collector, on
 from modinspect.runtime.private.operators import view_base
-from modinspect.runtime.probes.nodes import (
-    inputs_of,
-    is_move,
-    kind,
-    moves_behind,
-    producer,
-)
+from modinspect.runtime.probes.nodes import inputs_of, is_move, kind, moves_behind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop
@@ -29,6 +20,8 @@ from modinspect.runtime.watching.models import Model
 
 _OF_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softmax")
 _OF_LOG_PROBABILITIES = ("nll_loss", "kl_div")
+OVER_CLASSES = ("cross_entropy", "nll_loss")
+BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 ELEMENTWISE = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss")
 _ARITHMETIC = ("add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide")
 _EXPORTED = {"cross_entropy_loss": "cross_entropy", "nll_loss_nd": "nll_loss"}
@@ -54,14 +47,11 @@ class Losses(Collector):
 
     @on(FunctionRan, *_OF_LOGITS, *_OF_LOG_PROBABILITIES, *ELEMENTWISE, *_ARITHMETIC, *_EXPORTED)
     def ran(self, ran: FunctionRan) -> None:
-        name = _EXPORTED.get(ran.name, ran.name)
-        args, named, result = ran.args, ran.kwargs, ran.result
-        first = args[0] if args else named.get("input")
-        second = args[1] if len(args) > 1 else named.get("target", named.get("other"))
+        name, result = _EXPORTED.get(ran.name, ran.name), ran.result
+        first, second = operands(ran)
         if not (isinstance(first, Tensor) and isinstance(result, Tensor)) or first.is_nested:
             return
-        over_classes = name in ("cross_entropy", "nll_loss")
-        if over_classes and second is not None and not second.is_floating_point():
+        if name in OVER_CLASSES and second is not None and not second.is_floating_point():
             self.class_targets = second
         self.saw_loss |= name not in (*_ARITHMETIC, "log_softmax")
         if name in _OF_LOGITS:
@@ -151,6 +141,13 @@ class Losses(Collector):
             producer=made_in.fqn if made_in else None,
             producer_id=made_in.source if made_in else None,
         )
+
+
+def operands(ran: FunctionRan) -> tuple[Any, Any]:
+    """A loss's prediction and target, or the two sides of arithmetic, however they were passed."""
+    args, named = ran.args, ran.kwargs
+    second = args[1] if len(args) > 1 else named.get("target", named.get("other"))
+    return args[0] if args else named.get("input"), second
 
 
 def broadcast_shape(first: Tensor, second: Tensor) -> tuple[int, ...]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from modinspect.facts.data import Tokens
-from modinspect.runtime.collectors.feeds import OVER_CLASSES, arguments_of_loss
+from modinspect.runtime.collectors.feeds import RECURRENT
+from modinspect.runtime.collectors.losses import OVER_CLASSES, operands
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.feeding.sequences import Batch, measure
@@ -69,7 +70,7 @@ class _Sequences(LoopCollector):
                 if ids.dim() == 2 and _is_small(ids) and len(now.ids) < _EMBEDDINGS:
                     now.ids.append(ids.clone())
 
-    @on(FunctionRan, "lstm", "gru", "rnn_tanh", "rnn_relu")
+    @on(FunctionRan, *RECURRENT)
     def recurred(self, ran: FunctionRan) -> None:
         is_packed = len(ran.args) > 3 and isinstance(ran.args[3], list)
         if self._now.ids and len(ran.args) == 9 and not ran.args[8 if is_packed else 7]:
@@ -104,7 +105,7 @@ class _Sequences(LoopCollector):
 
     @on(FunctionRan, *OVER_CLASSES)
     def scored(self, ran: FunctionRan) -> None:
-        logits, targets = arguments_of_loss(ran)
+        logits, targets = operands(ran)
         if not self._is_on() or targets is None or not logits.requires_grad:
             return
         if _is_small(targets) and not targets.is_floating_point():

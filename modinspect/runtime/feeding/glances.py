@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.facts.data import Values
+from modinspect.runtime import private
 from modinspect.runtime.model.nested import dtype_name
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.watching.fingerprints import on_host
@@ -24,8 +25,9 @@ def sliced_from(tensor: Tensor) -> Tensor | None:
 
 
 class Glance:
-    """Make it under `private.unwatched()`, of a tensor that `has_values`."""
+    """Of a tensor that `has_values`."""
 
+    @private.unwatched()
     def __init__(
         self,
         name: str | None,
