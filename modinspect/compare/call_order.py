@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from modinspect.names import ancestors, pattern
+from modinspect.names import ancestors, groups_by, pattern
 from modinspect.report.changes import Change
 
 
@@ -13,11 +13,9 @@ def count_changes(
     """Modules called more or less often, other than the `reported` ones that came or went."""
     old, new = Counter(before), Counter(after)
     changed = {fqn: (old[fqn], new[fqn]) for fqn in old | new if old[fqn] != new[fqn]}
-    groups = defaultdict(list)
-    for fqn, counts in changed.items():
-        if fqn not in reported and not any(a in changed or a in reported for a in ancestors(fqn)):
-            groups[counts].append(fqn)
-    for (was, now), names in groups.items():
+    told = reported | changed.keys()
+    outermost = (fqn for fqn in changed if fqn not in reported and told.isdisjoint(ancestors(fqn)))
+    for (was, now), names in groups_by(outermost, changed.__getitem__).items():
         message = f"called {_times(now)}, was {_times(was)}" if was else "newly called"
         yield Change(
             kind="call-order", names=tuple(names), message=message if now else "no longer called"

@@ -1,7 +1,7 @@
 """What differs between two snapshots. What one side cannot tell is not a difference."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from math import prod
 
@@ -9,7 +9,7 @@ from modinspect.compare.architecture import module_changes, unseen_architecture
 from modinspect.compare.call_order import count_changes, order_changes
 from modinspect.compare.renames import Renames
 from modinspect.compare.snapshot import Snapshot, Tensor
-from modinspect.names import all_ancestors, ancestors, pattern
+from modinspect.names import all_ancestors, ancestors, grouped, pattern
 from modinspect.report.changes import Change
 from modinspect.text import shape_text
 
@@ -19,52 +19,35 @@ Differ = Callable[[str, str], bool]
 _ALWAYS_SAVED_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class Pairing:
-    """The name that each tensor of `before` has in `after`, and the other way round."""
-
-    def __init__(self, before: Snapshot, after: Snapshot, known: Mapping[str, str] = {}) -> None:
-        self.renames = Renames(before.shapes, after.shapes, known)
-        moved = self.renames.new_name
-        self.forward = {
-            name: moved.get(name, name)
-            for name in before.tensors
-            if name in after.tensors or name in moved
-        }
-        self.backward = {new: old for old, new in self.forward.items()}
-
-
 def compare(
     before: Snapshot,
     after: Snapshot,
     differ: tuple[Differ | None, Differ | None] = (None, None),
-    pairing: Pairing | None = None,
+    renames: Renames | None = None,
 ) -> tuple[Change, ...]:
-    pairing = pairing or Pairing(before, after)
-    removed = _missing(before, after, pairing.forward)
-    added = _missing(after, before, pairing.backward)
-    untied = _split_ties(before, after, pairing.forward, differ[1])
-    tied = _split_ties(after, before, pairing.backward, differ[0])
-    went, came = (
-        _whole_subtrees(removed, pairing.forward),
-        _whole_subtrees(added, pairing.backward),
-    )
+    renames = renames or Renames(before.shapes, after.shapes)
+    forward, backward = renames.partner, {new: old for old, new in renames.partner.items()}
+    removed, added = _missing(before, after, forward), _missing(after, before, backward)
+    went, came = _whole_subtrees(removed, forward), _whole_subtrees(added, backward)
+    untied = _split_ties(before, after, forward, differ[1])
+    tied = _split_ties(after, before, backward, differ[0])
     changes = (
-        *pairing.renames.changes(),
+        *renames.changes(),
         *_presence_changes("removed", removed, went, before),
         *_presence_changes("added", added, came, after),
-        *_tensor_changes(before, after, pairing),
+        *_tensor_changes(before, after, forward),
         *(
             Change(
                 kind="untied",
-                names=tuple(pairing.forward[name] for name in names),
+                names=tuple(forward[name] for name in names),
                 message="were tied, now separate",
             )
             for names in untied
         ),
         *(Change(kind="tied", names=names, message="were separate, now tied") for names in tied),
-        *_call_changes(before, after, pairing.renames, went | came),
+        *_call_changes(before, after, renames, went | came),
     )
-    follow = partial(pairing.renames.follow, exists=(after.modules or {}).__contains__)
+    follow = partial(renames.follow, exists=(after.modules or {}).__contains__)
     return (*changes, *module_changes(before, after, follow, changes))
 
 
@@ -80,20 +63,16 @@ def blind_spots(before: Snapshot, after: Snapshot) -> tuple[str, ...]:
             "The two runs differ in mode or kind of model, so only the order of the calls "
             "that both make was compared."
         )
-    if any(one.ties and not other.knows_every_tie for one, other in _both_ways(before, after)):
+    both_ways = (before, after), (after, before)
+    if any(one.ties and not other.knows_every_tie for one, other in both_ways):
         notes.append("One side does not record every tie, so a cut shows only in different values.")
     if _knows_trainability(before) != _knows_trainability(after):
         notes.append("What is trainable was not compared: one side does not record it.")
-    unseen = sum(len(_format_extras(one, other)) for one, other in _both_ways(before, after))
-    if unseen:
+    if unseen := sum(len(_format_extras(one, other)) for one, other in both_ways):
         notes.append(
             f"Buffers and constants that only one side's format may hold were left out: {unseen:,}."
         )
     return (*notes, *unseen_architecture(before, after))
-
-
-def _both_ways(before: Snapshot, after: Snapshot) -> Iterable[tuple[Snapshot, Snapshot]]:
-    return (before, after), (after, before)
 
 
 def _knows_trainability(snapshot: Snapshot) -> bool:
@@ -138,38 +117,32 @@ def _whole_subtrees(missing: list[str], kept: Iterable[str]) -> set[str]:
 def _presence_changes(
     kind: str, names: list[str], subtrees: set[str], side: Snapshot
 ) -> Iterator[Change]:
-    groups = defaultdict(list)
-    for name in names:
-        groups[pattern(next((a for a in ancestors(name) if a in subtrees), name))].append(name)
-    for group in groups.values():
+    def place(name: str) -> str:
+        return pattern(next((a for a in ancestors(name) if a in subtrees), name))
+
+    for group in grouped(names, place):
         tensors = [side.tensors[name] for name in group]
         if len(group) == 1:
-            message = f"{_shape(tensors[0].shape)} {tensors[0].dtype or ''}".strip()
+            shape = "lazy" if tensors[0].shape is None else shape_text(tensors[0].shape)
+            message = f"{shape} {tensors[0].dtype or ''}".strip()
         else:
             elements = sum(prod(t.shape) for t in tensors if t.shape is not None)
             message = f"{len(group):,} tensors, {elements:,} elements"
         yield Change(kind=kind, names=tuple(group), message=message)
 
 
-def _shape(shape: tuple[int, ...] | None) -> str:
-    return "lazy" if shape is None else shape_text(shape)
-
-
-def _tensor_changes(before: Snapshot, after: Snapshot, pairing: Pairing) -> list[Change]:
+def _tensor_changes(before: Snapshot, after: Snapshot, partner: dict[str, str]) -> list[Change]:
     groups = defaultdict(list)
-    for old_name, name in pairing.forward.items():
+    for old_name, name in partner.items():
         old, new = before.tensors[old_name], after.tensors[name]
         if _known_to_differ(old.shape, new.shape):
-            groups["shape", f"{_shape(old.shape)} → {_shape(new.shape)}"].append(name)
+            groups["shape", f"{shape_text(old.shape)} → {shape_text(new.shape)}"].append(name)
         if _known_to_differ(old.dtype, new.dtype):
             groups["dtype", f"{old.dtype} → {new.dtype}"].append(name)
-        if _known_to_differ(old.trainable, new.trainable):
-            change = (
-                ("frozen", "no longer trainable")
-                if old.trainable
-                else ("unfrozen", "now trainable")
-            )
-            groups[change].append(name)
+        if (old.trainable, new.trainable) == (True, False):
+            groups["frozen", "no longer trainable"].append(name)
+        if (old.trainable, new.trainable) == (False, True):
+            groups["unfrozen", "now trainable"].append(name)
     changes = [Change(kind=k, names=tuple(names), message=m) for (k, m), names in groups.items()]
     return sorted(changes, key=lambda c: ("shape", "dtype", "frozen", "unfrozen").index(c.kind))
 

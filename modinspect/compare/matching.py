@@ -1,14 +1,14 @@
 """Which renamed tensors hold the same values, though transposed, cast or quantized."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import lru_cache
-from math import prod
+from typing import Any
 
 import numpy as np
 
 from modinspect.compare.movement import Array, Values, is_dense
-from modinspect.names import grouped, parent
+from modinspect.names import grouped, groups_by, parent
 from modinspect.report.inventory import Entry
 
 _SAMPLES = 32
@@ -30,12 +30,10 @@ def paired_by_values(before: Values, after: Values) -> dict[str, str]:
 
 def _only_in(one: Values, other: Values) -> dict[int, list[list[str]]]:
     """The names of each tensor that only `one` has, grouped by its size."""
-    names = (name for name, e in one.entries.items() if name not in other.entries and is_dense(e))
-    by_size = defaultdict(list)
-    for aliases in grouped(names, lambda name: one.entries[name].name):
-        if size := prod(one.entries[aliases[0]].shape or ()):
-            by_size[size].append(aliases)
-    return by_size
+    entries = one.entries
+    lone = (n for n, e in entries.items() if n not in other.entries and is_dense(e) and e.elements)
+    tensors = grouped(lone, lambda name: entries[name].name)
+    return groups_by(tensors, lambda aliases: entries[aliases[0]].elements)
 
 
 def _nearest(olds: list[Entry], after: Values, news: list[list[str]]) -> Iterator[tuple[int, int]]:
@@ -89,9 +87,8 @@ def _places(size: int) -> Array:
 def _samples(entry: Entry) -> Array:
     """Values from all over a tensor, and those at the same places in its transpose."""
     assert entry.read is not None and entry.shape is not None
-    size = prod(entry.shape)
-    places = _places(size)
-    rows, columns = entry.shape if len(entry.shape) == 2 else (1, size)
+    places = _places(entry.elements)
+    rows, columns = entry.shape if len(entry.shape) == 2 else (1, entry.elements)
     wanted = np.stack([places, places % rows * columns + places // rows])
     found, start = np.zeros(wanted.shape), 0
     for chunk in entry.read():
@@ -103,13 +100,7 @@ def _samples(entry: Entry) -> Array:
 
 def _siblings(pairs: dict[str, str], before: Values, after: Values) -> Iterator[tuple[str, str]]:
     """A bias of zeros has no telling values, and goes with its weight."""
-    taken = set(pairs.values())
-    olds = _by_place(
-        before, [n for n in before.entries if n not in after.entries and n not in pairs]
-    )
-    news = _by_place(
-        after, [n for n in after.entries if n not in before.entries and n not in taken]
-    )
+    olds, news = _unpaired(before, after, pairs), _unpaired(after, before, set(pairs.values()))
     modules = {parent(old): parent(new) for old, new in pairs.items()}
     for (module, shape), names in olds.items():
         place = (modules[module], shape) if module in modules else None
@@ -117,8 +108,7 @@ def _siblings(pairs: dict[str, str], before: Values, after: Values) -> Iterator[
             yield names[0], news.pop(place)[0]
 
 
-def _by_place(side: Values, names: list[str]) -> dict[tuple[str, object], list[str]]:
-    places: dict[tuple[str, object], list[str]] = defaultdict(list)
-    for name in names:
-        places[parent(name), side.entries[name].shape].append(name)
-    return places
+def _unpaired(one: Values, other: Values, paired: Container[str]) -> dict[Any, list[str]]:
+    """By module and shape."""
+    names = (name for name in one.entries if name not in other.entries and name not in paired)
+    return groups_by(names, lambda name: (parent(name), one.entries[name].shape))

@@ -1,7 +1,7 @@
 """How far values moved between two models, streamed a chunk at a time."""
 
 from collections.abc import Iterator
-from math import hypot, isfinite, prod
+from math import hypot, isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from modinspect.compare.extra_state import contents
 from modinspect.formats.derived import Sparse
 from modinspect.progress import progress
 from modinspect.report.changes import Change, Movement
-from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, Inventory
+from modinspect.report.inventory import Entry, Inventory
 from modinspect.report.model import ModelReport
 
 Array = NDArray[Any]
@@ -57,7 +57,7 @@ def value_changes(before: Values, after: Values, new_name: dict[str, str]) -> Va
         elif _lines_up(old, new) or _may_be_transposed(old, new):
             pairs.setdefault((old.name, new.name), []).append(name)
 
-    sizes = [prod(after.entries[name].shape or ()) for _, name in pairs]
+    sizes = [after.entries[name].elements for _, name in pairs]
     with progress("Comparing values", sum(sizes)) as advance:
         for ((old_name, name), names), size in zip(pairs.items(), sizes, strict=True):
             old, new = before.entries[old_name], after.entries[name]
@@ -116,11 +116,12 @@ def _may_be_transposed(old: Entry, new: Entry) -> bool:
 
 
 def _transposed(entry: Entry) -> Entry:
-    """This one tensor is read whole."""
-    assert entry.read is not None and entry.shape is not None
-    flat = np.concatenate(list(entry.read())).reshape(entry.shape).T.ravel()
-    starts = range(0, flat.size, CHUNK_ELEMENTS)
-    return replace(entry, read=lambda: (flat[start : start + CHUNK_ELEMENTS] for start in starts))
+    return replace(entry, read=lambda: iter([whole(entry).T.ravel()]))
+
+
+def whole(entry: Entry) -> Array:
+    assert entry.read is not None
+    return np.concatenate(list(entry.read())).reshape(entry.shape or ())
 
 
 def is_dense(entry: Entry) -> bool:
@@ -167,21 +168,15 @@ def _movement(old: Entry, new: Entry) -> Movement:
                 steps = np.abs(np.subtract(wide, now, out=wide))
                 largest = max(largest, float(steps.max(initial=0)))
                 distance = hypot(distance, np.linalg.norm(steps))
-    measured = largest > 0 and isfinite(largest)
+    has_ratio = distance and norm and isfinite(distance + norm)
     return Movement(
         changed=changed,
         elements=elements,
         non_finite=non_finite,
-        max_abs=largest if measured else None,
-        relative=_rounded(distance / norm)
-        if distance and norm and isfinite(distance + norm)
-        else None,
+        max_abs=largest if largest > 0 and isfinite(largest) else None,
+        # The last digits of a long sum depend on the machine.
+        relative=float(f"{distance / norm:.6g}") if has_ratio else None,
     )
-
-
-def _rounded(ratio: float) -> float:
-    """The last digits of a long sum depend on the machine."""
-    return float(f"{ratio:.6g}")
 
 
 def _describe(movement: Movement) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 
-from modinspect.names import common_start, pattern
+from modinspect.names import common_start, groups_by, pattern
 from modinspect.report.changes import Change
 
 Parts = tuple[str, ...]
@@ -21,6 +21,8 @@ _SUFFIX = re.compile(r"(?<=_)\d+")  # as in layer_3
 
 class Renames:
     """`new_name` has the name in `after` of each tensor of `before` that was renamed.
+
+    `partner` also has those that kept their name.
 
     Modules are matched, not tensors: two biases of one size are no sign of a rename. What is
     ambiguous is left unpaired. `known` are pairs that other evidence, such as values, has settled.
@@ -53,6 +55,8 @@ class Renames:
         for name in list(gone):
             if found := self._apply(name, came.__contains__):
                 accept(name, *found)
+        kept = (name for name in before if name not in gone)
+        self.partner = {name: self.new_name.get(name, name) for name in kept}
 
     def prefixes(self) -> tuple[tuple[str, str], ...]:
         """Each start of a name that changed, and what replaced it, as in `("enc.", "body.")`.
@@ -111,7 +115,7 @@ def _moved_tensors(gone: _Held, came: _Held) -> Iterator[tuple[Parts, Parts]]:
 
 
 def _by_contents(held: _Held) -> dict[Hashable, list[Parts]]:
-    return _grouped(held, lambda module: frozenset(held[module].items()))
+    return groups_by(held, lambda module: frozenset(held[module].items()))
 
 
 def _pair(olds: list[Parts], news: list[Parts]) -> Iterator[tuple[Parts, Parts]]:
@@ -119,9 +123,9 @@ def _pair(olds: list[Parts], news: list[Parts]) -> Iterator[tuple[Parts, Parts]]
     for likeness in _likenesses(olds, news):
         if not olds or not news:
             return
-        partners = _grouped(news, likeness)
+        partners = groups_by(news, likeness)
         paired: dict[Parts, Parts] = {}
-        for common, group in _grouped(olds, likeness).items():
+        for common, group in groups_by(olds, likeness).items():
             if len(group) == len(others := partners.get(common, [])):
                 paired.update(_in_order(group, others))
         yield from paired.items()
@@ -147,15 +151,6 @@ def _ending(length: int, numbered: bool, module: Parts) -> Hashable:
 def _numbers(module: Parts) -> tuple[tuple[int, str], ...]:
     """The layer numbers, in a form that sorts `2` before `10`."""
     return tuple((len(part), part) for part in module if part.isdecimal())
-
-
-def _grouped(
-    modules: Iterable[Parts], key: Callable[[Parts], Hashable]
-) -> dict[Hashable, list[Parts]]:
-    groups = defaultdict(list)
-    for module in modules:
-        groups[key(module)].append(module)
-    return groups
 
 
 def _in_order(olds: list[Parts], news: list[Parts]) -> Iterable[tuple[Parts, Parts]]:

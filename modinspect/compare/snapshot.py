@@ -4,7 +4,6 @@ from math import prod
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
 
 from modinspect.formats import traits_of
 from modinspect.report.model import ModelReport
@@ -39,16 +38,6 @@ class Module(Struct, frozen=True, kw_only=True, omit_defaults=True):
     code: str | None = None  # a digest of its source, where a run may not show all of that
 
 
-class Architecture(Struct, frozen=True, kw_only=True):
-    """What running a model shows. A snapshot has the same fields."""
-
-    calls: tuple[str, ...] | None = None
-    inputs: tuple[str, ...] | None = None  # their shapes
-    fake: bool = False
-    modules: dict[str, Module] | None = None
-    operators: dict[str, tuple[str, ...]] | None = None  # none for torch's own layers
-
-
 class Snapshot(Struct, frozen=True, kw_only=True):
     """`tensors` has every name, aliases too. What the source cannot tell is None."""
 
@@ -56,11 +45,11 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     source: Source
     mode: str | None  # of the run that gave `calls`
     fake: bool = False
-    inputs: tuple[str, ...] | None = None
+    inputs: tuple[str, ...] | None = None  # their shapes
     tensors: dict[str, Tensor]
     ties: tuple[Tie, ...] | None
     modules: dict[str, Module] | None = None
-    operators: dict[str, tuple[str, ...]] | None = None
+    operators: dict[str, tuple[str, ...]] | None = None  # none for torch's own layers
     calls: tuple[str, ...] | None
 
     @property
@@ -82,10 +71,6 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def knows_every_tie(self) -> bool:
         """Metadata can declare a tie, but its silence does not prove that there is none."""
         return self.ties is not None and all(tie.relation != "declared" for tie in self.ties)
-
-    def with_architecture(self, architecture: Architecture) -> "Snapshot":
-        known = {name: fact for name, fact in asdict(architecture).items() if fact is not None}
-        return replace(self, **known)
 
 
 def snapshot_of(report: ModelReport) -> Snapshot:

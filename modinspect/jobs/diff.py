@@ -16,7 +16,7 @@ from modinspect.compare import (
     read_snapshot,
     snapshot_of,
 )
-from modinspect.compare.comparison import Pairing
+from modinspect.compare.renames import Renames
 from modinspect.errors import InspectError
 from modinspect.jobs.diff_sides import DiffRequest, is_onnx
 from modinspect.jobs.snapshot import load_fitting, run_for_snapshot
@@ -169,15 +169,15 @@ def _diff_structure(old: _Side, new: _Side, *, values: bool) -> DiffReport:
         found = paired_by_values(old.values, new.values).items()
         gone, came = was.tensors.keys() - now.tensors, now.tensors.keys() - was.tensors
         known = {name: partner for name, partner in found if name in gone and partner in came}
-    pairing = Pairing(was, now, known)
+    renames = Renames(was.shapes, now.shapes, known)
     report = DiffReport(
         before=old.target,
         after=new.target,
-        changes=compare(was, now, (old.differ, new.differ), pairing),
+        changes=compare(was, now, (old.differ, new.differ), renames),
         notes=(*blind_spots(was, now), *_models_left_out(old, new, roles)),
         parameters=(old.parameters, new.parameters),
     )
-    return _with_values(report, old, new, pairing) if values else report
+    return _with_values(report, old, new, renames.partner) if values else report
 
 
 def _models_left_out(old: _Side, new: _Side, roles: tuple[Role, ...]) -> Iterator[str]:
@@ -189,11 +189,11 @@ def _models_left_out(old: _Side, new: _Side, roles: tuple[Role, ...]) -> Iterato
             )
 
 
-def _with_values(report: DiffReport, old: _Side, new: _Side, pairing: Pairing) -> DiffReport:
+def _with_values(report: DiffReport, old: _Side, new: _Side, partner: dict[str, str]) -> DiffReport:
     from modinspect.compare.extra_state import extra_changes, extra_values
     from modinspect.compare.movement import value_changes
 
-    found = value_changes(old.values, new.values, pairing.forward)
+    found = value_changes(old.values, new.values, partner)
     if found.unreadable and not found.moved and not found.unchanged:
         raise InspectError("--values needs weights on both sides, and one has only their shapes.")
     whole = not (old.is_built or new.is_built)

@@ -22,25 +22,22 @@ if TYPE_CHECKING:
 
 
 def take_snapshot(subject: Subject, *, static: bool = False) -> Snapshot:
-    if subject.path is None or subject.options.model:
-        if static:
-            code = subject.options.model or subject.name
-            raise InspectError(f"--static runs nothing, and {code} is code.")
-        return result_apart(partial(run_for_snapshot, subject.with_options()))
-    if not static and subject.code_source in ("file", "folder"):
-        return _run_file(subject)
+    is_code = subject.path is None or subject.options.model
+    if is_code and static:
+        code = subject.options.model or subject.name
+        raise InspectError(f"--static runs nothing, and {code} is code.")
+    if is_code or (not static and subject.code_source in ("file", "folder")):
+        try:
+            return result_apart(partial(run_for_snapshot, subject.with_options()))
+        except InspectError as error:
+            if is_code:
+                raise
+            hint = "For a snapshot without the call order, which runs nothing, add --static."
+            raise InspectError(f"{error}\n{hint}") from error
     stored = subject.stored
     if stored is None or not (stored.entries or stored.modules):
         raise InspectError(f"{subject.name} holds no tensors.")
     return snapshot_of(summarize(subject.name, stored))
-
-
-def _run_file(subject: Subject) -> Snapshot:
-    try:
-        return result_apart(partial(run_for_snapshot, subject.with_options()))
-    except InspectError as error:
-        hint = "For a snapshot without the call order, which runs nothing, add --static."
-        raise InspectError(f"{error}\n{hint}") from error
 
 
 def load_fitting(subject: Subject) -> Loaded:
@@ -100,7 +97,7 @@ def _run(
     name: str, loaded: Loaded, options: Options, given: Inputs | None, like: Snapshot | None
 ) -> tuple[Snapshot, ModelReport]:
     """A whole step comes first: it shows a failure, and gives a lazy module its shapes."""
-    from modinspect.runtime.architecture.describing import architecture_of
+    from modinspect.runtime.architecture.describing import with_architecture
     from modinspect.runtime.inputs.resolve import resolve_inputs
     from modinspect.runtime.tracing import trace_loaded
 
@@ -110,5 +107,4 @@ def _run(
     # A snapshot of schema 1 has the calls of just such a step.
     if report.error or (like is not None and like.schema == 1):
         return snapshot, report
-    architecture = architecture_of(loaded, _in_mode_of(snapshot, options), inputs)
-    return snapshot.with_architecture(architecture), report
+    return with_architecture(snapshot, loaded, _in_mode_of(snapshot, options), inputs), report

@@ -15,6 +15,7 @@ from modinspect.runtime.architecture.operations import as_setting
 from modinspect.runtime.architecture.settings import methods_reached, names_in
 from modinspect.runtime.model.attributes import attributes_of
 from modinspect.runtime.model.source import is_users_file
+from modinspect.source import parsed
 
 _IGNORED = ("annotation", "returns", "type_comment", "kind", "ctx", "simple")
 
@@ -64,11 +65,11 @@ def _meaning(function: FunctionType) -> str | None:
         source = inspect.getsource(function)
     except OSError:
         return None
-    try:
-        block: Any = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source).body[0]
-    except SyntaxError:  # a lambda in the middle of a statement
+    is_indented = source[0].isspace()
+    body: Any = parsed(f"if 1:\n{source}" if is_indented else source).body
+    if not body:  # a lambda in the middle of a statement
         return "".join(source.split())
-    tree = block.body[0] if source[0].isspace() else block
+    tree = body[0].body[0] if is_indented else body[0]
     stored = (n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
     arguments = (node.arg for node in ast.walk(tree) if isinstance(node, ast.arg))
     variables = {name: n for n, name in enumerate(dict.fromkeys([*arguments, *stored]))}

@@ -1,7 +1,7 @@
 """What each module computes in one forward pass: its steps, and what feeds each of them."""
 
 from collections.abc import Iterable, Sequence
-from itertools import starmap
+from itertools import compress, starmap
 from typing import Any
 
 from torch import Tensor, fx, jit
@@ -9,10 +9,11 @@ from torch import Tensor, fx, jit
 from modinspect.names import all_ancestors
 from modinspect.report.calls import Value
 from modinspect.runtime.architecture import decisions
-from modinspect.runtime.architecture.operations import LAYOUT, Operation, Operations, tensors_in
+from modinspect.runtime.architecture.operations import LAYOUT, Operation, observed_call
 from modinspect.runtime.architecture.wiring import Operand, Wiring
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, named_tensors
+from modinspect.runtime.model.nested import named_tensors, tensors_among
+from modinspect.runtime.model.randomness import python_random_state
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
 
@@ -35,8 +36,10 @@ class ModuleSteps:
 
 
 class _OpenCall:
-    def __init__(self, frame: Frame, *, chosen: bool, opaque: bool) -> None:
-        self.fqn = frame.fqn
+    """`registered` has the names of the model's own tensors, by id."""
+
+    def __init__(self, fqn: str, registered: dict[int, str], *, chosen: bool, opaque: bool) -> None:
+        self.fqn, self._registered = fqn, registered
         self.chosen = chosen  # a decision came before it, in a call around it
         self.opaque = opaque
         self.decided = False
@@ -45,13 +48,47 @@ class _OpenCall:
         self.given: list[Operand] = []  # the same, each by itself
         self.wiring = Wiring()
         # By id. Holding the tensor keeps the id its own.
-        self.sources: dict[int, tuple[Tensor, str]] = {}
+        self._sources: dict[int, tuple[Tensor, str]] = {}
 
     def name(self, tensors: Iterable[Tensor], source: str) -> None:
-        self.sources.update((id(tensor), (tensor, source)) for tensor in tensors)
+        self._sources.update((id(tensor), (tensor, source)) for tensor in tensors)
+
+    def begin(self, tensor: Tensor, source: str) -> None:
+        self.name([tensor], source)
+        self.wiring.begin(tensor, source)
+
+    def add(
+        self, name: str, sources: tuple[str, ...], operands: list[Operand], settings: str = ""
+    ) -> None:
+        if not self.decided and not self.opaque:
+            commutes = name in _COMMUTATIVE
+            self.steps.append(((name, tuple(sorted(sources)) if commutes else sources), settings))
+            self.wiring.note(name, operands, commutes=commutes)
 
     def inside(self, name: str) -> str:
         return name.removeprefix(f"{self.fqn}.")
+
+    def source(self, tensor: Tensor) -> str:
+        if known := self._sources.get(id(tensor)):
+            return known[1]
+        return self.inside(self._registered.get(id(tensor), _CONSTANT))
+
+    def sources(self, tensors: list[Tensor]) -> tuple[str, ...]:
+        """Each once, since a loop may gather any number of tensors from one source."""
+        return tuple(dict.fromkeys(map(self.source, tensors)))
+
+    def operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Operand]:
+        """A weight that the call reads for the first time becomes an origin."""
+        given = [*((None, value) for value in args), *kwargs.items()]
+        operands = [
+            Operand(tensor, self.source(tensor), keyword)
+            for keyword, value in given
+            for tensor in tensors_among(value)
+        ]
+        for tensor, source, _ in operands:
+            if id(tensor) not in self._sources and id(tensor) in self._registered:
+                self.wiring.begin(tensor, source)
+        return operands
 
 
 class ComputationLog:
@@ -61,159 +98,109 @@ class ComputationLog:
         self.calls: list[str] = []
         self.modules: dict[str, ModuleSteps] = {}
         self._open: list[_OpenCall] = []
-        self._by_name = dict(step.tree.named)
+        self._by_name = step.tree.by_name
         self._registered = {id(t): name for name, _, t in reversed(list(step.tree.tensors()))}
         self._learning = all_ancestors(name for name, _, _ in step.tree.tensors())
         self._can_decide = not step.loaded.fixed_mode
-        self._draws = decisions.Draws()
+        self._random_state = python_random_state()
         self._sized: dict[int, Tensor] = {}  # those whose sizes come from values
         self._sized_by_values = False
-        self._recorder = step.recorder
-        self._operations = Operations(step, self._ran)
 
-        tensors = all_tensors((inputs.args, inputs.kwargs))
-        masks = list(starmap(decisions.is_full_mask, enumerate(tensors)))
+        masks = list(starmap(decisions.is_full_mask, enumerate(inputs.tensors())))
         prepared = step.prepare(inputs)
-        given = zip(all_tensors((prepared.args, prepared.kwargs)), masks, strict=False)
-        self._constants = {id(tensor): tensor for tensor, is_mask in given if is_mask}
-        step.recorder.listeners.append(self)
-        with self._operations.watching():
-            step.call(prepared)
-        step.recorder.listeners.remove(self)
+        self._constants = _by_id(compress(prepared.tensors(), masks))
+        observed_call(step, prepared, self)
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        with self._operations.paused():
-            self._notice_draws()
-            around = self._open[-1] if self._open else None
-            module = self._by_name.get(frame.fqn)
-            chosen = bool(around and (around.chosen or around.decided))
-            call = _OpenCall(frame, chosen=chosen, opaque=is_torchs_own(module))
-            tensors = [tensor for _, tensor in named_tensors((args, kwargs))]
-            for number, tensor in reversed(list(enumerate(tensors, start=1))):
-                call.name([tensor], "input" if number == 1 else f"input{number}")
-                call.wiring.begin(tensor, self._source(call, tensor))
-            if around:
-                call.entry = self._sources(around, tensors)
-                call.given = self._operands(around, args, kwargs)
-            if not chosen and not frame.recompute:
-                self.calls.append(frame.fqn)
-            call.decided = decisions.holds_generator(module) and getattr(module, "training", False)
-            self._open.append(call)
+        self._notice_draws()
+        around = self._open[-1] if self._open else None
+        module = self._by_name.get(frame.fqn)
+        chosen = bool(around and (around.chosen or around.decided))
+        call = _OpenCall(frame.fqn, self._registered, chosen=chosen, opaque=is_torchs_own(module))
+        tensors = [tensor for _, tensor in named_tensors((args, kwargs))]
+        for number, tensor in reversed(list(enumerate(tensors, start=1))):
+            call.begin(tensor, "input" if number == 1 else f"input{number}")
+        if around:
+            call.entry, call.given = around.sources(tensors), around.operands(args, kwargs)
+        if not chosen and not frame.recompute:
+            self.calls.append(frame.fqn)
+        call.decided = decisions.holds_generator(module) and getattr(module, "training", False)
+        self._open.append(call)
 
     def exited(self, frame: Frame, output: Any) -> None:
-        with self._operations.paused():
-            self._notice_draws()
-            call = self._open.pop()
-            tensors = [tensor for _, tensor in named_tensors(output)]
-            behaviour = self.modules.setdefault(call.fqn, ModuleSteps())
-            if tensors and not call.decided:
-                self._add(call, "return", self._sources(call, tensors))
-                self._wire(call, "return", self._operands(call, tensors, {}))
-            if not behaviour.decides:
-                behaviour.wiring |= dict.fromkeys(call.wiring.lines())
-            for computation, settings in () if behaviour.decides else call.steps:
+        self._notice_draws()
+        call = self._open.pop()
+        tensors = [tensor for _, tensor in named_tensors(output)]
+        behaviour = self.modules.setdefault(call.fqn, ModuleSteps())
+        if tensors:
+            call.add("return", call.sources(tensors), call.operands(tensors, {}))
+        if not behaviour.decides:
+            behaviour.wiring |= dict.fromkeys(call.wiring.lines())
+            for computation, settings in call.steps:
                 behaviour.steps.setdefault(computation, set()).add(settings)
-            behaviour.decides |= call.decided
-            if behaviour.outputs is None:
-                behaviour.outputs, behaviour.sized_by_values = frame.outputs, self._sized_by_values
-            if self._open:
-                around = self._open[-1]
-                child = around.inside(call.fqn)
-                self._add(around, f"self.{child}", call.entry)
-                self._wire(around, f"self.{child}", call.given)
-                around.name(tensors, child)
-                given = [operand.tensor for operand in call.given]
-                around.wiring.called(child, given, tensors, learns=call.fqn in self._learning)
-                handed_on = any(id(t) in self._sized for t in tensors)
-                around.decided |= call.decided and (handed_on or decisions.holds_numbers(output))
+        behaviour.decides |= call.decided
+        if behaviour.outputs is None:
+            behaviour.outputs, behaviour.sized_by_values = frame.outputs, self._sized_by_values
+        if self._open:
+            around = self._open[-1]
+            child = around.inside(call.fqn)
+            around.add(f"self.{child}", call.entry, call.given)
+            around.name(tensors, child)
+            given = [operand.tensor for operand in call.given]
+            around.wiring.called(child, given, tensors, learns=call.fqn in self._learning)
+            handed_on = any(id(t) in self._sized for t in tensors)
+            around.decided |= call.decided and (handed_on or decisions.holds_numbers(output))
 
-    def _ran(self, operation: Operation) -> None:
+    def ran(self, operation: Operation) -> None:
         if not self._open:
             return
-        call, operands = self._open[-1], operation.operands()
-        results = operands[:1] if operation.name == "setitem" else tensors_in(operation.result)
-        if not decisions.is_random(operation) and all(map(self._is_constant, operands)):
-            self._constants.update((id(tensor), tensor) for tensor in results)
+        call, name, operands = self._open[-1], operation.name, operation.operands()
+        results = operands[:1] if name == "setitem" else tensors_among(operation.result)
+        is_random = decisions.is_random(operation)
+        if not is_random and all(id(tensor) in self._constants for tensor in operands):
+            self._constants |= _by_id(results)
             return
-        helper = None if call.opaque or not self._can_decide else decisions.helper_of_torchs()
+        can_decide = self._can_decide and not call.opaque
+        helper = decisions.helper_of_torchs() if can_decide else None
         if decisions.takes_sizes_from_values(operation):
-            self._sized.update((id(tensor), tensor) for tensor in results)
-            self._sized_by_values |= self._can_decide and not call.opaque
-            self._decide(call, unless=helper)
+            self._sized |= _by_id(results)
+            self._sized_by_values |= can_decide
+            call.decided |= can_decide and not helper
         elif decisions.tests_values(operation):
-            self._decide(call, unless=helper)
+            call.decided |= can_decide and not helper
         if not results:
             return
         self._notice_draws()
         for tensor in results:
             self._constants.pop(id(tensor), None)
-        is_fresh = operation.name.startswith("new_") or operation.name.endswith("_like")
         if helper:  # how it works inside changes between releases
-            self._add(call, helper, ())
-            fresh = [t for t in results if not any(t is each for each in operands)]
-            call.name(fresh, helper)
-            for tensor in fresh:
-                call.wiring.begin(tensor, helper)
-        elif is_fresh and not decisions.is_random(operation):
-            self._constants.update((id(tensor), tensor) for tensor in results)
-        elif operation.name in LAYOUT and operands:
-            if self._is_constant(operands[0]):
-                self._constants.update((id(tensor), tensor) for tensor in results)
-            self._operands(call, operands[:1], {})
-            call.name(results, self._source(call, operands[0]))
-            call.wiring.reshaped(results, operands[0])
+            call.add(helper, (), [])
+            for tensor in results:
+                if not any(tensor is each for each in operands):
+                    call.begin(tensor, helper)
+        elif (name.startswith("new_") or name.endswith("_like")) and not is_random:
+            self._constants |= _by_id(results)
+        elif name in LAYOUT and operands:
+            if id(operands[0]) in self._constants:
+                self._constants |= _by_id(results)
+            (operand,) = call.operands(operands[:1], {})
+            call.name(results, operand.source)
+            call.wiring.reshaped(results, operand.tensor)
         else:
-            sources = self._sources(call, operands)
-            sources = tuple(sorted(sources)) if operation.name in _COMMUTATIVE else sources
-            self._add(call, operation.name, sources, operation.settings())
-            wired = self._operands(call, operation.args, operation.kwargs)
-            self._wire(call, operation.name, wired)
-            call.name(results, operation.name)
+            wired = call.operands(operation.args, operation.kwargs)
+            call.add(name, call.sources(operands), wired, operation.settings())
+            call.name(results, name)
             call.wiring.ran(operation, wired, results)
 
-    def _operands(
-        self, call: _OpenCall, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> list[Operand]:
-        """A weight that the call reads for the first time becomes an origin."""
-        given = [*((None, value) for value in args), *kwargs.items()]
-        operands = [
-            Operand(tensor, self._source(call, tensor), keyword)
-            for keyword, value in given
-            for tensor in tensors_in(value)
-        ]
-        for tensor, source, _ in operands:
-            if id(tensor) not in call.sources and id(tensor) in self._registered:
-                call.wiring.begin(tensor, source)
-        return operands
-
-    def _wire(self, call: _OpenCall, name: str, operands: list[Operand]) -> None:
-        if not call.decided and not call.opaque:
-            call.wiring.note(name, operands, commutes=name in _COMMUTATIVE)
-
-    def _add(
-        self, call: _OpenCall, name: str, sources: tuple[str, ...], settings: str = ""
-    ) -> None:
-        if not call.decided and not call.opaque:
-            call.steps.append(((name, sources), settings))
-
-    def _decide(self, call: _OpenCall, unless: object = None) -> None:
-        call.decided |= self._can_decide and not (call.opaque or unless)
-
     def _notice_draws(self) -> None:
-        if self._draws.happened() and self._open:
-            self._decide(self._open[-1])
+        """From Python's generator or from numpy's."""
+        before, self._random_state = self._random_state, python_random_state()
+        if before != self._random_state and self._open:
+            self._open[-1].decided |= self._can_decide and not self._open[-1].opaque
 
-    def _is_constant(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._constants
 
-    def _sources(self, call: _OpenCall, tensors: list[Tensor]) -> tuple[str, ...]:
-        """Each once, since a loop may gather any number of tensors from one source."""
-        return tuple(dict.fromkeys(self._source(call, tensor) for tensor in tensors))
-
-    def _source(self, call: _OpenCall, tensor: Tensor) -> str:
-        if known := call.sources.get(id(tensor)):
-            return known[1]
-        return call.inside(self._registered.get(id(tensor), _CONSTANT))
+def _by_id(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {id(tensor): tensor for tensor in tensors}
 
 
 def is_torchs_own(module: Any) -> bool:

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.architecture.operations import Operation, tensors_in
+from modinspect.runtime.architecture.operations import Operation
 from modinspect.runtime.model.attributes import attributes_of
+from modinspect.runtime.model.nested import tensors_among
 
 _TO_TRUTH = ("__bool__", "is_nonzero", "equal", "allclose", "contains")
 _TO_NUMBERS = (
@@ -42,7 +43,7 @@ def takes_sizes_from_values(operation: Operation) -> bool:
     if name in _TO_NUMBERS:
         return not _only_checks()
     if name in ("getitem", "index"):
-        return any(index.dtype == torch.bool for index in tensors_in(args[1:]))
+        return any(index.dtype == torch.bool for index in tensors_among(args[1:]))
     if name == "repeat_interleave":
         return len(operation.operands()) > 1
     return (name == "where" and len(args) == 1) or bool(_SIZED_BY_VALUES.fullmatch(name))
@@ -66,22 +67,6 @@ def is_full_mask(place: int, tensor: Tensor) -> bool:
         return not tensor.is_floating_point()
     with private.unwatched():
         return bool((tensor == 1).all())
-
-
-class Draws:
-    """Notices a draw from Python's generator or from numpy's."""
-
-    def __init__(self) -> None:
-        self._state = self._now()
-
-    def happened(self) -> bool:
-        before, self._state = self._state, self._now()
-        return before != self._state
-
-    @staticmethod
-    def _now() -> object:
-        state: Any = np.random.get_state()
-        return random.getstate(), state[1][0], state[2:]
 
 
 def helper_of_torchs() -> str | None:

@@ -15,7 +15,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, jit
 
-from modinspect.compare.snapshot import UNKNOWN_REST, Architecture, Module
+from modinspect.compare.snapshot import UNKNOWN_REST, Module, Snapshot
 from modinspect.names import lineage
 from modinspect.report.calls import Value
 from modinspect.runtime.architecture.code_digest import digest_of
@@ -28,7 +28,7 @@ from modinspect.runtime.architecture.computations import (
 from modinspect.runtime.architecture.settings import settings_of
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, is_inexact, map_tensors, value_of
+from modinspect.runtime.model.nested import is_inexact, value_of
 from modinspect.runtime.model.tree import Tree, is_container, own_tensors, type_name
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
@@ -37,15 +37,15 @@ _MOST_WIRINGS = 12  # of one operator in one module
 _MEMBER = re.compile(r"\.?\d+$")
 
 
-def architecture_of(loaded: Loaded, options: Options, inputs: Inputs) -> Architecture:
+def with_architecture(
+    snapshot: Snapshot, loaded: Loaded, options: Options, inputs: Inputs
+) -> Snapshot:
     """For a model that is known to run on these inputs, in the mode of `options`."""
     tree = Tree(loaded.module)
     scripted = isinstance(tree.modules[0], jit.ScriptModule)
     options = replace(options, backward=not scripted, dtype=None, autocast=None)
 
-    def logged(given: Inputs | None, **changes: Any) -> ComputationLog | None:
-        if given is None:
-            return None
+    def logged(given: Inputs, **changes: Any) -> ComputationLog | None:
         with (
             warnings.catch_warnings(action="ignore"),
             Step(loaded, replace(options, **changes)) as step,
@@ -58,7 +58,7 @@ def architecture_of(loaded: Loaded, options: Options, inputs: Inputs) -> Archite
         small = inputs
         main = logged(inputs) or logged(inputs, backward=True)
     if main is None:
-        return Architecture()
+        return snapshot
     calm = (logged(small, mode="eval") if options.mode == "train" else None) or main
     mode = options.mode if calm is main else "eval"
     larger = [_resized(inputs, 0, 3)] if small is not inputs else []
@@ -68,9 +68,10 @@ def architecture_of(loaded: Loaded, options: Options, inputs: Inputs) -> Archite
     runs += [(i, s) for i in larger if i and (s := logged(i, mode=mode, seed=options.seed + 1))]
     if len(runs) == 1 and (again := logged(small, mode=mode, seed=options.seed + 1)):
         runs.append((small, again))
-    given = [[value_of(t) for t in all_tensors((each.args, each.kwargs))] for each, _ in runs]
+    given = [[*map(value_of, each.tensors())] for each, _ in runs]
     modules, operators = _describe(tree, options.method, main, [run for _, run in runs])
-    return Architecture(
+    return replace(
+        snapshot,
         calls=tuple(main.calls),
         inputs=_shapes(given),
         fake=options.fake or loaded.weightless(tree),
@@ -81,7 +82,7 @@ def architecture_of(loaded: Loaded, options: Options, inputs: Inputs) -> Archite
 
 def _resized(inputs: Inputs, axis: int, size: int | None) -> Inputs | None:
     """The same samples in a batch of another size, or with one more. None if there is no batch."""
-    tensors = [t for t in all_tensors((inputs.args, inputs.kwargs)) if t.dim() > axis]
+    tensors = [t for t in inputs.tensors() if t.dim() > axis]
     if not tensors or any(t.layout != torch.strided or t.is_nested for t in tensors):
         return None
     batch = tensors[0].shape[axis]
@@ -95,8 +96,7 @@ def _resized(inputs: Inputs, axis: int, size: int | None) -> Inputs | None:
         samples = [tensor.narrow(axis, n % batch, 1) for n in range(size or batch + 1)]
         return torch.cat(samples, axis)
 
-    args, kwargs = map_tensors(resize, (inputs.args, inputs.kwargs))
-    return replace(inputs, args=args, kwargs=kwargs)
+    return inputs.mapped(resize)
 
 
 def _describe(

@@ -6,16 +6,19 @@ may be an `addmm`, or an `mm` and an `add`. These names do not.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, jit
 from torch.overrides import TorchFunctionMode
 
+from modinspect.patching import attribute_set
 from modinspect.runtime import private
+from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.nested import tensors_among
+from modinspect.runtime.recording.recorder import Frame, Listener, Recorder
 from modinspect.runtime.step import Step
 
 # These change how values are laid out or stored, and nothing that is computed from them.
@@ -54,7 +57,7 @@ class Operation(NamedTuple):
     function: Any
 
     def operands(self) -> list[Tensor]:
-        return tensors_in((*self.args, *self.kwargs.values()))
+        return tensors_among(*self.args, *self.kwargs.values())
 
     def settings(self) -> str:
         """The plain arguments, such as `0.1, dim=-1`, without those left at their defaults."""
@@ -69,12 +72,6 @@ class Operation(NamedTuple):
             if (plain := as_setting(value)) not in (None, defaults.get(name))
         ]
         return ", ".join(words)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def as_setting(value: Any) -> Any:
@@ -106,61 +103,58 @@ def _name(function: Any) -> str:
     return _SPELLINGS.get(name, name)
 
 
-class Operations:
-    """Tells a listener of each outermost operation that runs inside `watching`."""
+class Observer(Listener, Protocol):
+    def ran(self, operation: Operation) -> None: ...
 
-    def __init__(self, step: Step, listener: Callable[[Operation], None]) -> None:
-        self._step, self._listener = step, listener
-        self._paused = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        modules = self._step.tree.modules
-        with ExitStack() as stack:
-            if isinstance(modules[0], jit.ScriptModule):
-                # Without autograd, an operator reaches the dispatcher whole.
-                stack.enter_context(torch.inference_mode(not self._step.options.backward))
-            if any(isinstance(module, jit.ScriptModule) for module in modules):
-                stack.enter_context(_InScripts(self))
-            stack.enter_context(_InPython(self))
-            yield
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Record nothing while an observer does its own work on tensors."""
-        was, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = was
-
-    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._paused or getattr(function, "namespace", "") == "modinspect":
-            return function(*args, **kwargs)
-        with self.paused():
-            result = function(*args, **kwargs)
-            try:
-                self._listener(Operation(_name(function), args, kwargs, result, function))
-            except Exception as error:
-                self._step.recorder.blame_observer(error)
-        return result
+def observed_call(step: Step, prepared: Inputs, observer: Observer) -> Any:
+    """Run the model, and tell the observer of each call and of each outermost operation."""
+    modules, watch = step.tree.modules, _InPython(step.recorder, observer)
+    with ExitStack() as stack:
+        stack.enter_context(step.recorder.listening(watch))
+        if isinstance(modules[0], jit.ScriptModule):
+            # Without autograd, an operator reaches the dispatcher whole.
+            stack.enter_context(torch.inference_mode(not step.options.backward))
+        if any(isinstance(module, jit.ScriptModule) for module in modules):
+            stack.enter_context(_InScripts(watch))
+        stack.enter_context(watch)
+        return step.call(prepared)
 
 
 class _InPython(TorchFunctionMode):
-    def __init__(self, operations: Operations) -> None:
+    """Paused inside an operation, and while the observer does its own work on tensors."""
+
+    def __init__(self, recorder: Recorder, observer: Observer) -> None:
         super().__init__()
-        self._operations = operations
+        self._recorder, self._observer, self.paused = recorder, observer, False
+
+    def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with attribute_set(self, "paused", True):
+            self._observer.entered(frame, args, kwargs)
+
+    def exited(self, frame: Frame, output: Any) -> None:
+        with attribute_set(self, "paused", True):
+            self._observer.exited(frame, output)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._operations.run(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if self.paused or getattr(func, "namespace", "") == "modinspect":
+            return func(*args, **kwargs)
+        with attribute_set(self, "paused", True):
+            result = func(*args, **kwargs)
+            try:
+                self._observer.ran(Operation(_name(func), args, kwargs, result, func))
+            except Exception as error:
+                self._recorder.blame_observer(error)
+        return result
 
 
 class _InScripts(private.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, operations: Operations) -> None:
+    def __init__(self, watch: _InPython) -> None:
         super().__init__()
-        self._operations = operations
+        self._watch = watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._operations.run(func, args, kwargs or {})
+        return self._watch.__torch_function__(func, types, args, kwargs)

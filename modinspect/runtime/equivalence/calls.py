@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from modinspect.errors import InspectError
-from modinspect.names import grouped
+from modinspect.names import groups_by
 from modinspect.report.changes import Pair, Verdict
 from modinspect.runtime.equivalence.causes import Causes
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, worst
@@ -42,9 +42,9 @@ class CallComparison:
         # Looking at each channel costs time, and pays only when there is a fault to find.
         self.tolerance = tolerance._replace(by_channel=tolerance.is_default and not agree)
         # Calls are paired by the default tolerance, whatever was asked of the outputs.
-        twins = partial(self.store.twins, tolerance=Tolerance(tolerance.precision))
+        look_up = partial(self.store.look_up, tolerance=Tolerance(tolerance.precision))
         old = first.run(inputs.first, identify=self.store.keep)
-        new = second.run(self.passed, identify=twins)
+        new = second.run(self.passed, identify=look_up)
         self.runs = old, new
         self.weights = first.weights_by_call(old), second.weights_by_call(new)
         matches = pair_calls(old.calls, new.calls, self.weights)
@@ -196,7 +196,7 @@ def _in_order(rows: dict[Match, Pair], old: ForwardPass, new: ForwardPass) -> tu
             ahead[firsts[call]], waiting = waiting, []
         else:
             waiting.append(pair_of(None, call))
-    by_old = {group[0].before: group for group in grouped(rows, lambda match: match.before)}
+    by_old = groups_by(rows, lambda match: match.before)
     ordered = []
     for call in old.calls:
         paired = [row for m in by_old.get(call, ()) for row in (*ahead.get(m, ()), rows[m])]

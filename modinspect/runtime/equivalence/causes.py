@@ -4,19 +4,20 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from math import prod
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modinspect.compare.movement import measure
+from modinspect.compare.movement import measure, whole
 from modinspect.report.inventory import Entry
 from modinspect.runtime.architecture.operations import LAYOUT
 from modinspect.runtime.architecture.settings import settings_of
 from modinspect.runtime.equivalence.closeness import Tolerance
 from modinspect.runtime.equivalence.forward_pass import Called, ForwardPass, Ran
 from modinspect.runtime.equivalence.matches import Match, Weights, mark_of
+from modinspect.runtime.equivalence.pairing import paired_in_turn
 from modinspect.runtime.equivalence.sides import Side
 from modinspect.text import shape_text, some
 
@@ -27,6 +28,8 @@ _MOVES = {
     "transpose", "permute", "movedim", "swapaxes", "split", "unbind", "cat", "stack", "getitem",
     "slice", "select", "narrow",
 }  # fmt: skip
+
+_size = attrgetter("elements")
 
 
 class Causes:
@@ -39,7 +42,7 @@ class Causes:
         tolerance: Tolerance,
     ) -> None:
         self._weights, self._tolerance, self._agrees = weights, tolerance, agrees
-        self._modules = [dict(model.tree.named) for model in models]
+        self._modules = [model.tree.by_name for model in models]
         self._entries = [{e.name: e for held in side.values() for e in held} for side in weights]
         self._method = models[0].options.method
         self._spelled_alike = models[0].loaded.fixed_mode == models[1].loaded.fixed_mode
@@ -120,11 +123,9 @@ class Causes:
         Stored values cannot tell: two classes may keep one matrix in opposite ways.
         """
         entry = next(iter(self._weights[0].get(call.fqn, ())), None)
-        if not (entry and entry.read and given.dim() and given.numel() == error.numel()):
+        if not (entry and entry.shape == given.shape[-1:] * 2 and given.numel() == error.numel()):
             return False
-        if entry.shape != (given.shape[-1],) * 2:
-            return False
-        weight = torch.from_numpy(np.concatenate(list(entry.read()))).float().view(entry.shape)
+        weight = torch.from_numpy(whole(entry)).float()
         shift = (given.cpu().float() @ (weight - weight.T)).flatten()
         error = error.cpu().float().flatten()
         return bool(min((error - shift).norm(), (error + shift).norm()) < 0.1 * shift.norm())
@@ -168,16 +169,17 @@ class Causes:
 
     def _tensors(self, old: Called, new: Called) -> Iterator[str]:
         olds, news = (w.get(c.fqn, []) for w, c in zip(self._weights, (old, new), strict=True))
-        pairs, lone = _paired(olds, news, (_attribute, _size))
+        pairs = _paired(olds, news, (_attribute, _size))
         for was, now in pairs:
             how, turned = self._moved(was, now)
             if how:
                 yield f"The {_attribute(was)} {how}."
             elif turned and old.type == new.type:
                 yield _TRANSPOSED
-        for side, rest in zip("AB", lone, strict=True) if pairs or old.type == new.type else ():
-            if names := [_attribute(entry) for entry in rest if entry.kind == "parameter"]:
-                yield f"Only {side} has the {some(names)}."
+        for side, held in enumerate((olds, news)) if pairs or old.type == new.type else ():
+            lone = (entry for entry in held if all(entry is not pair[side] for pair in pairs))
+            if names := [_attribute(entry) for entry in lone if entry.kind == "parameter"]:
+                yield f"Only {'AB'[side]} has the {some(names)}."
 
     def _weights_read(self, old: Called, new: Called, *, is_exit: bool) -> list[str]:
         """Of the weights that no paired call covers, such as a table of positions."""
@@ -189,7 +191,7 @@ class Causes:
         )
         # Only where both read the same sizes is it safe to pair them by size.
         alike = sorted(map(_size, olds)) == sorted(map(_size, news))
-        pairs, _ = _paired(olds, news, (lambda entry: entry.name, _size)[: 1 + alike])
+        pairs = _paired(olds, news, (lambda entry: entry.name, _size)[: 1 + alike])
         moves = [(was, now, *self._moved(was, now)) for was, now in pairs]
         # Two classes may keep every matrix in opposite ways.
         opposite = any(turned and was.shape != now.shape for was, now, _, turned in moves)
@@ -211,7 +213,7 @@ class Causes:
             return "is not finite on one side", turned
         if size <= self._tolerance.rtol / 4:
             return None, turned
-        if _same_values(was, now):
+        if np.array_equal(np.sort(whole(was), None), np.sort(whole(now), None)):
             return "holds the same values in another order", turned
         return f"differs by up to {moved.max_abs or 0:.2g}", turned
 
@@ -219,20 +221,14 @@ class Causes:
 def paired_weights(olds: list[Entry], news: list[Entry]) -> list[tuple[Entry, Entry]]:
     """Of two paired calls: by name and size, and then by their values."""
     keys = (lambda entry: (_attribute(entry), _size(entry)), lambda e: mark_of(e) or id(e))
-    return _paired(olds, news, keys)[0]
+    return _paired(olds, news, keys)
 
 
 def _paired(
     olds: list[Entry], news: list[Entry], keys: Iterable[Callable[[Entry], object]]
-) -> tuple[list[tuple[Entry, Entry]], tuple[list[Entry], list[Entry]]]:
-    """The pairs by each key in turn, and what is left on each side."""
-    pairs = []
-    for key in keys:
-        for was in olds:
-            if now := next((entry for entry in news if key(entry) == key(was)), None):
-                pairs.append((was, now))
-                olds, news = [e for e in olds if e is not was], [e for e in news if e is not now]
-    return pairs, (olds, news)
+) -> list[tuple[Entry, Entry]]:
+    tests = (lambda was, now, key=key: key(was) == key(now) for key in keys)
+    return [(olds[i], news[j]) for i, j in paired_in_turn(olds, news, tests).items()]
 
 
 def _only(olds: list[str], news: list[str]) -> list[str]:
@@ -248,10 +244,6 @@ def _resized(old: Called, new: Called) -> list[str]:
     return [f"It is given {shape_text(shapes[0])} in A and {shape_text(shapes[1])} in B."]
 
 
-def _size(entry: Entry) -> int:
-    return prod(entry.shape or ())
-
-
 def _attribute(entry: Entry) -> str:
     return entry.name.rpartition(".")[2]
 
@@ -260,9 +252,3 @@ def _fractions(settings: str) -> str:
     """A graph spells its arguments in full and by position. Its floats can still be compared."""
     values = (word.rpartition("=")[2] for word in settings.split(", "))
     return ", ".join(value for value in values if "." in value or "e-" in value)
-
-
-def _same_values(old: Entry, new: Entry) -> bool:
-    assert old.read is not None and new.read is not None
-    was, now = (np.sort(np.concatenate(list(read()))) for read in (old.read, new.read))
-    return np.array_equal(was, now)

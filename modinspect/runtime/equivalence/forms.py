@@ -27,7 +27,6 @@ from modinspect.runtime.equivalence.sides import Side, returned_by
 from modinspect.runtime.loading.exported import from_program
 from modinspect.runtime.model.guard import Guard
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors
 from modinspect.runtime.model.randomness import seeded
 from modinspect.runtime.model.source import is_users_file, user_line
 from modinspect.runtime.model.tree import unwrap
@@ -83,7 +82,7 @@ class _Flat(nn.Module):
         root, method = unwrap(side.loaded.module), side.loaded.method(side.options.method)
         # With the root's own tables, every module and weight keeps its name.
         compiler.share_tables(self, root)
-        tensors = all_tensors((inputs.args, inputs.kwargs))
+        tensors = inputs.tensors()
         device = side.loaded.device(side.tree, side.options)
         self.examples = tuple(
             t.to(device if inputs.movable else t.device, copy=True) for t in tensors
@@ -92,8 +91,8 @@ class _Flat(nn.Module):
         places = {id(tensor): at for at, tensor in enumerate(tensors)}
 
         def call(given: Sequence[Tensor]) -> Any:
-            args, kwargs = map_tensors(lambda t: given[places[id(t)]], (inputs.args, inputs.kwargs))
-            outputs = returned_by(method(*args, **kwargs))
+            passed = inputs.mapped(lambda t: given[places[id(t)]])
+            outputs = returned_by(method(*passed.args, **passed.kwargs))
             names[:] = [name for name, _ in outputs]
             return named_as(outputs)
 

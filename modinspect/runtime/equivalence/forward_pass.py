@@ -11,12 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.architecture.operations import LAYOUT, Operation, Operations, tensors_in
+from modinspect.runtime.architecture.operations import LAYOUT, Operation, observed_call
 from modinspect.runtime.equivalence.closeness import Tolerance, chunks, closest
 from modinspect.runtime.equivalence.precision import signs_of
 from modinspect.runtime.model.equality import identical, plain
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import named_tensors
+from modinspect.runtime.model.nested import named_tensors, tensors_among
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
 
@@ -73,18 +73,17 @@ class Activations:
         self._by_summary: dict[Summary, list[int]] = defaultdict(list)
         self._summaries: list[Summary] = []
 
-    def keep(self, tensor: Tensor, summary: Summary) -> frozenset[int]:
-        for number in self._by_summary[summary]:
-            if self._values[number].numel() == tensor.numel() and all(
-                map(identical, chunks(self._values[number]), chunks(tensor))
-            ):
-                return frozenset([number])
-        number = len(self._values)
-        self._by_size[tensor.numel()].append(number)
-        self._by_summary[summary].append(number)
-        self._summaries.append(summary)
-        self._values.append(tensor.clone(memory_format=torch.contiguous_format))
-        return frozenset([number])
+    def keep(self, name: str | None, tensor: Tensor) -> Seen:
+        summary = summary_of(tensor)
+        alike = (n for n in self._by_summary[summary] if self._values[n].numel() == tensor.numel())
+        same = (n for n in alike if all(map(identical, chunks(self._values[n]), chunks(tensor))))
+        if (number := next(same, None)) is None:
+            number = len(self._values)
+            self._by_size[tensor.numel()].append(number)
+            self._by_summary[summary].append(number)
+            self._summaries.append(summary)
+            self._values.append(tensor.clone(memory_format=torch.contiguous_format))
+        return Seen(name, tensor.shape, tensor.is_floating_point(), summary, frozenset([number]))
 
     @cached_property
     def _table(self) -> NDArray[np.float64]:
@@ -95,8 +94,9 @@ class Activations:
         """The stored values of a tensor that was kept."""
         return self._values[min(seen.twins)].view(seen.shape)
 
-    def twins(self, tensor: Tensor, summary: Summary, tolerance: Tolerance) -> frozenset[int]:
-        known = self._by_size.get(tensor.numel(), [])
+    def look_up(self, name: str | None, tensor: Tensor, tolerance: Tolerance) -> Seen:
+        """For a tensor of the second model."""
+        summary, known = summary_of(tensor), self._by_size.get(tensor.numel(), [])
         distances = distance(self._table[known], summary)
         gaps = {
             known[at]: closest(self._values[known[at]], tensor, tolerance)[0]
@@ -104,7 +104,8 @@ class Activations:
             if distances[at] <= 4 * max(tolerance.rtol, 1e-4)
         }
         least = min((gap.size for gap in gaps.values()), default=0)
-        return frozenset(n for n, gap in gaps.items() if gap.agrees and gap.size <= 1.5 * least)
+        twins = frozenset(n for n, gap in gaps.items() if gap.agrees and gap.size <= 1.5 * least)
+        return Seen(name, tensor.shape, tensor.is_floating_point(), summary, twins)
 
 
 def distance(summaries: ArrayLike, other: Summary) -> NDArray[np.float64]:
@@ -150,7 +151,7 @@ class Edge(NamedTuple):
 
 
 class ForwardPass:
-    """`identify` gives the twins of each tensor. `visit` may write to a call's tensors.
+    """`identify` describes each tensor at an edge. `visit` may write to a call's tensors.
 
     `then` gets the output, inside the step.
     """
@@ -159,7 +160,7 @@ class ForwardPass:
         self,
         step: Step,
         inputs: Inputs,
-        identify: Callable[[Tensor, Summary], frozenset[int]] | None = None,
+        identify: Callable[[str | None, Tensor], Seen] | None = None,
         visit: Callable[[Called, bool, list[Tensor]], None] | None = None,
         then: Callable[[Step, Any], None] | None = None,
     ) -> None:
@@ -170,13 +171,8 @@ class ForwardPass:
         self._identify, self._visit = identify, visit
         self._open: dict[int, Called] = {}
         self._counts: Counter[str] = Counter()
-        self._watch = Operations(step, self._ran)
         self._weights = {id(t): name for name, _, t in reversed(list(step.tree.tensors()))}
-        prepared = step.prepare(inputs)
-        step.recorder.listeners.append(self)
-        with self._watch.watching():
-            output = step.call(prepared)
-        step.recorder.listeners.remove(self)
+        output = observed_call(step, step.prepare(inputs), self)
         if then and step.error is None:
             then(step, output)
 
@@ -190,27 +186,21 @@ class ForwardPass:
 
     def exited(self, frame: Frame, output: Any) -> None:
         call = self._open.pop(frame.id)
-        with self._watch.paused():
-            tensors = named_tensors(output if call.parent else numbers_as_tensors(output))
+        tensors = named_tensors(output if call.parent else numbers_as_tensors(output))
         call.outputs = self._at_edge(call, True, tensors)
         self.calls.append(call)
 
     def _at_edge(self, call: Called, is_exit: bool, named: Named) -> list[Seen]:
         self.edges.append(Edge(call, is_exit, len(self.operations)))
-        seen = []
-        with self._watch.paused(), private.unwatched(), torch.no_grad():
+        with private.unwatched(), torch.no_grad():
             named = [(name, tensor) for name, tensor in named if not tensor.is_meta]
-            for name, tensor in named if self._identify else ():
-                values = comparable(tensor)
-                summary = summary_of(values)
-                twins = self._identify(values, summary) if self._identify else frozenset()
-                seen.append(Seen(name, values.shape, values.is_floating_point(), summary, twins))
+            seen = [self._identify(n, comparable(t)) for n, t in named] if self._identify else []
             if self._visit:
                 self._visit(call, is_exit, [tensor for _, tensor in named])
         return seen
 
-    def _ran(self, operation: Operation) -> None:
-        results = tensors_in(operation.result)
+    def ran(self, operation: Operation) -> None:
+        results = tensors_among(operation.result)
         operands = operation.operands()
         held = [(self._weights[id(t)], t) for t in operands if id(t) in self._weights]
         self.signs_of_precision.update(signs_of(operation, held))

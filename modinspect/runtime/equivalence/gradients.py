@@ -22,7 +22,7 @@ from modinspect.runtime.equivalence.returned import Result, is_padding_unused, p
 from modinspect.runtime.equivalence.sides import RunFailed, Side, returned_by
 from modinspect.runtime.equivalence.trials import Trial
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, named_tensors
+from modinspect.runtime.model.nested import named_tensors
 from modinspect.runtime.step import Step
 
 _NORM = 16.0  # of the gradient at each output, so that a loss counts as much as the logits
@@ -82,8 +82,7 @@ class GradientComparison:
 
         def work(step: Step, prepared: Inputs) -> dict[str, Tensor | None]:
             found: dict[str, Tensor | None] = {}
-            given = (all_tensors((each.args, each.kwargs)) for each in (inputs, prepared))
-            for tensor, copy in zip(*given, strict=True):
+            for tensor, copy in zip(inputs.tensors(), prepared.tensors(), strict=True):
                 if name := self._input_names.get(id(tensor)):
                     found[name] = None
                     copy.register_hook(lambda gradient, name=name: found.update({name: gradient}))

@@ -1,16 +1,16 @@
 """A pair of calls, and the layers that one model fuses where the other has several."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise, permutations
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from modinspect.names import grouped
+from modinspect.compare.movement import whole
+from modinspect.names import grouped, groups_by
 from modinspect.report.inventory import Entry
 from modinspect.runtime.equivalence.forward_pass import Called, Seen
 
@@ -50,7 +50,7 @@ def mark_of(entry: Entry) -> Hashable:
     assert entry.read is not None
     ends = [(float(chunk.real.min()), float(chunk.real.max())) for chunk in entry.read()]
     least, most = min(low for low, _ in ends), max(high for _, high in ends)
-    return (prod(entry.shape or ()), least, most) if least < most else None
+    return (entry.elements, least, most) if least < most else None
 
 
 def side_by_side(
@@ -62,19 +62,16 @@ def side_by_side(
         for side, held in zip(calls, weights, strict=True)
     ]
 
-    def by_size(groups: list[list[Called]], held: Weights) -> dict[Hashable, list[list[Called]]]:
-        found: dict[Hashable, list[list[Called]]] = defaultdict(list)
-        for group in groups:
-            weight = sum(prod(held[call.fqn][0].shape or ()) for call in group)
-            found[weight, sum(call.outputs[0].shape.numel() for call in group)].append(group)
-        return found
+    def size(side: int, *group: Called) -> tuple[int, int]:
+        weight = sum(weights[side][call.fqn][0].elements for call in group)
+        return weight, sum(call.outputs[0].shape.numel() for call in group)
 
     for wide, narrow in ((0, 1), (1, 0)):
         siblings = grouped(layers[narrow], lambda call: (call.parent, call.inputs[0].summary))
-        several = [group for group in siblings if 1 < len(group) <= _MOST_PARTS]
-        alone = by_size([[call] for call in layers[wide]], weights[wide])
-        for size, groups in by_size(several, weights[narrow]).items():
-            for group, (fused,) in zip(groups, alone.get(size, ()), strict=False):
+        alone = groups_by(reversed(layers[wide]), partial(size, wide))
+        for group in siblings:
+            if 1 < len(group) <= _MOST_PARTS and (left := alone.get(size(narrow, *group))):
+                fused = left.pop()
                 for call, *place in _places(fused, weights[wide], group, weights[narrow]):
                     pair = (fused, call) if wide == 0 else (call, fused)
                     yield Match(*pair, pair, Part(wide, *place))
@@ -85,12 +82,11 @@ def _places(
 ) -> list[tuple[Called, int, int, int]]:
     """Each layer's axis, start and length in the fused output, if the weights bear that out."""
     entry, shape = own[fused.fqn][0], fused.outputs[0].shape
-    assert entry.read is not None and entry.shape is not None
+    assert entry.shape is not None
     axis = 1 if len(entry.shape) > 2 else len(shape) - 1  # a convolution's channels
     if not 0 <= axis < len(shape) or shape[axis] not in entry.shape:
         return []
-    weight = np.concatenate(list(entry.read())).reshape(entry.shape)
-    weight = np.moveaxis(weight, entry.shape.index(shape[axis]), 0)
+    weight = np.moveaxis(whole(entry), entry.shape.index(shape[axis]), 0)
     marks = {call: mark_of(held[call.fqn][0]) for call in group}
     best, most = [], 0
     for order in permutations(group):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Literal
 
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError
+from modinspect.names import groups_by
 from modinspect.progress import progress
 from modinspect.report import changes
 from modinspect.report.changes import Change, DiffReport, Gradients, GraphBreak, Outputs, Pair
@@ -56,9 +57,11 @@ class _Comparison:
         trials = Trials(first, second, shared)
         self.tolerance = Tolerance(_precision(first, second), *tolerances)
         self.notes: list[str] = []
-        self.tried: list[tuple[Trial, Any]] = []  # each with its verdict, or its place in `results`
-        self.results: list[Result] = []
-        self.failures: dict[int, str] = {}  # by place in `tried`
+        self.tried: list[Trial] = []
+        # These are by place in `tried`.
+        self.results: dict[int, Result] = {}
+        self.unrun: dict[int, Literal["fails", "fixed", "refused"]] = {}
+        self.failures: dict[int, str] = {}
         self.graph_breaks: list[GraphBreak] | None = [] if form == "compiled" else None
         masks = optional_mask(first, shared.first), optional_mask(second, shared.second)
         if form:
@@ -71,7 +74,7 @@ class _Comparison:
             for trial in trials.draws():
                 self._try(trial)
             # The latest draw, since the example that comes with a graph may be all zeros.
-            draw, place = next(each for each in reversed(self.tried) if isinstance(each[1], int))
+            draw = self.tried[place := max(self.results)]
             if padded := trials.padded(draw):
                 self._try(padded)
                 # Padding at the end changes nothing for a causal model, even if it drops the mask.
@@ -90,8 +93,8 @@ class _Comparison:
         for side, named in zip(self.sides, (old, new), strict=True):
             if not any(tensor.numel() for _, tensor in named):
                 raise InspectError(f"{side.name} returns no values: there is nothing to compare.")
-        self.tried.append((trial, 0))
-        self.results.append(Result(old, new, trial.kept))
+        self.tried.append(trial)
+        self.results[0] = Result(old, new, trial.kept)
 
     def _try(self, trial: Trial) -> None:
         returned, errors = dict[str, Named](), dict[str, RunFailed]()
@@ -104,20 +107,21 @@ class _Comparison:
                 returned[letter] = side.returns(inputs)
             except RunFailed as error:
                 errors[letter] = error
+        at = len(self.tried)
+        self.tried.append(trial)
         if not errors:
-            self.tried.append((trial, len(self.results)))
-            self.results.append(Result(returned["A"], returned["B"], trial.kept))
+            self.results[at] = Result(returned["A"], returned["B"], trial.kept)
         elif len(errors) == 2:
-            self.tried.append((trial, "refused"))
+            self.unrun[at] = "refused"
         else:
             ((letter, failure),) = errors.items()
+            self.unrun[at] = "fixed" if failure.size_is_fixed else "fails"
             if not failure.size_is_fixed:
-                self.failures[len(self.tried)] = f"Only {letter} fails. {failure}"
-            self.tried.append((trial, "fixed" if failure.size_is_fixed else "fails"))
+                self.failures[at] = f"Only {letter} fails. {failure}"
 
     def _changed_nothing(self, place: int) -> bool:
         """Whether the latest trial, a padded one, left A's outputs as they were at `place`."""
-        plain, (padded, _, kept) = self.results[place].first, self.results[-1]
+        plain, (padded, _, kept) = self.results[place].first, self.results[max(self.results)]
         if kept is None:
             return False
         return all(
@@ -129,12 +133,8 @@ class _Comparison:
     def report(self, *, backward: bool) -> DiffReport:
         first, second = self.sides
         returned = self._judge(self.results)
-        faults = self.failures | {
-            at: returned.faults[place]
-            for at, (_, place) in enumerate(self.tried)
-            if place in returned.faults
-        }
-        values = [tensor for result in self.results for _, tensor in result.first]
+        faults = self.failures | returned.faults
+        values = [tensor for result in self.results.values() for _, tensor in result.first]
         if not faults and not any(value.isfinite().any() for value in values):
             raise InspectError("Both models return only NaN or infinity, which shows nothing.")
         if not faults and not any(value.any() for value in values):
@@ -146,7 +146,7 @@ class _Comparison:
         outputs = Outputs(
             agree=not faults and not (gradients and gradients.first),
             mode=first.options.mode or "eval",
-            guess=self.tried[0][0].inputs.first.guess,
+            guess=self.tried[0].inputs.first.guess,
             precision=self.tolerance.precision,
             atol=self.tolerance.atol,
             rtol=self.tolerance.rtol,
@@ -164,28 +164,27 @@ class _Comparison:
             before=first.name, after=second.name, changes=(*found,), notes=notes, outputs=outputs
         )
 
-    def _judge(self, results: list[Result]) -> Returned:
+    def _judge(self, results: dict[int, Result]) -> Returned:
         passes = (side.first_pass for side in self.sides if side.loaded.format != "onnx")
-        return Returned(results, self.tolerance, next((p.operations for p in passes if p), []))
+        return Returned(results, self.tolerance, next((p.operations for p in passes), []))
 
     def _calls(
         self, faults: dict[int, str], returned: Returned
     ) -> tuple[CallComparison, tuple[Pair, ...]]:
         """On the first trial that differs. A fault that no inner call shows is the root's."""
         at = min(faults, default=0)
-        trial, place = self.tried[at]
-        cause = None
+        trial, cause = self.tried[at], None
         if at in self.failures or (faults and returned.is_lost):
             cause = faults[at]
         elif faults and private.compiler_is_loaded():
             pairs = zip(self.sides, trial.inputs[:2], strict=True)
             old, new = (side.returns(inputs, compiled=False) for side, inputs in pairs)
-            results = [*self.results[:place], Result(old, new, trial.kept)]
-            compiled = self.results[place]
-            moved = self._judge([Result(old, compiled.first), Result(new, compiled.second)]).faults
-            if moved and place not in self._judge(results).faults:
+            earlier = {place: result for place, result in self.results.items() if place < at}
+            was, now, _ = self.results[at]
+            moved = self._judge({0: Result(old, was), 1: Result(new, now)}).faults
+            if moved and at not in self._judge(earlier | {at: Result(old, new, trial.kept)}).faults:
                 cause = "Uncompiled, the two agree: compiling makes the difference."
-        inputs = self.tried[0][0].inputs if cause else trial.inputs
+        inputs = self.tried[0].inputs if cause else trial.inputs
         agree = bool(cause) or not faults
         calls = CallComparison(self.sides, inputs, self.tolerance, agree=agree)
         *inner, root = calls.rows()
@@ -207,11 +206,10 @@ class _Comparison:
 
     def _gradients(self, calls: CallComparison) -> Gradients:
         """On the last draw, and on the padded inputs."""
-        ran = [(trial, place) for trial, place in self.tried if isinstance(place, int)]
-        draws = [each for each in ran if each[0].purpose in ("given", "draw")]
+        ran = groups_by(self.results, lambda at: self.tried[at].purpose)
         found = []
-        for trial, place in (draws[-1], *(each for each in ran if each[0].purpose == "padding")):
-            comparison = GradientComparison(self.sides, trial, self.results[place], calls)
+        for at in (ran[self.tried[0].purpose][-1], *ran.get("padding", ())):
+            comparison = GradientComparison(self.sides, self.tried[at], self.results[at], calls)
             found.append(comparison.compare())
         if comparison.unpaired:
             lone = some(comparison.unpaired)
@@ -219,9 +217,8 @@ class _Comparison:
         return next((each for each in found if each.first), found[0])
 
     def _trials(self, faults: dict[int, str]) -> Iterator[changes.Trial]:
-        for at, (trial, place) in enumerate(self.tried):
-            ran: Any = "differs" if at in faults else "agrees"
-            verdict = ran if isinstance(place, int) else place
+        for at, trial in enumerate(self.tried):
+            verdict = self.unrun.get(at) or ("differs" if at in faults else "agrees")
             yield changes.Trial(purpose=trial.purpose, inputs=trial.shapes, verdict=verdict)
 
     def _remarks(self, calls: CallComparison, returned: Returned, *, agree: bool) -> Iterator[str]:
@@ -247,7 +244,6 @@ def _precision(first: Side, second: Side) -> str:
     # Weights that both read from files of one dtype were rounded alike.
     signs = first.stored_dtypes ^ second.stored_dtypes
     for side in (first, second):
-        assert side.first_pass is not None
         signs |= side.first_pass.signs_of_precision | {side.options.dtype or ""}
         signs.update(getattr(side.loaded.module, "signs_of_precision", ()))
     return coarsest(signs)

@@ -1,13 +1,13 @@
 """Which call of one model stands for which call of the other."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from math import prod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from modinspect.names import Item
 from modinspect.runtime.equivalence.forward_pass import Called, Key, Seen
 from modinspect.runtime.equivalence.matches import (
     Match,
@@ -60,13 +60,20 @@ def pair_tensors(olds: Sequence[Seen], news: Sequence[Seen], *, strict: bool) ->
     if strict:
         by_place = len(olds) == len(news) and not all(seen.name for seen in (*olds, *news))
         tests = [*tests[: 1 if by_place else None], lambda old, new: True]
+    return dict(sorted(paired_in_turn(olds, news, tests).items()))
+
+
+def paired_in_turn(
+    olds: Sequence[Item], news: Sequence[Item], tests: Iterable[Callable[[Item, Item], object]]
+) -> dict[int, int]:
+    """The places of the pairs. Each test pairs what those before it have left."""
     pairs: dict[int, int] = {}
     for test in tests:
         for i, old in enumerate(olds):
             free = (j for j, new in enumerate(news) if j not in pairs.values() and test(old, new))
             if i not in pairs and (j := next(free, None)) is not None:
                 pairs[i] = j
-    return dict(sorted(pairs.items()))
+    return pairs
 
 
 def _scores(
@@ -149,7 +156,7 @@ def _totals(calls: list[Called], weights: Weights) -> dict[Called, int]:
     totals = dict.fromkeys(calls, 0)
     for call in calls:
         learned = (e for e in weights.get(call.fqn, ()) if e.kind not in ("buffer", "constant"))
-        totals[call] += next((prod(entry.shape or ()) for entry in learned), 0)
+        totals[call] += next((entry.elements for entry in learned), 0)
         if call.parent in totals:
             totals[call.parent] += totals[call]
     return totals

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modinspect.runtime.architecture.operations import Operation, tensors_in
+from modinspect.runtime.architecture.operations import Operation
 from modinspect.runtime.model.float32 import float32_runs_as
-from modinspect.runtime.model.nested import dtype_name
+from modinspect.runtime.model.nested import dtype_name, tensors_among
 
 
 class Limits(NamedTuple):
@@ -65,7 +65,7 @@ def _precision_of(name: str) -> str | None:
 
 def signs_of(operation: Operation, weights: Collection[tuple[str, Tensor]]) -> Iterator[str]:
     """Names for `coarsest`. `weights` are the operands that the model holds."""
-    results = [tensor for tensor in tensors_in(operation.result) if tensor.dim()]
+    results = [tensor for tensor in tensors_among(operation.result) if tensor.dim()]
     yield from (dtype_name(t.dtype) for t in results if t.is_floating_point() or t.is_quantized)
     if results and operation.name not in LIMITS:
         yield operation.name

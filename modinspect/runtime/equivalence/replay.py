@@ -1,11 +1,10 @@
 """Runs of the second model that measure each paired call against the first model's values."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from modinspect.names import grouped
+from modinspect.names import groups_by
 from modinspect.runtime.equivalence.causes import Causes
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, closest, worst
 from modinspect.runtime.equivalence.forward_pass import (
@@ -20,6 +19,7 @@ from modinspect.runtime.equivalence.matches import Match
 from modinspect.runtime.equivalence.pairing import pair_tensors
 from modinspect.runtime.equivalence.sides import Side
 from modinspect.runtime.model.inputs import Inputs
+from modinspect.runtime.model.storages import is_ordinary
 
 _SAME_VALUES = 1e-6
 
@@ -35,7 +35,7 @@ def measure_outputs(
     model: Side, inputs: Inputs, matches: list[Match], store: Activations, tolerance: Tolerance
 ) -> dict[Match, list[Gap]]:
     """A gap for each of a match's `output_pairs`."""
-    exits, gaps = _by_key(matches, lambda match: match.after), {}
+    exits, gaps = groups_by(matches, lambda match: match.after.key), {}
 
     def visit(call: Called, is_exit: bool, tensors: list[Tensor]) -> None:
         for match in exits.get(call.key, ()) if is_exit else ():
@@ -47,10 +47,6 @@ def measure_outputs(
 
     model.run(inputs, visit=visit)
     return gaps
-
-
-def _by_key(matches: list[Match], call: Callable[[Match], Called]) -> dict[Key, list[Match]]:
-    return {call(group[0]).key: group for group in grouped(matches, call)}
 
 
 def _outputs(
@@ -81,8 +77,8 @@ class Isolation:
         self.fed_wrongly: dict[Match, Gap] = {}
         self.other_inputs: dict[Match, str] = {}  # the name of a further input that differs
         self.transposed: set[Match] = set()
-        self._entries = _by_key(matches, lambda match: match.firsts[1])
-        self._exits = _by_key(matches, lambda match: match.after)
+        self._entries = groups_by(matches, lambda match: match.firsts[1].key)
+        self._exits = groups_by(matches, lambda match: match.after.key)
         self._first = next((match for match in matches if match not in agreeing), None)
         self._agreeing, self._store, self._tolerance = agreeing, store, tolerance
         self._causes = causes
@@ -128,7 +124,7 @@ class Isolation:
                 if not self._astray:
                     self.fed_wrongly[match] = gap
                 # A right value in the wrong place is left alone, as other calls may need it.
-                misrouted = self._store.twins(values, summary_of(values), self._tolerance)
+                misrouted = self._store.look_up(None, values, self._tolerance).twins
                 if misrouted or not self._overwrite(tensors[j], wanted):
                     self._spoiled.update((match.after, *match.after.callers()))
 
@@ -170,6 +166,4 @@ class Isolation:
 
 def _memory(tensor: Tensor) -> int:
     """Where its storage begins, or 0 for a tensor that cannot simply be written to."""
-    plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    simple = plain and type(tensor) in (Tensor, nn.Parameter)
-    return tensor.untyped_storage().data_ptr() if simple else 0
+    return tensor.untyped_storage().data_ptr() if is_ordinary(tensor) else 0

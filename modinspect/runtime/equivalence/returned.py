@@ -1,7 +1,7 @@
 """Whether what two models return is the same, over all the inputs that both ran on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from modinspect.report.changes import Pair
 from modinspect.runtime.equivalence.channels import Channels, without_masks
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, arranged_like, closest
-from modinspect.runtime.equivalence.forward_pass import Activations, Named, Ran, Seen, summary_of
+from modinspect.runtime.equivalence.forward_pass import Activations, Named, Ran
 from modinspect.runtime.equivalence.pairing import pair_tensors
 from modinspect.runtime.equivalence.precision import FINE
 from modinspect.runtime.equivalence.uses import Tally, Use, tally, use_of
@@ -34,10 +34,10 @@ class _Sample(NamedTuple):
 
 
 class Returned:
-    """`faults` has, for each result that differs, a sentence that says how."""
+    """`faults` has, for each trial whose result differs, a sentence that says how."""
 
     def __init__(
-        self, results: Sequence[Result], tolerance: Tolerance, operations: Sequence[Ran]
+        self, results: Mapping[int, Result], tolerance: Tolerance, operations: Sequence[Ran]
     ) -> None:
         self.faults: dict[int, str] = {}
         self.rows: list[Pair] = []
@@ -45,12 +45,9 @@ class Returned:
         self._tolerance, self._operations = tolerance, operations
         samples: dict[tuple[str, str], list[_Sample]] = defaultdict(list)
         lone: list[tuple[int, str | None, str | None]] = []
-        for trial, (first, second, kept) in enumerate(results):
-            pairs, olds, news = (
-                pair_outputs(first, second, tolerance),
-                _names(first),
-                _names(second),
-            )
+        for trial, (first, second, kept) in results.items():
+            pairs = pair_outputs(first, second, tolerance)
+            olds, news = _names(first), _names(second)
             for i, j in pairs.items():
                 group = samples[olds[i], news[j]]
                 group.append(self._aligned(olds[i], trial, first[i][1], second[j][1], kept))
@@ -144,14 +141,8 @@ def pair_outputs(first: Named, second: Named, tolerance: Tolerance) -> dict[int,
     if len(first) == len(second) == 1 or (first and _names(first) == _names(second)):
         return {at: at for at in range(len(first))}
     store, default = Activations(), Tolerance(tolerance.precision)
-
-    def seen(name: str | None, tensor: Tensor, *, is_first: bool) -> Seen:
-        summary = summary_of(tensor)
-        twins = store.keep(tensor, summary) if is_first else store.twins(tensor, summary, default)
-        return Seen(name, tensor.shape, tensor.is_floating_point(), summary, twins)
-
-    olds = [seen(*each, is_first=True) for each in first]
-    return pair_tensors(olds, [seen(*each, is_first=False) for each in second], strict=True)
+    olds = [store.keep(*each) for each in first]
+    return pair_tensors(olds, [store.look_up(*each, default) for each in second], strict=True)
 
 
 def is_padding_unused(output: Tensor, kept: Tensor) -> bool:

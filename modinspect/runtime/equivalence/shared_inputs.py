@@ -16,7 +16,6 @@ from modinspect.runtime.equivalence.sides import RunFailed, Side
 from modinspect.runtime.inputs.resolve import resolve_inputs
 from modinspect.runtime.inputs.signature import Signature
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors
 
 _OPTIONAL_MASK = re.compile(r"((attention|attn|(src_)?(key_)?padding|pad|input|src)_)?mask")
 _EXAMPLES_ONLY = ("pt2", "onnx")  # the inputs that these formats hold show only shapes
@@ -31,14 +30,8 @@ class SharedInputs(NamedTuple):
 
     def changed(self, tensors: dict[int, Tensor]) -> "SharedInputs":
         """With other tensors, by the id of those that they replace."""
-
-        def change(inputs: Inputs) -> Inputs:
-            args, kwargs = map_tensors(
-                lambda t: tensors.get(id(t), t), (inputs.args, inputs.kwargs)
-            )
-            return replace(inputs, args=args, kwargs=kwargs)
-
-        return self._replace(first=change(self.first), second=change(self.second))
+        first, second = (each.mapped(lambda t: tensors.get(id(t), t)) for each in self[:2])
+        return self._replace(first=first, second=second)
 
 
 def shared_inputs(first: Side, second: Side, given: Inputs | None) -> SharedInputs:
@@ -87,7 +80,7 @@ def _with_mask(first: Side, second: Side, shared: SharedInputs) -> SharedInputs:
     """Adds a mask that hides nothing, where both take one, so that a trial can pad with it."""
     names = optional_mask(first, shared.first), optional_mask(second, shared.second)
     name, other_name = names[0], names[1] or second.signature.more_keywords * (names[0] or "")
-    lead = next(iter(all_tensors((shared.first.args, shared.first.kwargs))), None)
+    lead = next(iter(shared.first.tensors()), None)
     if not (name and other_name and lead is not None and lead.dim() in (2, 3) and lead.numel()):
         return shared
 
@@ -97,7 +90,6 @@ def _with_mask(first: Side, second: Side, shared: SharedInputs) -> SharedInputs:
             second=replace(shared.second, kwargs=shared.second.kwargs | {other_name: mask}),
         )
 
-    assert first.first_pass is not None
     tolerance = Tolerance(coarsest(first.first_pass.signs_of_precision))
     plain = first.returns(shared.first, compiled=False)
     dtype = torch.int64 if name == "attention_mask" else torch.bool

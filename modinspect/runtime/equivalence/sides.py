@@ -6,12 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from math import prod
 from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from modinspect.errors import InspectError
 from modinspect.names import lineage
@@ -26,7 +24,7 @@ from modinspect.runtime.equivalence.forward_pass import (
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors, named_tensors, plain_objects
+from modinspect.runtime.model.nested import all_tensors, named_tensors, plain_objects
 from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.runtime.private import compiler
 from modinspect.runtime.private.watching import is_compiled
@@ -65,7 +63,7 @@ class Side:
         self.is_compiled = any(map(is_compiled, (*self.tree.wrappers, *self.tree.modules)))
         self.input_dtype: torch.dtype | None = None  # for floats, if it refuses them as they are
         self.takes_flat_inputs = False  # only the tensors, by position
-        self.first_pass: ForwardPass | None = None
+        self.first_pass: ForwardPass  # once it has accepted some inputs
 
     @cached_property
     def entries(self) -> tuple[Entry, ...]:
@@ -81,7 +79,7 @@ class Side:
     def weights_by_call(self, run: ForwardPass) -> dict[str, list[Entry]]:
         """The largest first. Those of a module that is never called go to the call around it."""
         called, weights = {call.fqn for call in run.calls}, defaultdict(list)
-        for entry in sorted(self.entries, key=lambda entry: -prod(entry.shape or ())):
+        for entry in sorted(self.entries, key=lambda entry: -entry.elements):
             owner = next((n for n in reversed([*lineage(entry.name)]) if n in called), "")
             if entry.read and entry.shape and all(entry.shape):
                 weights[owner].append(entry)
@@ -98,15 +96,11 @@ class Side:
             self.first_pass = self.run(inputs)
 
     def adapted(self, inputs: Inputs) -> Inputs:
-        def cast(tensor: Tensor) -> Tensor:
-            return tensor.to(self.input_dtype) if tensor.is_floating_point() else tensor
-
-        args, kwargs = inputs.args, inputs.kwargs
-        if self.input_dtype:
-            args, kwargs = map_tensors(cast, (args, kwargs))
+        if dtype := self.input_dtype:
+            inputs = inputs.mapped(lambda t: t.to(dtype) if t.is_floating_point() else t)
         if self.takes_flat_inputs:
-            args, kwargs = tuple(all_tensors((args, kwargs))), {}
-        return replace(inputs, args=args, kwargs=kwargs)
+            return replace(inputs, args=tuple(inputs.tensors()), kwargs={})
+        return inputs
 
     def run(self, inputs: Inputs, *, backward: bool = False, **observers: Any) -> ForwardPass:
         """Uncompiled, with its calls and operators watched."""

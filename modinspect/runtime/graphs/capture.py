@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError
+from modinspect.report.trace import Run
 from modinspect.runtime.graphs.assembly import Assembly
 from modinspect.runtime.graphs.remarks import remarks
 from modinspect.runtime.graphs.taping import Tape
@@ -27,9 +28,7 @@ class Captured(NamedTuple):
     module: fx.GraphModule
     arguments: tuple[Any, ...]  # the model's, as the module takes them
     cotangents: list[Tensor]  # only their shapes and dtypes
-    mode: str | None
-    fake: bool
-    backward: bool
+    run: Run
     notes: tuple[str, ...]
 
 
@@ -59,22 +58,20 @@ def capture(loaded: Loaded, inputs: Inputs, options: Options, *, is_live: bool =
         with Step(loaded, replace(tracked, seed=seed)) as step:
             step.forward(inputs)
     with Step(loaded, tracked) as step:
-        root = step.tree.modules[0]
-        signature = signature_of(root, options.method)
+        signature = signature_of(step.tree.modules[0], options.method)
         prepared = _prepared_apart(step, inputs)
         recording = Tape(step, prepared, backward=options.backward)
         step.put_back_buffers()
         assembly = Assembly(recording, step.tree, signature.name_all(prepared))
         notes = tuple(remarks(step, recording, assembly))
-        training = None if loaded.fixed_mode else getattr(root, "training", None)
+    trace = step.trace(inputs)
+    assert trace.run is not None
     return Captured(
         module=assembly.module,
         arguments=tuple(signature.name_all(inputs).values()),
         cotangents=assembly.cotangents,
-        mode=None if training is None else "train" if training else "eval",
-        fake=step.fake_mode is not None,
-        backward=step.ran_backward,
-        notes=(*inputs.notes, *step.notes, *notes),
+        run=trace.run,
+        notes=(*trace.notes, *notes),
     )
 
 

@@ -10,7 +10,7 @@ from modinspect.report.graph import Edit
 from modinspect.runtime.graphs.tags import fqn_of, tags_of
 
 
-class Sketch(NamedTuple):
+class NodeState(NamedTuple):
     """A node as it was at one time. `label` is all that it does, but for which nodes it reads."""
 
     name: str
@@ -21,18 +21,18 @@ class Sketch(NamedTuple):
     tags: dict[str, Any]
 
 
-def sketch(node: fx.Node) -> Sketch:
+def state_of(node: fx.Node) -> NodeState:
     leaves: list[Any] = []
     fx.node.map_aggregate((node.args, node.kwargs), leaves.append)
     constants = tuple(None if isinstance(leaf, fx.Node) else repr(leaf) for leaf in leaves)
     label = (node.op, node.target, constants, tuple(node.kwargs))
     inputs = [leaf.name for leaf in leaves if isinstance(leaf, fx.Node)]
-    return Sketch(node.name, node.op, label, inputs, fqn_of(node), tags_of(node))
+    return NodeState(node.name, node.op, label, inputs, fqn_of(node), tags_of(node))
 
 
-def compare(before: list[Sketch], graph: fx.Graph) -> tuple[list[Edit], dict[str, Sketch]]:
+def compare(before: list[NodeState], graph: fx.Graph) -> tuple[list[Edit], dict[str, NodeState]]:
     """The edits, and for each name in `graph` the earlier node that it is, or stands in for."""
-    after = [sketch(node) for node in graph.nodes]
+    after = [state_of(node) for node in graph.nodes]
     old = {node.name: node for node in before}
     same = _Matching(before, after).same
     replaced: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -65,7 +65,7 @@ class _Matching:
     It spreads along edges from the nodes that are sure: inputs and attributes.
     """
 
-    def __init__(self, before: list[Sketch], after: list[Sketch]) -> None:
+    def __init__(self, before: list[NodeState], after: list[NodeState]) -> None:
         self._old, self._new = ({node.name: node for node in side} for side in (before, after))
         self._old_users, self._new_users = _users(before), _users(after)
         self.same: dict[str, str] = {}  # new name -> old name
@@ -78,7 +78,7 @@ class _Matching:
             if name in self._old and self._pair(name, name):
                 self._spread([(name, name)])
 
-    def _pair_exact(self, before: list[Sketch], after: list[Sketch]) -> None:
+    def _pair_exact(self, before: list[NodeState], after: list[NodeState]) -> None:
         """The same operator on the same arguments, all the way back."""
         waiting: defaultdict[Hashable, list[str]] = defaultdict(list)
         for node in reversed(before):
@@ -108,11 +108,9 @@ class _Matching:
         return True
 
 
-def _users(nodes: list[Sketch]) -> defaultdict[str, defaultdict[Hashable, list[str]]]:
+def _users(nodes: list[NodeState]) -> dict[str, dict[Hashable, list[str]]]:
     """For each node, its users by their label and the argument that it is to them."""
-    users: defaultdict[str, defaultdict[Hashable, list[str]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    users: dict[str, dict[Hashable, list[str]]] = defaultdict(lambda: defaultdict(list))
     for node in nodes:
         for position, name in enumerate(node.inputs):
             users[name][node.label, position].append(node.name)

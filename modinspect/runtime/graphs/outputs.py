@@ -12,12 +12,7 @@ from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.equality import changed
 from modinspect.runtime.model.float32 import float32_runs_as
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import (
-    dtype_name,
-    named_tensors,
-    shape_of,
-    value_of,
-)
+from modinspect.runtime.model.nested import dtype_name, named_tensors, shape_of, value_of
 from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
@@ -41,7 +36,7 @@ def outputs_of(
     module: fx.GraphModule, captured: Captured, options: Options
 ) -> tuple[Outputs, str | None]:
     """The graph's outputs, or why it failed. Each run is seeded alike, and changes no buffer."""
-    how = Options(seed=options.seed, fake=captured.fake, device=options.device)
+    how = Options(seed=options.seed, fake=captured.run.fake, device=options.device)
     with Step(Loaded(module=module, format="module"), how) as step:
         cotangents = [torch.randn(like.shape, dtype=like.dtype) for like in captured.cotangents]
         prepared = step.prepare(Inputs(args=(*captured.arguments, *cotangents)))

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, fx
 
 from modinspect.errors import InspectError, describe
+from modinspect.names import groups_by
 from modinspect.report.graph import Check, Edit
 from modinspect.runtime.graphs.capture import Captured
 from modinspect.runtime.graphs.outputs import Outputs, difference, outputs_of
 from modinspect.runtime.graphs.tags import fqn_of
-from modinspect.runtime.graphs.watch import Watcher
+from modinspect.runtime.graphs.watch import GraphWatch
 from modinspect.runtime.loading.code import attribute, import_source, user_code
 from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.imports import imports_for
@@ -61,11 +62,11 @@ def apply_pass(
         raise InspectError(f"The graph does not run even before the pass. {error}")
     reads, code = _Reads(module), module.code
 
-    with Watcher(module) as watcher, seeded(options.seed):
+    with GraphWatch(module) as watch, seeded(options.seed):
         result = transform(module)
     if result is not module and result.graph is not graph:
-        watcher.compare_with(result.graph)
-    for node, tags in watcher.origins.items():
+        watch.compare_with(result.graph)
+    for node, tags in watch.origins.items():
         node.meta = tags | node.meta
 
     found: Outputs = []
@@ -79,12 +80,12 @@ def apply_pass(
     problem = f"the graph no longer runs. {error}" if error else difference(expected, found, code)
     after = _Reads(result)
     check = Check(
-        outputs_match=False if problem else None if captured.fake else True,
+        outputs_match=False if problem else None if captured.run.fake else True,
         difference=problem,
         lost_parameters=tuple(name for name in reads.parameters if not after.has(name, reads)),
         lost_ties=tuple(names for names in reads.ties if after.splits(names, reads)),
     )
-    return result, watcher.edits, check
+    return result, watch.edits, check
 
 
 class _Reads:
@@ -103,9 +104,7 @@ class _Reads:
                 self.readers.setdefault(id(tensor), set()).update(map(fqn_of, readers))
         self.parameters = {n: t for n, t in self.tensors.items() if id(t) in parameters}
         self._parameter_ids = {id(tensor) for tensor in self.parameters.values()}
-        names: dict[int, list[str]] = {}
-        for name, tensor in self.held.items():
-            names.setdefault(id(tensor), []).append(name)
+        names = groups_by(self.held, lambda name: id(self.held[name]))
         self.ties = [(*each,) for key, each in names.items() if each[1:] and key in self.readers]
 
     def has(self, name: str, before: "_Reads") -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from modinspect.names import join
 from modinspect.runtime.graphs.assembly import Assembly
 from modinspect.runtime.graphs.taping import Tape
+from modinspect.runtime.model.attributes import held_by
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
@@ -82,11 +83,5 @@ def _kind(holder: fx.Node, value: Tensor) -> str:
 
 def _places(tree: Tree) -> dict[int, str]:
     """Where modules hold unregistered tensors, by id()."""
-    places: dict[int, str] = {}
-    for module in reversed(tree.modules):
-        for name, value in vars(module).items() if isinstance(module, nn.Module) else ():
-            path = join(tree.fqn(module), name)
-            if isinstance(value, list | tuple):
-                places |= {id(inner): f"{path}[{index}]" for index, inner in enumerate(value)}
-            places[id(value)] = path
-    return places
+    held = ((tree.fqn(module), *each) for module in tree.modules[::-1] for each in held_by(module))
+    return {id(value): join(fqn, path) for fqn, path, value in held}

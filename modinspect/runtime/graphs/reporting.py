@@ -8,7 +8,6 @@ from torch import fx
 from modinspect.gc_control import collector_paused
 from modinspect.report.graph import Node
 from modinspect.report.graph_report import GraphModel
-from modinspect.report.trace import Run
 from modinspect.runtime.graphs.capture import capture, load_with_inputs
 from modinspect.runtime.graphs.outputs import RESULTS
 from modinspect.runtime.graphs.passes import apply_pass, load_pass
@@ -26,13 +25,12 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 def graph_report(subject: Subject, code: Code | None, *, source: bool) -> GraphModel:
     """`code` names a pass. The nodes are then those that it left."""
     transform = load_pass(code) if code else None
-    options = subject.options
     loaded, inputs = load_with_inputs(subject, None)
-    captured = capture(loaded, inputs, options)
+    captured = capture(loaded, inputs, subject.options)
     report = GraphModel(**asdict(summarize(subject.name, loaded.inventory())))
     module = captured.module
     if transform is not None:
-        module, edits, check = apply_pass(transform, captured, options)
+        module, edits, check = apply_pass(transform, captured, subject.options)
         report = replace(report, edits=tuple(edits), check=check)
     return replace(
         report,
@@ -40,9 +38,7 @@ def graph_report(subject: Subject, code: Code | None, *, source: bool) -> GraphM
         edits=report.edits or (),
         code=source_of(module) if source else None,
         notes=tuple(dict.fromkeys((*report.notes, *captured.notes))),
-        run=Run(
-            mode=captured.mode, backward=captured.backward, fake=captured.fake, guess=inputs.guess
-        ),
+        run=captured.run,
     )
 
 

@@ -1,14 +1,16 @@
 """One step under `make_fx`, with a note of where each node was made."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, fx, nn
-from torch.overrides import TorchFunctionMode
 
 from modinspect.errors import InspectError, describe
+from modinspect.patching import attribute_set
 from modinspect.report.cost import Phase
+from modinspect.runtime.events import FunctionRan
+from modinspect.runtime.events.bus import Bus
+from modinspect.runtime.events.functions import Functions
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.randomness import python_random_state
@@ -19,6 +21,8 @@ from modinspect.runtime.recording.operators import Owners
 from modinspect.runtime.recording.recomputing import Attribution, Recomputing
 from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.step import Step
+
+_READS = ("tolist", "numpy", "__array__", "__dlpack__")  # of values, with no operator
 
 
 class Origin(NamedTuple):
@@ -52,10 +56,9 @@ class Tape:
         self.gradients: list[tuple[Tensor, Tensor]] = []
 
         state = [tensor for _, _, tensor in step.tree.tensors()]
-        given = all_tensors((prepared.args, prepared.kwargs))
-        self.sources = list({id(tensor): tensor for tensor in (*given, *state)}.values())
+        self.sources = all_tensors((prepared.tensors(), state))
         try:
-            self.raw = private.make_fx(self._traced(), self.sources)
+            self.raw = private.make_fx(lambda *_: self._traced(), self.sources)
         except InspectError:
             raise
         except Exception as error:
@@ -64,22 +67,23 @@ class Tape:
                 "`modinspect trace --ops` lists its operators without a graph."
             ) from error
 
-    def _traced(self) -> Callable[..., list[Tensor]]:
-        def traced(*_: Tensor) -> list[Tensor]:
-            tracer = private.running_tracer()
-            # Node hooks live on a GraphModule, and the graph has none until it is finished.
-            tracer.graph.owning_module = owner = fx.GraphModule(nn.Module(), fx.Graph())
-            private.hooks(owner, "create_node").append(self._created)
+    def _traced(self) -> list[Tensor]:
+        tracer = private.running_tracer()
+        # Node hooks live on a GraphModule, and the graph has none until it is finished.
+        owner = fx.GraphModule(nn.Module(), fx.Graph())
+        private.hooks(owner, "create_node").append(self._created)
+        with attribute_set(tracer.graph, "owning_module", owner):
             self._run(tracer.root)
-            tracer.graph.owning_module = None
-            return self.results
-
-        return traced
+        return self.results
 
     def _run(self, lifted: nn.Module) -> None:
         step = self._step
         drawn, held = python_random_state(), _state_of(step)
-        with _ValueReads(lambda: self.value_readers.append(self._owners.now()[0])):
+        bus = Bus(step.recorder, step.names, step)
+        bus.subscribe(
+            FunctionRan, lambda _: self.value_readers.append(self._owners.now()[0]), *_READS
+        )
+        with Functions(bus):
             self.output = step.call(self._prepared)
         self.python_drew = python_random_state() != drawn
         self.reassigned = [
@@ -111,21 +115,6 @@ class Tape:
             and not (torch.is_grad_enabled() or custom),
             in_function=self._phase == "forward" and custom,
         )
-
-
-class _ValueReads(TorchFunctionMode):
-    _READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
-
-    def __init__(self, on_read: Callable[[], None]) -> None:
-        super().__init__()
-        self._on_read = on_read
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if function in self._READS:
-            self._on_read()
-        return function(*args, **kwargs or {})
 
 
 def _state_of(step: Step) -> dict[str, list[UntypedStorage]]:

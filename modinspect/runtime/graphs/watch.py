@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import fx
 
 from modinspect.report.graph import Edit
-from modinspect.runtime.graphs.comparison import compare, sketch
+from modinspect.runtime.graphs.comparison import compare, state_of
 from modinspect.runtime.graphs.tags import fqn_of, tags_of
 from modinspect.runtime.private import graphs as private
 
@@ -21,19 +21,19 @@ def watch_graph(gm: fx.GraphModule) -> Iterator[list[Edit]]:
     """
     if not isinstance(gm, fx.GraphModule):
         raise TypeError(f"watch_graph takes a torch.fx.GraphModule, not {type(gm).__name__}")
-    with Watcher(gm) as watcher:
-        yield watcher.edits
+    with GraphWatch(gm) as watch:
+        yield watch.edits
 
 
-class Watcher:
+class GraphWatch:
     """`origins` has, for a node that came without tags, those of the node that it stands for."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module, self._graph = module, module.graph
-        self.before = [sketch(node) for node in module.graph.nodes]
+        self._before = [state_of(node) for node in module.graph.nodes]
         self.edits: list[Edit] = []
         self.origins: dict[fx.Node, dict[str, Any]] = {}
-        self._expected = {node: sketch(node) for node in module.graph.nodes}
+        self._expected = {node: state_of(node) for node in module.graph.nodes}
         self._created: dict[fx.Node, int] = {}  # the index of its edit
         self._by_name: dict[str, fx.Node] = {}
         # Functions, as deepcopy would follow a bound method into this whole object.
@@ -44,7 +44,7 @@ class Watcher:
             "deepcopy": lambda copy: self._unhook(copy),
         }
 
-    def __enter__(self) -> "Watcher":
+    def __enter__(self) -> "GraphWatch":
         for event, hook in self._hooks.items():
             private.hooks(self._module, event).append(hook)
         return self
@@ -61,14 +61,14 @@ class Watcher:
         for node, expected in list(self._expected.items()):
             if node not in live:
                 self._on_erase(node)
-            elif (now := sketch(node)).label != expected.label or now.inputs != expected.inputs:
+            elif (now := state_of(node)).label != expected.label or now.inputs != expected.inputs:
                 self.edits.append(Edit(action="replace", node=node.name, fqn=self._fqn(node)))
         for node in reversed(self._created):
             self._settle(node)
 
     def compare_with(self, graph: fx.Graph) -> None:
         """Give up what the hooks saw, for the difference between the first graph and this one."""
-        edits, origins = compare(self.before, graph)
+        edits, origins = compare(self._before, graph)
         self.origins = {n: origins[n.name].tags for n in graph.nodes if n.name in origins}
         self._created = {}
         self.edits[:] = edits
