@@ -210,3 +210,43 @@ def test_the_committed_sample_is_what_its_script_saves(samples, tmp_path):
     assert (fresh.calls, fresh.tensors) == (committed.calls, committed.tensors)
     assert [call.fqn for call in committed.calls].count("extras.mix") == 2
     assert [group.names for group in committed.shared] == [("embed.weight", "head.weight")]
+
+
+class Graph(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("adjacency", (torch.rand(3, 3) * torch.eye(3)).to_sparse())
+        self.scale = torch.rand(()).item()
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, scale):
+        self.scale = scale
+
+
+def quantized():
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3)))
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "model.", "_orig_mod.model."])
+@pytest.mark.parametrize("build", [Graph, quantized])
+def test_sparse_and_quantized_weights_and_extra_state_load_under_a_prefix(build, prefix, tmp_path):
+    torch.manual_seed(1)
+    model, x = build(), torch.rand(2, 3)
+    torch.save(
+        {prefix + key: value for key, value in model.state_dict().items()}, tmp_path / "m.pt"
+    )
+    loaded = load(Subject(tmp_path / "m.pt", {"model": f"{__file__}:{build.__name__}"})).module
+    assert torch.equal(loaded(x), model(x))
+    if build is Graph:
+        assert torch.equal(loaded.adjacency.to_dense(), model.adjacency.to_dense())
+        assert loaded.scale == model.scale
+
+
+def test_a_weight_that_is_stored_without_values_is_missing(cli, tmp_path):
+    state = TinyLM().state_dict()
+    name = next(name for name in state if name.endswith("bias"))
+    torch.save(state | {name: state[name].to("meta")}, tmp_path / "m.pt")
+    result = cli("trace", tmp_path / "m.pt", "--model", MODEL)
+    assert result.code == 2 and f"has no values for {name}" in result.err

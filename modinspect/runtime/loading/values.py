@@ -76,4 +76,7 @@ def made(value: Any) -> Any:
 
 
 def _bytes_of(read: Any) -> bytearray:
-    return bytearray().join(block.tobytes() for block in copying.bits_of(read))
+    whole = bytearray()
+    for block in copying.bytes_of(read):
+        whole += block
+    return whole

@@ -1,7 +1,7 @@
 """Stored weights, put into a model that was built from code."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,10 @@ from torch.nn.parameter import is_lazy
 
 from modinspect import formats
 from modinspect.compare.mismatch import enclosing_prefix, likely_renames, without_wrappers
-from modinspect.errors import InspectError, describe
-from modinspect.formats import copying
 from modinspect.names import join, lineage
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.runtime import libraries, private
+from modinspect.runtime.libraries.library import failing_as
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.loading.values import cannot_hold, made
@@ -26,7 +25,6 @@ from modinspect.runtime.model.nested import dtype_name, shape_of
 from modinspect.runtime.model.shards import shard_like
 from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.settings.options import Options
-from modinspect.tensors.dtypes import is_decoded
 from modinspect.text import plural, some
 
 _OPTIONAL = "num_batches_tracked"  # older files lack it, and BatchNorm accepts that
@@ -73,10 +71,16 @@ def load_weights(loaded: Loaded, path: Path, stored: Inventory, options: Options
             notes.append("The weights were not loaded: the model has a cycle, or is on meta.")
     else:
         usable = {name: entry for name, entry in entries.items() if not slots.misfits(name, entry)}
-        whole = _values(usable, path, stored, options)
-        values = {name: shard_like(t, slots.saved.get(name)) for name, t in whole}
-        values |= {name: made(value) for name, value in extra.items() if name not in unmade}
-        missing, unexpected = _copy_into(slots.model, values)
+        with failing_as("The weights do not load into the model"):
+            whole = _values(usable, prefix, path, stored, options)
+            values = {name: shard_like(t, slots.saved.get(name)) for name, t in whole}
+            values |= {name: made(value) for name, value in extra.items() if name not in unmade}
+            state = OrderedDict(values)
+            private.copy_state_versions(slots.model, state)
+            missing, unexpected = slots.model.load_state_dict(state, strict=False)
+        if hollow := [name for name in missing if name in usable and name not in values]:
+            entries = {name: entry for name, entry in entries.items() if name not in hollow}
+            notes.append(f"The file has no values for {some(hollow)}.")
     mismatch = slots.fit(entries, values, missing, unexpected)
     casts = (
         (e.dtype, dtype_name(slots.saved[n].dtype)) for n, e in entries.items() if n in slots.saved
@@ -163,48 +167,27 @@ def _extra_state(stored: Inventory, model: torch.nn.Module, prefix: str) -> dict
     """What the file has for the modules that take `set_extra_state`, under the model's names."""
     wanted = extra_state_holders(Tree(model))
     values = stored.extras().values if wanted and stored.extras else {}
-    keys, _ = without_wrappers([name.removeprefix(prefix) for name in values], wanted)
-    named = {keys[name.removeprefix(prefix)]: value for name, value in values.items()}
-    return {name: value for name, value in named.items() if name in wanted}
+    return {n: value for n, value in _renamed(values, prefix, wanted).items() if n in wanted}
+
+
+def _renamed(values: dict[str, Any], prefix: str, wanted: Collection[str]) -> dict[str, Any]:
+    """Stored values under the model's names."""
+    keys, _ = without_wrappers(list(values), wanted)
+    return {keys[name].removeprefix(prefix): value for name, value in values.items()}
 
 
 def _values(
-    entries: dict[str, Entry], path: Path, stored: Inventory, options: Options
+    entries: dict[str, Entry], prefix: str, path: Path, stored: Inventory, options: Options
 ) -> Iterable[tuple[str, Any]]:
     """One at a time, so that a rank need not hold more than its shards."""
-    unusual = any(
-        e.layout and e.layout.startswith(("quantized", "sparse")) for e in entries.values()
-    )
-    if unusual and not stored.modules:
+    if any(entry.layout == "quantized" for entry in entries.values()) and not stored.modules:
+        # Quantized layers take their weights packed with values that are no tensors.
         section = load_data(formats.weights_file(path), str(path), trust=options.trust)
         for key in stored.section_path:
             section = section[key]
-        renamed, _ = without_wrappers(list(section), entries)
-        return ((renamed[name], value) for name, value in section.items())
-    return ((name, _tensor(e)) for name, e in entries.items() if e.read)
-
-
-def _tensor(entry: Entry) -> Tensor:
-    assert entry.read is not None and entry.shape is not None
-    if not is_decoded(entry.dtype) and copying.is_dense(entry):
-        return made(entry)  # type: ignore[no-any-return]
-    dtype = torch.float32 if entry.layout == "quantized" else getattr(torch, str(entry.dtype))
-    tensor = torch.empty(entry.shape, dtype=dtype)
-    flat, start = tensor.view(-1), 0
-    for chunk in entry.read():
-        flat[start : start + chunk.size] = torch.from_numpy(chunk.copy())
-        start += chunk.size
-    return tensor
-
-
-def _copy_into(model: torch.nn.Module, values: dict[str, Any]) -> tuple[list[str], list[str]]:
-    state = OrderedDict(values)
-    private.copy_state_versions(model, state)
-    try:
-        result = model.load_state_dict(state, strict=False)
-    except Exception as error:
-        raise InspectError(f"The weights do not load into the model: {describe(error)}") from error
-    return result.missing_keys, result.unexpected_keys
+        return _renamed(section, prefix, entries).items()
+    tensors = ((name, made(entry)) for name, entry in entries.items() if entry.read)
+    return ((name, t.dequantize() if t.is_quantized else t) for name, t in tensors)
 
 
 def _conflicts(wanted: dict[str, Tensor], values: dict[str, Any]) -> tuple[tuple[str, ...], ...]:
