@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError, describe
 from modinspect.formats import copying
-from modinspect.names import grouped, join
+from modinspect.names import grouped
 from modinspect.report.inventory import Entry, Inventory
 from modinspect.runtime import private
 from modinspect.runtime.loading.arguments import stored_init
@@ -21,7 +21,8 @@ from modinspect.runtime.loading.code import builder_of, load_code
 from modinspect.runtime.loading.folders import build_folder, download
 from modinspect.runtime.loading.values import cannot_hold, made, tensor_over
 from modinspect.runtime.model.nested import dtype_name
-from modinspect.runtime.model.tree import type_name, unwrap
+from modinspect.runtime.model.storages import is_ordinary
+from modinspect.runtime.model.tree import Tree, type_name, unwrap
 from modinspect.runtime.private.versions import versions_in, with_versions
 from modinspect.settings.options import Options
 from modinspect.settings.targets import Code, Hub, parse_target
@@ -110,11 +111,7 @@ class Destination:
         self.dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
         self.versions = versions_in(state)
         self.ties = [tie for tie in grouped(tensors, lambda n: _memory(tensors[n])) if tie[1:]]
-        self.unsaved = {
-            join(fqn, name)
-            for fqn, inner in model.named_modules(remove_duplicate=False)
-            for name in private.unsaved_buffers(inner)
-        }
+        self.unsaved = Tree(model).unsaved
 
     def refusal(self, values: Mapping[str, Any], versions: Mapping[str, int]) -> str | None:
         """What a strict load raises. A large tensor is stood in for by zeros that take no room."""
@@ -139,7 +136,6 @@ class Destination:
 
 def _memory(tensor: Tensor) -> Hashable:
     """Equal for one object, and for two Parameters that are the same view of one storage."""
-    plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    if not plain or tensor.device.type != "cpu" or not tensor.numel():
+    if not (is_ordinary(tensor) and tensor.is_cpu and tensor.numel()):
         return id(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -12,7 +12,8 @@ aten = torch.ops.aten
 def test_operators():
     x = torch.ones(2, 2)
     assert private.schema(aten.add_.Tensor).is_mutable
-    assert isinstance(torch.ops.higher_order.cond, private.HigherOrderOperator)
+    assert private.kernel(torch.ops.higher_order.cond) is torch.ops.higher_order.cond
+    assert not private.is_composite(torch.ops.higher_order.cond)
     assert private.schema(torch.ops.higher_order.cond) is None
     assert private.kernel(aten.sum.default)(x) == 4
     assert private.is_composite(aten.linear.default)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from math import inf
 from weakref import ref
 
+from msgspec import Struct
 from torch import Tensor, UntypedStorage, is_grad_enabled, nn
 
 from modinspect.report.cost import Part, Phase
@@ -17,15 +18,11 @@ from modinspect.runtime.recording.recorder import Frame
 Place = tuple[str | None, Phase, str]  # a module and an operator
 
 
-class _Allocation:
-    """`sizes` has the storage's bytes from each operator on. It ends with 0 once it is freed."""
-
-    __slots__ = ("held", "part", "sizes", "storage")
-
-    def __init__(self, storage: ref[UntypedStorage], part: Part) -> None:
-        self.storage, self.part = storage, part
-        self.held = False  # by the model or the caller, and not made by the step
-        self.sizes: list[tuple[int, int]] = [(-1, 0)]
+class _Allocation(Struct, eq=False):
+    storage: ref[UntypedStorage]
+    part: Part
+    sizes: list[tuple[int, int]]  # its bytes from each moment on, which end with 0 once it is freed
+    held: bool = False  # by the model or the caller, and not made by the step
 
     def size_at(self, moment: int) -> int:
         return next(size for since, size in reversed(self.sizes) if since <= moment)
@@ -105,7 +102,7 @@ class Allocations:
         allocation = self._alive.get(key)
         if allocation is None:
             freed = ref(storage, lambda _: self._resize(self._alive.pop(key), 0, self.now + 1))
-            allocation = self._alive[key] = _Allocation(freed, part)
+            allocation = self._alive[key] = _Allocation(freed, part, [(-1, 0)])
             self._all.append(allocation)
         size = storage.nbytes()
         if type(size) is not int or size != allocation.sizes[-1][1]:

@@ -16,7 +16,6 @@ from modinspect.runtime.cost.peak import Peak, StepFailed, measure_peak
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model import session
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors
 from modinspect.runtime.model.tree import Tree
 from modinspect.settings.options import Options
 from modinspect.text import size_text
@@ -142,10 +141,10 @@ def _search(
 
 def _batch_axis(loaded: Loaded, inputs: Inputs, calls: Sequence[Call]) -> tuple[int, int]:
     """The axis and its length. It is the second where a layer takes the first for a sequence."""
-    tensors = (t for t in all_tensors((inputs.args, inputs.kwargs)) if t.dim() and t.numel())
+    tensors = (t for t in inputs.tensors() if t.dim() and t.numel())
     if (leading := next(tensors, None)) is None or leading.is_nested:
         raise StepFailed("no input has a first axis to take for the batch.")
-    modules = dict(Tree(loaded.module).named)
+    modules = Tree(loaded.module).by_name
     sequences = (
         call.inputs[0].shape
         for call in calls
@@ -171,5 +170,4 @@ def _with_batch(inputs: Inputs, axis: int, given: int, batch: int, *, values: bo
             other = torch.empty(shape, dtype=tensor.dtype, device="meta")
         return other.requires_grad_(tensor.requires_grad)
 
-    args, kwargs = map_tensors(resized, (inputs.args, inputs.kwargs))
-    return replace(inputs, args=args, kwargs=kwargs)
+    return inputs.mapped(resized)

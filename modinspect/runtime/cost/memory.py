@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import ref
 
+from msgspec import Struct
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -34,8 +35,7 @@ class Outputs:
         return [size for storage, size in self._returned.items() if storage() not in state]
 
 
-class _Packed:
-    __slots__ = ("__weakref__", "frame", "tensor", "version")
+class _Packed(Struct, weakref=True):
     frame: Frame | None
     tensor: Tensor
     version: int
@@ -65,12 +65,11 @@ class Saved:
         return sizes
 
     def _pack(self, tensor: Tensor) -> _Packed:
-        packed = _Packed()
-        packed.frame, packed.version = self._recorder.open_frame(), private.version(tensor)
         # A node that held its own result would never be freed.
         node = tensor.grad_fn
         newest = node and private.sequence_number(node) + 1 >= private.next_sequence_number()
-        packed.tensor = tensor.detach() if newest else tensor
+        kept = tensor.detach() if newest else tensor
+        packed = _Packed(self._recorder.open_frame(), kept, private.version(tensor))
         self._packed.append(ref(packed))
         return packed
 

@@ -23,7 +23,7 @@ from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors
-from modinspect.runtime.model.storages import dense_parts
+from modinspect.runtime.model.storages import dense_parts, is_dense
 from modinspect.runtime.model.tree import own_tensors, type_name
 from modinspect.runtime.private.distributed import is_ddp
 from modinspect.runtime.recording.backward import loss_in
@@ -67,7 +67,7 @@ class Follower:
         self._step = step
         self.memory = memory = Allocations()
         self._remarks: list[str] = []
-        self._given = all_tensors((prepared.args, prepared.kwargs))
+        self._given = prepared.tensors()
         memory.hold(self._given, "inputs")
         memory.hold(self._weights(), "weights")
         self._first_node = private.next_sequence_number()
@@ -209,8 +209,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _blank(output: Tensor) -> Callable[[], Tensor]:
-    dense = output.layout == torch.strided and not output.is_nested
-    if dense and type(output) in (Tensor, private.FakeTensor):
+    if is_dense(output) and type(output) in (Tensor, private.FakeTensor):
         return partial(torch.ones, output.shape, dtype=output.dtype, device=output.device)
     return output.detach().clone  # sharded, sparse or ragged: only the tensor says how
 

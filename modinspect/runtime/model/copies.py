@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from modinspect.errors import InspectError
 from modinspect.runtime import private
-from modinspect.runtime.model.storages import dense_parts, storages_of
+from modinspect.runtime.model.storages import dense_parts, is_dense, storages_of
 
 COPIED_AT_START_BYTES = 16 << 20
 _SMALL_BYTES = 64 << 10
@@ -80,10 +80,9 @@ class Copies:
         if "sparse" in str(tensor.layout) and not tensor.is_meta:
             self._sparse.append((tensor, tensor.detach().clone(), private.version(tensor)))
             return []
-        parts = (
-            p for p in dense_parts(tensor) if type(p).__torch_dispatch__ is private.PLAIN_DISPATCH
-        )
-        return list(filter(_has_values, parts))
+        parts = (p for p in dense_parts(tensor) if is_dense(p) and not p.is_meta)
+        own = (p for p in parts if type(p).__torch_dispatch__ is private.PLAIN_DISPATCH)
+        return [part for part in own if not part.is_inference()]
 
     def before_write(self, tensor: Tensor) -> None:
         """Copy all that shares the tensor's memory. If that fails, the write must not happen."""
@@ -143,11 +142,6 @@ class Copies:
                 f"The model writes to its own weights, and their old values cannot be kept: "
                 f"{error.strerror}. Set TMPDIR to a folder that has room for them."
             ) from error
-
-
-def _has_values(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and not (tensor.is_meta or tensor.is_inference())
 
 
 def _chunks(data: Tensor) -> list[Tensor]:

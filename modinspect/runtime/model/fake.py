@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, jit, nn
-from torch.distributions import Distribution
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from modinspect.errors import InspectError, describe
+from modinspect.patching import attribute_set
 from modinspect.runtime import private
 from modinspect.runtime.model.attributes import attributes_of, set_script_attributes
 from modinspect.runtime.model.fake_distributed import build_fake_shards
-from modinspect.runtime.model.nested import all_tensors, map_tensors
+from modinspect.runtime.model.nested import all_tensors, map_tensors, tensors_among
 from modinspect.runtime.model.session import in_session
 from modinspect.runtime.model.tree import is_cpp, own_tensors
 from modinspect.runtime.private.distributed import local_part
@@ -35,18 +35,15 @@ def build_without_weights(build: Callable[[], Built]) -> Built:
         if "meta" not in str(error).lower():
             raise
     # The constructor reads values, as in `linspace(...).tolist()`: let all but parameters be real.
-    with register_module_parameter_registration_hook(_meta_parameters()):
+    with register_module_parameter_registration_hook(_move_to_meta):
         return build()
 
 
-def _meta_parameters() -> Callable[[nn.Module, str, nn.Parameter], None]:
-    def empty(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and not parameter.is_meta and not is_lazy(parameter):
-            # Swapped in place, so that a tie to this object holds.
-            stand_in = nn.Parameter(parameter.to("meta").detach(), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, stand_in)
-
-    return empty
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    if parameter is not None and not parameter.is_meta and not is_lazy(parameter):
+        # Swapped in place, so that a tie to this object holds.
+        stand_in = nn.Parameter(parameter.to("meta").detach(), parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, stand_in)
 
 
 def swap_in_fakes(modules: list[Any], device: torch.device) -> Any:
@@ -96,16 +93,8 @@ def as_fake(mode: Any, tensor: Tensor, device: torch.device) -> Tensor:
 def running(mode: Any) -> Iterator[None]:
     # torch logs a traceback for each operator that fails on fake tensors, and then raises it too.
     log = logging.getLogger(private.FakeTensor.__module__)
-    was_disabled, log.disabled = log.disabled, True
-    # A distribution would check its arguments' values.
-    validated = private.distributions_validate()
-    Distribution.set_default_validate_args(False)
-    try:
-        with mode, _Stopgaps():
-            yield
-    finally:
-        Distribution.set_default_validate_args(validated)
-        log.disabled = was_disabled
+    with attribute_set(log, "disabled", True), private.unchecked_distributions(), mode, _Stopgaps():
+        yield
 
 
 class _Stopgaps(private.DispatchMode):
@@ -119,10 +108,10 @@ class _Stopgaps(private.DispatchMode):
         if any(kind is not private.FakeTensor and kind is not Tensor for kind in types):
             return NotImplemented  # a subclass, such as DTensor, goes first
         kwargs = kwargs or {}
-        tensors = [value for value in args if isinstance(value, Tensor)]
-        # A traced graph computes its sizes as tensors, and layer drop tosses a coin with one.
-        scalars = tensors and all(type(t) is Tensor and t.numel() == 1 for t in tensors)
-        if scalars or (operator is torch.ops.aten.rand.default and prod(args[0]) == 1):
+        tensors = tensors_among(*args, *kwargs.values())
+        # Layer drop tosses a coin with a tensor.
+        is_coin = operator is torch.ops.aten.rand.default and prod(args[0]) == 1
+        if is_coin or (tensors and all(map(_is_bookkeeping, tensors))):
             with private.outside_dispatch_modes():
                 return operator(*args, **kwargs)
         if operator is private.GROUPED_MATMUL and args[0].dtype != torch.bfloat16:
@@ -133,6 +122,12 @@ class _Stopgaps(private.DispatchMode):
         if operator is torch.ops.aten.mkldnn_rnn_layer.default and args[-1]:
             return *result[:3], result[3].new_empty(_kept_by_lstm(args[0], result[0]))
         return result
+
+
+def _is_bookkeeping(tensor: Tensor) -> bool:
+    """A traced graph computes its sizes as real tensors, and DDP notes its used weights in one."""
+    is_real = type(tensor) is Tensor
+    return is_real and (tensor.numel() == 1 or (tensor.dtype == torch.int32 and in_session()))
 
 
 def _kept_by_lstm(input: Tensor, output: Tensor) -> int:

@@ -94,22 +94,3 @@ def _chunks(whole: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     full, rest = divmod(whole.size(dim), size)
     last = [whole.narrow(dim, full * size, rest)] if rest else []
     return (*[whole.narrow(dim, 0, size)] * full, *last)
-
-
-class RealBookkeeping(DispatchMode):
-    """In a step on fakes, lets DDP read the real integers in which it notes used weights."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        tensors = all_tensors((args, kwargs))
-        if tensors and all(type(t) is Tensor and t.dtype == torch.int32 for t in tensors):
-            with private.outside_fake_mode():
-                return operator(*args, **kwargs or {})
-        return operator(*args, **kwargs or {})
-
-
-def has_no_values(tensor: Tensor) -> bool:
-    return isinstance(private.local_part(tensor), FakeTensor)

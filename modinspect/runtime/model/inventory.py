@@ -35,8 +35,9 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
     packing = set(filter(_may_pack, set(map(type, tree.modules))))
     for fqn, module in tree.named if packing else ():
         if type(module) in packing:
-            packed = (entry_of(n, "parameter", t, gradients) for n, t in _packed(fqn, module))
-            entries += [replace(entry, trainable=False) for entry in packed]
+            for name, weight in private.packed_weights(module):
+                entry = entry_of(join(fqn, name), "parameter", weight, gradients)
+                entries.append(replace(entry, trainable=False))
     return tuple(placed(entries))
 
 
@@ -93,7 +94,7 @@ def _unusual_entry(name: str, kind: Kind, tensor: Tensor, gradients: bool) -> En
         dtype=dtype_name(tensor.dtype),
         identity=id(tensor),
         trainable=tensor.requires_grad,
-        has_grad=_has_grad(tensor) if gradients else None,
+        has_grad=tensor.is_leaf and tensor.grad is not None if gradients else None,
     )
     if is_lazy(tensor):
         return replace(entry, layout="lazy")
@@ -130,18 +131,9 @@ def _view_in_storage(tensor: Tensor) -> View:
     )
 
 
-def _has_grad(tensor: Tensor) -> bool:
-    return tensor.is_leaf and tensor.grad is not None
-
-
 def _may_pack(cls: type) -> bool:
+    """A quantized layer keeps its weights in a C++ object instead of in parameters."""
     return "quantized" in cls.__module__ or issubclass(cls, torch.jit.ScriptModule)
-
-
-def _packed(fqn: str, module: Any) -> Iterator[tuple[str, Tensor]]:
-    """The weights that a quantized layer keeps in a C++ object instead of in parameters."""
-    for name, tensor in private.packed_weights(module):
-        yield join(fqn, name), tensor
 
 
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:

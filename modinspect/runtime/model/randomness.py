@@ -23,7 +23,8 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed % 2**64)
-        for accelerator in _accelerators(device):
+        wanted = accelerators() if device is None else [device]
+        for accelerator in (each for each in wanted if each.type not in ("cpu", "meta")):
             backend = torch.get_device_module(accelerator)
             undo.callback(backend.set_rng_state, backend.get_rng_state(accelerator), accelerator)
             fresh = torch.Generator(accelerator).manual_seed(seed % 2**64)
@@ -31,9 +32,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
-def _accelerators(device: torch.device | None) -> list[torch.device]:
-    if device is not None:
-        return [] if device.type in ("cpu", "meta") else [device]
+def accelerators() -> list[torch.device]:
     kind = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if kind else 0
     return [torch.device(kind.type, index) for index in range(count) if kind]

@@ -1,7 +1,6 @@
 """Whether the model spans ranks, and the process group that modinspect itself has started."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch.distributed as dist
@@ -24,16 +23,6 @@ class Session(Struct, frozen=True):
 
 
 current: Session | None = None
-
-
-@contextmanager
-def opened(session: Session) -> Iterator[None]:
-    global current
-    current = session
-    try:
-        yield
-    finally:
-        current = None
 
 
 def in_session() -> bool:

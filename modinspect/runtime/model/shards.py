@@ -11,11 +11,13 @@ import torch.distributed as dist
 from msgspec.structs import replace
 from torch import Tensor
 
+from modinspect.patching import attribute_set
 from modinspect.report.inventory import Entry, View
 from modinspect.report.ranks import Placement
 from modinspect.runtime.model import session
-from modinspect.runtime.private import FakeTensor, outside_dispatch_modes, storage_id
+from modinspect.runtime.model.storages import is_hollow
 from modinspect.runtime.private import distributed as private
+from modinspect.runtime.private import outside_dispatch_modes, storage_id
 from modinspect.tensors.dtypes import ITEMSIZE
 
 
@@ -24,13 +26,12 @@ def sharded_entry(entry: Entry, tensor: Any, chunks: Callable[[Tensor], Iterator
     local = private.local_part(tensor)
     # Two DTensors over the same local elements, placed alike, are over the same global ones.
     storage = storage_id(local), local.storage_offset(), tensor.placements, entry.shape
-    without_values = local.is_meta or isinstance(local, FakeTensor)
     return replace(
         entry,
         view=View(storage, 0, tensor.stride(), tensor.element_size()),
         placement=_placement(tensor),
         layout="meta" if local.is_meta else None,
-        read=None if without_values else lambda: chunks(_gathered(tensor)),
+        read=None if is_hollow(local) else lambda: chunks(_gathered(tensor)),
     )
 
 
@@ -88,11 +89,8 @@ def shard_like(whole: Tensor, model_tensor: Any) -> Tensor:
 def _gathered(tensor: Any) -> Tensor:
     # On a mesh of several axes torch advises how to gather faster, which is not for the user.
     log = logging.getLogger("torch.distributed.tensor._redistribute")
-    was_disabled, log.disabled = log.disabled, True
-    try:
+    with attribute_set(log, "disabled", True):
         return tensor.detach().full_tensor()  # type: ignore[no-any-return]
-    finally:
-        log.disabled = was_disabled
 
 
 def _name(placement: Any) -> str:

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modinspect.names import join
-from modinspect.runtime import private
 from modinspect.runtime.model.tree import Tree, is_cpp
 
 
@@ -30,5 +28,4 @@ def _state_with_variables(module: nn.Module) -> dict[str, Any]:
     if not tree.cycles and not any(map(is_cpp, tree.modules)):
         return module.state_dict(keep_vars=True)
     # torch's own state_dict fails on both.
-    unsaved = {join(fqn, n) for fqn, inner in tree.named for n in private.unsaved_buffers(inner)}
-    return {name: tensor for name, _, tensor in tree.tensors() if name not in unsaved}
+    return {name: tensor for name, _, tensor in tree.tensors() if name not in tree.unsaved}

@@ -8,6 +8,7 @@ from torch import Tensor, fx, jit, nn
 from torch.nn.cpp import ModuleWrapper
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from modinspect.names import join
 from modinspect.report.tensors import Kind
 from modinspect.runtime import private
 from modinspect.runtime.private.distributed import class_before_fsdp
@@ -68,6 +69,11 @@ class Tree:
                     if block or type(child).__name__ == private.EXPORT_GUARDS:
                         parts.append(child)
         return parts
+
+    @cached_property
+    def unsaved(self) -> set[str]:
+        """The buffers that a state dict leaves out."""
+        return {join(fqn, name) for fqn, m in self.named for name in private.unsaved_buffers(m)}
 
     def tensors(self) -> Iterator[tuple[str, Kind, Tensor]]:
         """Every name of every parameter and buffer, read anew, in state dict order."""

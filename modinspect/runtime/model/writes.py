@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.model.nested import all_tensors
+from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.private import operators
 
 _DETACH = torch.ops.aten.detach.default
@@ -35,13 +35,11 @@ class WriteWatch(private.DispatchMode):
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if (known := self._known.get(id(operator))) is None:
-            plain = not isinstance(operator, operators.HigherOrderOperator)
-            known = (operators.kernel(operator), _written(operator)) if plain else (operator, [])
-            self._known[id(operator)] = known
+            known = self._known[id(operator)] = operators.kernel(operator), _written(operator)
         run, places = known
         for position, name in places:
             value = args[position] if position < len(args) else (kwargs or {}).get(name)
-            for tensor in [value] if isinstance(value, Tensor) else all_tensors(value):
+            for tensor in tensors_among(value):
                 self._before_write(tensor)
         if operator is _DETACH and _asked_for_an_array():
             self._before_write(args[0])
@@ -53,7 +51,8 @@ class WriteWatch(private.DispatchMode):
 
 
 def _written(operator: Any) -> _Places:
-    schema = operators.schema(operator)
+    if (schema := operators.schema(operator)) is None:
+        return []
     arguments = list(enumerate(schema.arguments))
     declared = [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
     # Collectives, and batch norm with its running statistics, write without declaring it.

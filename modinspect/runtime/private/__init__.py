@@ -5,7 +5,7 @@ Those that only one feature needs are in the files beside this one, imported wit
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from operator import attrgetter, methodcaller
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from modinspect.errors import InspectError
+from modinspect.patching import attribute_set
 
 
 def need(path: str) -> Any:
@@ -222,8 +223,9 @@ def unwatched() -> Iterator[None]:
         yield
 
 
-def distributions_validate() -> bool:
-    return bool(need("torch.distributions:Distribution._validate_args"))
+def unchecked_distributions() -> AbstractContextManager[None]:
+    """A distribution would check its arguments' values."""
+    return attribute_set(torch.distributions.Distribution, "_validate_args", False)
 
 
 class DispatchMode(need("torch.utils._python_dispatch:TorchDispatchMode")):  # type: ignore[misc]

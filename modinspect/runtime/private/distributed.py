@@ -42,10 +42,6 @@ def forget_fakes(mode: Any) -> None:
     mode.fake_tensor_converter.tensor_memo.clear()
 
 
-def outside_fake_mode() -> Any:
-    return need("torch._subclasses.fake_tensor:unset_fake_temporarily")()
-
-
 # Collectives
 
 # Every operator passes this key on the way to its backend, on any thread and below every mode.
@@ -55,10 +51,6 @@ KEY_ABOVE_BACKENDS = "BackendSelect"
 def keys_of_backends() -> Any:
     key = getattr(torch.DispatchKey, KEY_ABOVE_BACKENDS)
     return need("torch._C:_dispatch_keyset_full_after")(key)
-
-
-def argument_names(operator: Any) -> list[str]:
-    return [argument.name for argument in operator._schema.arguments]
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -80,6 +72,10 @@ def allow_collectives_on_fakes() -> None:
     """torch 2.9 has their kernels in a module that it does not import."""
     if not need("torch._C:_dispatch_has_kernel_for_dispatch_key")("c10d::broadcast_", "Meta"):
         need("torch.distributed._tools.fake_collectives:collective_ops")
+
+
+def default_store() -> Any:
+    return need("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 def fake_store() -> Any:
@@ -131,6 +127,11 @@ def fsdp_stand_ins(module: Any) -> dict[int, Tensor]:
         for name in ("_unsharded_param", "_sharded_post_forward_param")
         if (stand_in := getattr(each, name, None)) is not None
     }
+
+
+def fsdp_mesh(module: Any) -> Any:
+    """The data-parallel mesh that `fully_shard` was given, if this module has parameters on it."""
+    return next((group.mesh_info.mesh for group in _groups(module)), None)
 
 
 def start_fsdp(module: Any) -> None:

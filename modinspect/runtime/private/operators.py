@@ -9,7 +9,6 @@ from torch import Tensor
 
 from modinspect.runtime.private import need
 
-HigherOrderOperator: Any = need("torch._ops:HigherOrderOperator")
 _COMPOSITE: Any = need("torch._C:DispatchKey.CompositeImplicitAutograd")
 _is_dispatched: Callable[[str], bool] = need("torch._C:_dispatch_has_kernel")
 _has_kernel: Callable[[str, Any], bool] = need("torch._C:_dispatch_has_kernel_for_dispatch_key")
@@ -22,11 +21,13 @@ def schema(operator: Any) -> Any:
 
 def kernel(operator: Any) -> Callable[..., Any]:
     """Runs the operator, with one Python frame less."""
-    return operator._op  # type: ignore[no-any-return]
+    return getattr(operator, "_op", operator)  # type: ignore[no-any-return]
 
 
 def is_composite(operator: Any) -> bool:
     """Whether autograd, had it been on, would have replaced this operator by others."""
+    if schema(operator) is None:
+        return False
     name = operator.name()
     return _is_dispatched(name) and _has_kernel(name, _COMPOSITE) and not _has_kernel(name, "CPU")
 

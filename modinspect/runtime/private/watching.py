@@ -27,27 +27,23 @@ _mode_stack: Any = need("torch.overrides:_get_current_function_mode_stack")
 
 def add_mode(mode: TorchFunctionMode) -> None:
     """Below the others, which each leave by taking the top of the stack."""
-    _set_modes(lambda modes: _above_device(modes, mode))
+    modes = _mode_stack()
+    # The mode of `torch.set_default_device` has to be the lowest.
+    lowest = int(bool(modes) and type(modes[0]).__name__ == "DeviceContext")
+    _set_modes([*modes[:lowest], mode, *modes[lowest:]])
 
 
 def remove_mode(mode: TorchFunctionMode) -> bool:
     """From any depth. False if it is not on the stack, as during its own handler."""
-    present = any(each is mode for each in _mode_stack())
-    _set_modes(lambda modes: [each for each in modes if each is not mode])
-    return present
-
-
-def _above_device(modes: list[Any], mode: Any) -> list[Any]:
-    """The mode of `torch.set_default_device` has to be the lowest."""
-    lowest = int(bool(modes) and type(modes[0]).__name__ == "DeviceContext")
-    return [*modes[:lowest], mode, *modes[lowest:]]
-
-
-def _set_modes(change: Callable[[list[Any]], list[Any]]) -> None:
     modes = _mode_stack()
-    for _ in modes:
+    _set_modes([each for each in modes if each is not mode])
+    return any(each is mode for each in modes)
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in _mode_stack():
         _pop_mode()
-    for mode in change(modes):
+    for mode in modes:
         _push_mode(mode)
 
 
@@ -63,17 +59,6 @@ def is_compiled(module: nn.Module) -> bool:
     wrapped = type(module).__name__ == "OptimizedModule"
     in_place = vars(module).get("_compiled_call_impl") is not None
     return wrapped or in_place or hasattr(forward, "get_compiler_config")
-
-
-def fsdp_mesh(module: nn.Module) -> Any:
-    """The data-parallel mesh that `fully_shard` was given, if this module has parameters on it."""
-    state = module._get_fsdp_state()  # type: ignore[operator]
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return next((group.mesh_info.mesh for group in groups if group is not None), None)
-
-
-def default_store() -> Any:
-    return need("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 def slice_start(node: Any) -> int:

@@ -1,10 +1,8 @@
 """Noting what a rank does, in terms that can be compared with another's."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -19,10 +17,8 @@ from modinspect.runtime.model.tree import Tree, type_name
 from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recording.collectives import Request
 from modinspect.runtime.recording.recorder import Frame, Listener
+from modinspect.runtime.step import Step
 from modinspect.text import shape_text
-
-if TYPE_CHECKING:
-    from modinspect.runtime.step import Step
 
 
 class Deadlock(RuntimeError):

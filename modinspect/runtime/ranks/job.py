@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from torch.distributed.rendezvous import rendezvous
 
 from modinspect.errors import FAILED, InspectError, describe
+from modinspect.patching import attribute_set
 from modinspect.report.model import ModelReport
 from modinspect.report.ranks import Outcome
 from modinspect.runtime.model import session
@@ -170,7 +171,7 @@ class Job:
     ) -> ModelReport:
         failure = None
         ours = session.Session(self._world_size, lockstep)
-        with session.opened(ours), collectives.watching(lockstep.admit):
+        with attribute_set(session, "current", ours), collectives.watching(lockstep.admit):
             try:
                 report = work()
             except Stopped:

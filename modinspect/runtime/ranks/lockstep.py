@@ -5,14 +5,12 @@ of every stage, and a collective starts only when its whole group has asked for 
 mismatch is an exception at once, where it would have been a hang or an abort inside the backend.
 """
 
-from __future__ import annotations
-
 import hashlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch.distributed as dist
@@ -20,9 +18,7 @@ import torch.distributed as dist
 from modinspect.report.ranks import Activity
 from modinspect.runtime.ranks.activity import ActivityLog, Deadlock
 from modinspect.runtime.recording.collectives import Request
-
-if TYPE_CHECKING:
-    from modinspect.runtime.step import Step
+from modinspect.runtime.step import Step
 
 POINT_TO_POINT = ("send", "receive")
 _TIMED_OUT = "timed out"

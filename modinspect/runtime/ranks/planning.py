@@ -1,14 +1,14 @@
 """`--world-size N --fake`: one process plays rank 0, on torch's fake process group."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch.distributed as dist
 from msgspec.structs import replace
 
 from modinspect.errors import InspectError
+from modinspect.patching import Patches, attribute_set
 from modinspect.report.model import ModelReport
 from modinspect.runtime.model import session
 from modinspect.runtime.private import distributed as private
@@ -34,26 +34,15 @@ def plan(world_size: int, work: Callable[[], ModelReport]) -> ModelReport:
 def _pretending(world_size: int) -> Iterator[None]:
     if dist.is_initialized():
         raise InspectError("--world-size needs a process group of its own, and one is running.")
-    with ExitStack() as stack:
-        stack.enter_context(_variables(RANK=0, LOCAL_RANK=0, WORLD_SIZE=world_size))
+    with Patches() as stack:
+        # Code that was written for torchrun reads these.
+        for name, value in (("RANK", 0), ("LOCAL_RANK", 0), ("WORLD_SIZE", world_size)):
+            stack.set_variable(name, str(value))
         stack.callback(setattr, sys, "excepthook", sys.excepthook)
         store = private.fake_store()
         dist.init_process_group("fake", store=store, rank=0, world_size=world_size)
         stack.callback(private.forget_sharding_plans)
         stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
-        stack.enter_context(session.opened(session.Session(world_size)))
+        stack.enter_context(attribute_set(session, "current", session.Session(world_size)))
         stack.enter_context(collectives.watching(lambda request: None))
         yield
-
-
-@contextmanager
-def _variables(**values: int) -> Iterator[None]:
-    """Code that was written for torchrun reads them."""
-    saved = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update({name: str(value) for name, value in values.items()})
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(saved)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.private import distributed as private
+from modinspect.runtime.private.operators import schema
 
 
 class Request(NamedTuple):
@@ -81,7 +82,8 @@ def _register(namespace: str) -> torch.library.Library:
 
 
 def _kernel(operator: Any, name: str, sized: int | None, one_part: bool) -> Callable[..., Any]:
-    backends, arguments = private.keys_of_backends(), private.argument_names(operator)
+    backends = private.keys_of_backends()
+    arguments = [argument.name for argument in schema(operator).arguments]
     functional = "group_name" in arguments
     group_at = arguments.index("group_name" if functional else "process_group")
 

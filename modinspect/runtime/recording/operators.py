@@ -111,16 +111,15 @@ class OperatorWatch(DispatchMode):
 
     def _sort(self, operator: Any) -> None:
         key, name = id(operator), operator_name(operator)
-        plain = not isinstance(operator, private.HigherOrderOperator)
         if name in _CONTROL_FLOW:
             self._unreported[key] = lambda *args: operator(*map(self._watching, args))
         elif _QUERY.fullmatch(name):
             self._unreported[key] = operator
-        elif plain and private.is_composite(operator):
+        elif private.is_composite(operator):
             self._unreported[key] = self._watching(partial(private.decompose, operator))
         else:
             table = self._reported if self._only(operator) else self._unreported
-            table[key] = private.kernel(operator) if plain else operator
+            table[key] = private.kernel(operator)
 
     def _watching(self, argument: Any) -> Any:
         if not callable(argument):

@@ -38,7 +38,7 @@ class Recording:
             for tree in self._roots:
                 names.add(tree, type_name(tree.modules[0]))
                 stack.enter_context(script.watch(recorder, names, tree, self.notes))
-                stack.enter_context(fx.watch(recorder, tree))
+                fx.watch(recorder, tree)
                 stack.enter_context(cpp.watch(recorder, tree, self._method))
             if self._new_roots:  # a step of ours runs the model without its DataParallel
                 stack.enter_context(data_parallel.watch(recorder))

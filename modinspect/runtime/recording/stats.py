@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -16,10 +16,12 @@ from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
 from modinspect.runtime import private
 from modinspect.runtime.model.nested import is_inexact, named_tensors
-from modinspect.runtime.model.summaries import Summary, norm_of, summary_of
+from modinspect.runtime.model.storages import is_hollow
+from modinspect.runtime.model.summaries import norm_of, summary_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.recording.recorder import Frame, Listener, Recorder
+from modinspect.tensors.values import Summary
 
 
 class _Output:
@@ -83,27 +85,27 @@ class CallValues(Listener):
     def _await_gradient(self, output: _Output, tensor: Tensor, frame: Frame) -> None:
         if not tensor.requires_grad:
             return
-        self._on_gradient(tensor, lambda summary: setattr(output, "gradient", summary))
+        self._hook(tensor, output, is_base=False)
         # A later in-place change of a view cuts its node out of the graph. Where the view only
         # reshapes what this call has made, the same gradient arrives at its base.
         base = view_base(tensor)
         if base is not None and base.grad_fn is not None and base.numel() == tensor.numel():
             maker = self._recorder.owner(base.grad_fn)
             if maker is not None and frame in maker.lineage():
-                keep = lambda summary: setattr(output, "gradient_of_base", summary)  # noqa: E731
-                self._on_gradient(base, keep, unless=lambda: output.gradient is not None)
+                self._hook(base, output, is_base=True)
 
-    def _on_gradient(
-        self, tensor: Tensor, keep: Callable[[Summary], None], unless: Callable[[], bool] = bool
-    ) -> None:
+    def _hook(self, tensor: Tensor, output: _Output, *, is_base: bool) -> None:
         with private.unwatched(), torch.enable_grad():
             node, position, *_ = torch.autograd.graph.get_gradient_edge(tensor)
 
         def arrived(gradients: tuple[Tensor | None, ...]) -> None:
             try:
-                gradient = gradients[position]
-                if gradient is not None and _has_values(gradient) and not unless():
-                    keep(summary_of(gradient))
+                if (gradient := gradients[position]) is None or not _has_values(gradient):
+                    return
+                if not is_base:
+                    output.gradient = summary_of(gradient)
+                elif output.gradient is None:
+                    output.gradient_of_base = summary_of(gradient)
             except Exception as error:
                 self._recorder.blame_observer(error)
 
@@ -134,6 +136,5 @@ def _version(tensor: Tensor) -> object:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    hidden = tensor.is_meta or isinstance(tensor, private.FakeTensor)
     floating = is_inexact(tensor) or tensor.is_quantized
-    return floating and not hidden and not private.is_inside_transform(tensor)
+    return floating and not is_hollow(tensor) and not private.is_inside_transform(tensor)

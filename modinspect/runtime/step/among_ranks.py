@@ -7,8 +7,8 @@ from typing import Protocol
 from modinspect.errors import InspectError
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model import parallel, session
-from modinspect.runtime.model.fake_distributed import RealBookkeeping, has_no_values
 from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.private import FakeTensor
 from modinspect.runtime.private import distributed as private
 from modinspect.runtime.recording import collectives
 from modinspect.runtime.recording.recorder import Recorder
@@ -43,8 +43,6 @@ def among_ranks(step: _Running, tree: Tree, loaded: Loaded, options: Options) ->
             stack.enter_context(ours.lockstep.step(step))
         for ddp in ddps:
             stack.enter_context(parallel.reducing(ddp) if reducing else parallel.stepped_over(ddp))
-        if reducing and options.fake:
-            stack.enter_context(RealBookkeeping())
         stack.enter_context(collectives.watching(traffic.note))
         yield traffic
         if reducing and step.ran_backward and not traffic.has_backward():
@@ -54,7 +52,7 @@ def among_ranks(step: _Running, tree: Tree, loaded: Loaded, options: Options) ->
 def _refuse_real_shards(tree: Tree, *, under_ddp: bool) -> None:
     for _, kind, tensor in tree.tensors():
         held = private.is_dtensor(tensor) or (under_ddp and kind == "parameter")
-        if held and not has_no_values(tensor):
+        if held and not isinstance(private.local_part(tensor), FakeTensor):
             raise InspectError(
                 "--fake cannot replace the weights of a model that is already distributed. "
                 "Name the function that builds it, as in model.py:build."

@@ -9,7 +9,9 @@ from torch import jit, nn
 from torch.overrides import TorchFunctionMode
 
 from modinspect.errors import InspectError, describe
+from modinspect.patching import attribute_set
 from modinspect.runtime import private
+from modinspect.runtime.model.randomness import accelerators
 from modinspect.runtime.model.tree import Tree, type_name
 
 _CASTS = {
@@ -71,14 +73,7 @@ class LengthsOnCpu(TorchFunctionMode):
 
 def is_present(device: torch.device) -> bool:
     """Even on fake tensors, autograd asks the device for a stream."""
-    if device.type == "cpu":
-        return True
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    return (
-        kind is not None
-        and kind.type == device.type
-        and (device.index or 0) < torch.accelerator.device_count()
-    )
+    return device.type == "cpu" or torch.device(device.type, device.index or 0) in accelerators()
 
 
 def autocast(device: torch.device, dtype: str | None) -> AbstractContextManager[Any]:
@@ -105,17 +100,11 @@ def fuses_without_grad(tree: Tree) -> bool:
     )
 
 
-@contextmanager
-def differentiable_rnns(tree: Tree, device: torch.device) -> Iterator[None]:
+def differentiable_rnns(tree: Tree, device: torch.device) -> AbstractContextManager[None]:
     """cuDNN refuses backward through a recurrent layer in eval mode. torch's own kernels do not."""
     refused = device.type == "cuda" and any(
         (isinstance(module, nn.RNNBase) or type_name(module) in ("RNN", "LSTM", "GRU"))
         and not getattr(module, "training", False)
         for module in tree.modules
     )
-    cudnn: Any = torch.backends.cudnn
-    with ExitStack() as undo:
-        if refused:
-            undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
-            cudnn.enabled = False
-        yield
+    return attribute_set(torch.backends.cudnn, "enabled", False) if refused else nullcontext()

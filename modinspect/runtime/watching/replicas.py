@@ -16,8 +16,7 @@ from modinspect.facts import Place
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.session import has_group
-from modinspect.runtime.private.distributed import is_dtensor, is_fsdp
-from modinspect.runtime.private.watching import default_store, fsdp_mesh
+from modinspect.runtime.private.distributed import default_store, fsdp_mesh, is_dtensor, is_fsdp
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import (
     AfterBackward,

@@ -1,8 +1,7 @@
 """Graphs from torch.fx and torch.export, whose nodes remember the modules they came from."""
 
 import inspect
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Set
 from functools import partial, wraps
 from typing import Any, NamedTuple, cast
 
@@ -117,8 +116,7 @@ class Program(nn.Module):
     interpreter: Callable[[fx.GraphModule, Set[str]], fx.Interpreter]
 
 
-@contextmanager
-def watch(recorder: Recorder, tree: Tree) -> Iterator[None]:
+def watch(recorder: Recorder, tree: Tree) -> None:
     """Interpret the tree's graphs in place of their code. The state guard undoes it."""
     parts = set(map(id, tree.graph_parts))
     for module in tree.modules:
@@ -126,7 +124,6 @@ def watch(recorder: Recorder, tree: Tree) -> Iterator[None]:
             module.interpreter = partial(ScopedInterpreter, recorder, tree.fqn(module))
         elif id(module) not in parts and _has_inlined_calls(module):
             vars(module)["forward"] = _interpreted(module, recorder, tree.fqn(module))
-    yield
 
 
 def _has_inlined_calls(module: Any) -> bool:

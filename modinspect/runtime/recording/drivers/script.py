@@ -5,7 +5,7 @@ import re
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -52,10 +52,6 @@ def load_marked(source: Any, device: str | None = None) -> jit.ScriptModule:
 def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Iterator[None]:
     """Record inside the tree's scripted modules. The state guard undoes what this sets on them."""
     scripted = [module for module in tree.modules if isinstance(module, jit.ScriptModule)]
-    if not scripted:
-        yield
-        return
-
     running: dict[int, tuple[Recorder, str, Any]] = {}
     covered: set[int] = set()
     for outer in scripted:
@@ -79,7 +75,7 @@ def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Ite
 
     _watched.update(running)
     try:
-        with private.optimized_execution(False):
+        with private.optimized_execution(False) if scripted else nullcontext():
             yield
     finally:
         for key in running:
