@@ -36,7 +36,7 @@ def test_a_watch_tells_them_and_leaves_torch_as_it_was(workers, tmp_path):
         watcher.end()()
         if workers:
             train._iterator._shutdown_workers()
-    watcher.recorder.raise_fault()
+    assert (watcher.fault, watcher.recorder.fault) == (None, None)
     batches, epochs, ended, saved = told.values()
     assert len(batches) == 11
     assert all(each.indices == tuple(each.batch[0].flatten().tolist()) for each in batches)

@@ -37,7 +37,7 @@ def experimented(results: Results, options: Options, sources: Collection[StepSou
     def tried(watched: SeenModel) -> SeenModel:
         model = watched.model
         why: Exception
-        if results.error:
+        if results.script_failed:
             why = CannotCheck("the script did not get through its steps")
         elif not model.has_backward and model.type in trained:
             why = NotAsked("it is a copy of a model that trains")

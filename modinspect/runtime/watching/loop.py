@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from modinspect.facts import CannotCheck, Need, Place, types_of
@@ -62,10 +62,7 @@ class Loop:
         bus.subscribe(FunctionRan, self._unscaled, CHECK_FOR_OVERFLOW.__name__)
         self.passes = Passes(bus, self.steps, self.optimizers)
 
-    def conclude(self) -> None:
-        self.take_stock(set())
-        self.uses.forget(force=True)
-        self.uses.close()
+    def name_models(self) -> None:
         models = sorted(self.models.distinct(), key=lambda model: not model.has_backward)
         named = titles(models)
         self.titles = {model: named[model] for model in models}
@@ -85,8 +82,8 @@ class Loop:
         if not self.steps.passes:
             raise CannotCheck(NO_BACKWARD)
 
-    def before_pass(self, roots: list[Tensor], *, accumulates: bool) -> Pass:
-        self.tried_backward = True
+    def before_pass(self, outputs: Any, *, accumulates: bool) -> Pass:
+        self.tried_backward, roots = True, all_tensors(outputs)
         backward = Pass(roots, self.recorder, self.uses, accumulates=accumulates)
         self.backward_at, by_hand = backward.place, self.steps.by_hand
         self._look_for_unseen_models(backward)
@@ -128,10 +125,12 @@ class Loop:
         held = (tensor for each in self.optimizers.all for tensor in each.tensors())
         self.ledger.note_values(tensor for tensor in held if tensor.requires_grad)
 
-    def before_step(self, tracked: Tracked) -> None:
+    def before_step(self, optimizer: Optimizer) -> Tracked:
+        tracked = self.optimizers.of(optimizer)
         if not tracked.steps:
             self.take_stock(set())
             tracked.note_samples(self.ledger)
+        return tracked
 
     def gradients_are_ready(self, optimizer: Optimizer, *, has_closure: bool) -> None:
         tracked = self.optimizers.of(optimizer)

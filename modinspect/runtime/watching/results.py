@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from modinspect.errors import describe
+from modinspect.errors import InspectError, OwnFault, describe
 from modinspect.facts import Need, Observations, Place
 from modinspect.facts.strays import ReadStrays
 from modinspect.paths import shown
@@ -25,6 +25,7 @@ from modinspect.runtime.probes.examination import examine
 from modinspect.runtime.probes.left_behind import left_behind
 from modinspect.runtime.recording.recording import uncalled
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.loop import Loop
 from modinspect.runtime.watching.models import Model
 from modinspect.runtime.watching.optimizers import Tracked
 from modinspect.runtime.watching.rehearsal.reach import Reach, reach_of
@@ -57,6 +58,7 @@ class Results(Struct, frozen=True, kw_only=True):
     optimizers: tuple[OptimizerInfo, ...]
     steps: int
     error: str | None  # if there is a model, it is on one of the traces too
+    script_failed: bool  # False if the error is only ours
     reach: Reach
     stopped: str | None = None
 
@@ -66,40 +68,54 @@ def results_of(
 ) -> Results:
     """Call once the hooks are off. `failure` is what ended the script, if it ended badly."""
     loop, replicas = watcher.loop, watcher.bus.add(Replicas)
-    watcher.recorder.raise_fault()
     with private.unwatched():
         error, failed = _failure(watcher, failure)
-        loop.cut_short = error is not None or watcher.was_captured
-        loop.conclude()
+        watcher.attempt(loop.take_stock, set())
+        watcher.attempt(loop.uses.close)
+        loop.name_models()
         loop.bus.send(Ended())
-        if watcher.children and not loop.steps.passes and not error:
+        ours = _own_failure(watcher)
+        loop.cut_short = bool(error or ours or watcher.was_captured)
+        if watcher.children and not loop.steps.passes and not (error or ours):
             error = _ELSEWHERE.format(*watcher.children[0] or ("the script", "?"))
         if replicas.store is not None:
-            replicas.exchange(error, min(rank_seconds, 3) if error else rank_seconds)
+            seconds = min(rank_seconds, 3) if error or ours else rank_seconds
+            watcher.attempt(replicas.exchange, error or ours, seconds)
             heard = replicas.heard.items()
             theirs = (f"On rank {n}: {rank.error}" for n, rank in heard if n and rank.error)
             silent = [n for n in range(replicas.world_size) if n not in replicas.heard]
             gone = _SILENT.format(name_ranks(silent)) if error and silent else None
             error = "\n".join(filter(None, (gone, error, *theirs))) if not replicas.rank else error
-        reach = reach_of(loop.passes, "error" if error else watcher.ending)
+        reach = reach_of(loop.passes, "error" if error or ours else watcher.ending)
+        optimizers = watcher.attempt(_optimizers, loop) if loop.titles else None
+        results = Results(
+            models=(),
+            optimizers=optimizers or (),
+            steps=loop.steps.taken,
+            error="\n".join(filter(None, (error, _own_failure(watcher)))) or None,
+            script_failed=bool(error),
+            reach=reach,
+        )
         if not loop.titles:
-            return Results(
-                models=(), optimizers=(), steps=loop.steps.taken, error=error, reach=reach
-            )
+            return results
         main = next(iter(loop.titles))
         failed = failed if failed in loop.titles else main
         whole = [source for source in watcher.sources if Model not in source.takes]
         common = {source.gives: fact_from(source.fact, loop, main) for source in whole}
-        seen = {m: _seen(m, watcher, common, error if m is failed else None) for m in loop.titles}
+        seen = {
+            m: _seen(m, watcher, common, results.error if m is failed else None)
+            for m in loop.titles
+        }
         if isinstance(failure, Exception) and (strays := left_behind(failed.tree, failure)):
             seen[failed].seen.found[ReadStrays] = strays
-        return Results(
-            models=tuple(seen.values()),
-            optimizers=tuple(_described(each, loop.titles) for each in loop.optimizers.distinct()),
-            steps=loop.steps.taken,
-            error=error or None,
-            reach=reach,
-        )
+        return replace(results, models=tuple(seen.values()))
+
+
+def _own_failure(watcher: Watcher) -> str | None:
+    if (fault := watcher.fault or watcher.recorder.fault) is None:
+        return None
+    log.debug("", exc_info=fault)
+    return str(fault if isinstance(fault, InspectError) else OwnFault(fault))
 
 
 def _seen(model: Model, watcher: Watcher, common: dict[Need, Any], error: str | None) -> SeenModel:
@@ -136,7 +152,7 @@ def _seen(model: Model, watcher: Watcher, common: dict[Need, Any], error: str | 
     steps, notes = loop.steps, []
     if model is main and watcher.was_captured:
         notes.append("The script captured its step in a graph. Only the steps before were seen.")
-    elif model is main and steps.passes and steps.taken < steps.wanted:
+    elif model is main and steps.passes and steps.taken < steps.wanted and not watcher.fault:
         notes.append(
             f"The script took {steps.taken:,} of the {plural(steps.wanted, 'step')} wanted."
         )
@@ -188,6 +204,10 @@ def _failure(
         where = ".".join(filter(None, (model.type, model.tree.names.get(frame.source, [""])[0])))
     line = user_line(traceback.extract_tb(failure.__traceback__))
     return f"{where} {how}: {cause}" + (f"\n  at {line}" if line else ""), model
+
+
+def _optimizers(loop: Loop) -> tuple[OptimizerInfo, ...]:
+    return tuple(_described(each, loop.titles) for each in loop.optimizers.distinct())
 
 
 def _described(tracked: Tracked, named: dict[Model, str]) -> OptimizerInfo:

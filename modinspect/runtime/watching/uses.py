@@ -146,13 +146,15 @@ class Uses:
         self._recent.clear()
         self._recorder.clear()
         if self._values is not None:  # it knows calls by their numbers, which start again
-            self.close()
+            self._values.__exit__()
             self._values = CallValues(self._recorder).__enter__()
 
     def close(self) -> None:
-        if self._values is not None:
-            self._values.__exit__()
-            self._values = None
+        try:
+            self.forget(force=True)
+        finally:
+            if self._values is not None:
+                self._values.__exit__()
 
     def _trace(
         self, model: Model, uses: list[Use], backward: list[Frame | None] | None = None

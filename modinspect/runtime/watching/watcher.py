@@ -3,11 +3,11 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -39,19 +39,26 @@ from modinspect.runtime.watching.rehearsal.director import Director
 from modinspect.runtime.watching.rehearsal.reach import Ending
 from modinspect.runtime.watching.replicas import Replicas
 
+Result = TypeVar("Result")
+
 _watching: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
 _shared = ExitStack()  # since watches need not end in the order that they began
 
 
-class _Stepping:
+class _Stepping(NamedTuple):
     """An optimizer's `step` while it runs. With a closure, the backward pass is inside it."""
 
-    def __init__(self, tracked: Tracked, frame: FrameType, *, has_closure: bool) -> None:
-        self.tracked, self.frame, self.has_closure = tracked, frame, has_closure
+    tracked: Tracked
+    frame: FrameType
+    has_closure: bool
 
 
 class Watcher:
-    """Between `start` and `end`, it feeds `loop`. It calls `on_enough` after the last step."""
+    """Between `start` and `end`, it feeds `loop`. It calls `on_enough` after the last step.
+
+    After an error of ours nothing more is recorded, since the records may no longer fit together.
+    The watch then ends at the next backward pass or step, and what came before is judged.
+    """
 
     def __init__(
         self,
@@ -67,6 +74,7 @@ class Watcher:
         self.bus, self.sources = self.loop.bus, sources
         self.children: list[Place | None] = []
         self.failed_pass: Pass | None = None
+        self.fault: Exception | None = None  # the error of ours that ended it
         self.calls = 0
         self.is_on = self.was_captured = False
         self.ending: Ending = "own"
@@ -109,7 +117,7 @@ class Watcher:
             return self._backward(original, args, kwargs)
 
         def building(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            self.loop.optimizers.building(optimizer)
+            self.attempt(self.loop.optimizers.building, optimizer)
             return original(optimizer, *args, **kwargs)
 
         patches.around(Optimizer, "add_param_group", building)
@@ -119,7 +127,9 @@ class Watcher:
     def end(self) -> Callable[[], None]:
         """Take the hooks off. Return what to call later, for one that cannot come off yet."""
         self.is_on = False
-        self._hooks.close()
+        # The collectors are to hear of the end, also after a fault.
+        self.fault, self.recorder.fault = self.fault or self.recorder.fault, None
+        self.attempt(self._hooks.close)
         _watching.discard(self)
         if not _watching:
             _shared.close()
@@ -143,7 +153,17 @@ class Watcher:
         self.recorder.clear()
         self.bus.clear()
         vars(self.loop).clear()
-        self.failed_pass = None
+        self.failed_pass = self.fault = self.recorder.fault = None
+
+    def attempt(self, work: Callable[..., Result], *args: Any, **kwargs: Any) -> Result | None:
+        """Our own work. Its error never reaches the script, and gives None."""
+        try:
+            if not (self.is_on and self.recorder.fault):
+                with private.unwatched(), torch.no_grad():
+                    return work(*args, **kwargs)
+        except Exception as error:
+            self.recorder.blame_observer(error)
+        return None
 
     def entered(self, frame: Frame, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.calls += 1
@@ -157,17 +177,16 @@ class Watcher:
 
     def _backward(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         accumulates = function.__name__ != "grad"
-        if self._is_captured(trains=accumulates):
+        if self._is_unseen(trains=accumulates):
             return function(*args, **kwargs)
         inputs = None if accumulates else kwargs.get("inputs", args[1:2])
         # A gradient penalty differentiates by the input, and trains nothing by itself.
         trains = accumulates or any(isinstance(t, nn.Parameter) for t in all_tensors(inputs))
         backward = None
         if trains and self.loop.running_pass is None:
-            if self.director and self.director.is_past_the_end():
+            if self.director and self.attempt(self.director.is_past_the_end):
                 self.have_enough()
-            with self._guarded():
-                backward = self.loop.before_pass(all_tensors(args[:1]), accumulates=accumulates)
+            backward = self.attempt(self.loop.before_pass, args[:1], accumulates=accumulates)
         if backward is None:
             return function(*args, **kwargs)
         self.failed_pass = backward
@@ -177,8 +196,7 @@ class Watcher:
             backward.close()
             self.loop.running_pass = None
         self.failed_pass = None
-        with self._guarded():
-            self.loop.after_pass(backward, result, inputs)
+        self.attempt(self.loop.after_pass, backward, result, inputs)
         self._see_if_enough()
         return result
 
@@ -196,9 +214,7 @@ class Watcher:
     def _engine_step(
         self, outer: Any, inner: Optimizer, step: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        tracked = self.loop.optimizers.of(inner)
-        with self._guarded():
-            self.loop.before_step(tracked)
+        self.attempt(self.loop.before_step, inner)
         self._is_in_engine = True
         self._functions.pause(outer)
         try:
@@ -206,68 +222,68 @@ class Watcher:
         finally:
             self._functions.resume(outer)
             self._is_in_engine = False
-        with self._guarded():
-            if getattr(outer, "overflow", False):
-                self.loop.steps.overflows += 1
-            else:
-                self.loop.gradients_are_ready(inner, has_closure=False)
-                self.loop.stepped(inner)
+        if getattr(outer, "overflow", False):
+            self.loop.steps.overflows += 1
+        else:
+            self.attempt(self.loop.gradients_are_ready, inner, has_closure=False)
+            self.attempt(self.loop.stepped, inner)
         self._see_if_enough()
         return result
 
-    def _is_captured(self, *, trains: bool) -> bool:
+    def _is_unseen(self, *, trains: bool) -> bool:
         """The replays of captured training call no hook, so the watch ends after the capture."""
         if not is_capturing():
-            self._end_after_capture()
+            self._end_if_blind()
             return not self.is_on
         if trains and not self.was_captured:
             self.was_captured = True
-            self.bus.subscribe(FunctionRan, self._end_after_capture)
+            self.bus.subscribe(FunctionRan, self._end_if_blind)
         return True
 
-    def _end_after_capture(self, *_: object) -> None:
-        if self.was_captured and self.is_on:
+    def _end_if_blind(self, *_: object) -> None:
+        if (self.was_captured or self.recorder.fault) and self.is_on and not private.in_backward():
             self.have_enough()
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_in_engine or self._is_captured(trains=True):
+        # A fault does not end the watch here: torch is going through these hooks.
+        if self._is_in_engine or self.recorder.fault or self._is_unseen(trains=True):
             return
-        with self._guarded():
-            self._forget_failed_steps()
-            own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-            if any(id(t) in own for step in self._stepping for t in step.tracked.tensors()):
-                return  # it is the inner part of another, as in Lookahead or ZeRO
-            if bool(getattr(optimizer, "found_inf", False)):
-                return  # a GradScaler tells a fused optimizer to skip this step
-            tracked = self.loop.optimizers.of(optimizer)
-            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            self._stepping.append(_Stepping(tracked, sys._getframe(1), has_closure=has_closure))
-            self.loop.before_step(tracked)
-            if not has_closure:
-                self.loop.gradients_are_ready(optimizer, has_closure=False)
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        self.attempt(self._begin_step, optimizer, sys._getframe(1), has_closure=has_closure)
         if self._stepping and not self._stepping[-1].has_closure:
             self._functions.pause(self._stepping)  # a step calls many functions, and none matters
 
+    def _begin_step(self, optimizer: Optimizer, frame: FrameType, *, has_closure: bool) -> None:
+        self._forget_failed_steps()
+        own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        if any(id(t) in own for step in self._stepping for t in step.tracked.tensors()):
+            return  # it is the inner part of another, as in Lookahead or ZeRO
+        if bool(getattr(optimizer, "found_inf", False)):
+            return  # a GradScaler tells a fused optimizer to skip this step
+        self._stepping.append(_Stepping(self.loop.before_step(optimizer), frame, has_closure))
+        if not has_closure:
+            self.loop.gradients_are_ready(optimizer, has_closure=False)
+
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self.recorder.fault:
+            self._end_if_blind()
         if not self._stepping or self._stepping[-1].frame is not sys._getframe(2):
             return
         step = self._stepping.pop()
         self._functions.resume(self._stepping)
-        with self._guarded():
-            if step.has_closure:
-                self.loop.gradients_are_ready(optimizer, has_closure=True)
-            self.loop.stepped(optimizer)
+        if step.has_closure:
+            self.attempt(self.loop.gradients_are_ready, optimizer, has_closure=True)
+        self.attempt(self.loop.stepped, optimizer)
         self._see_if_enough()
 
     def _see_if_enough(self) -> None:
-        self._forget_failed_steps()
-        if not self.is_on or self._stepping or private.in_backward() or self.loop.uses.running():
-            return
-        enough = True  # after an error of ours, too: there is no more to learn
-        with self._guarded():
-            enough = (self.director or self.loop.steps).are_enough()
-        if enough:
+        if self.is_on and self.attempt(self._is_enough):
             self.have_enough()
+
+    def _is_enough(self) -> bool:
+        self._forget_failed_steps()
+        is_busy = self._stepping or private.in_backward() or self.loop.uses.running()
+        return not is_busy and (self.director or self.loop.steps).are_enough()
 
     def have_enough(self) -> None:
         self.ending = "enough"
@@ -276,14 +292,6 @@ class Watcher:
     def _forget_failed_steps(self) -> None:
         """A step that raised has called no hook at its end."""
         self._stepping[:] = [step for step in self._stepping if step.frame in stack.frames()]
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            with private.unwatched(), torch.no_grad():
-                yield
-        except Exception as error:
-            self.recorder.blame_observer(error)
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:
