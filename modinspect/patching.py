@@ -9,6 +9,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+# By their ids: the wrappers that are done with but lie under another, each with what it replaced.
+_covered: dict[int, tuple[Any, Any]] = {}
+
 
 @contextmanager
 def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
@@ -22,21 +25,23 @@ def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 class Patches(ExitStack):
-    """Closing it puts everything back."""
+    """Closing it puts everything back. What others have put on top of a wrapper stays."""
 
     def around(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` gets the original function, and then the call's arguments."""
-        original = getattr(owner, name)
+        earlier = vars(owner).get(name)
+        is_of_class = isinstance(earlier, classmethod)
+        original = vars(owner)[name].__func__ if is_of_class else getattr(owner, name)
 
         @wraps(original)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if id(ours) in _covered:
+                return original(*args, **kwargs)
             return wrapper(original, *args, **kwargs)
 
-        if name in vars(owner):
-            self.callback(setattr, owner, name, vars(owner)[name])
-        else:
-            self.callback(delattr, owner, name)
-        setattr(owner, name, wrapped)
+        ours = classmethod(wrapped) if is_of_class else wrapped
+        setattr(owner, name, ours)
+        self.callback(_take_off, owner, name, ours, earlier)
 
     def set_variable(self, name: str, value: str) -> None:
         if name in os.environ:
@@ -53,6 +58,12 @@ class Patches(ExitStack):
         finder = _Finder(name, then)
         sys.meta_path.insert(0, finder)
         self.callback(finder.close)
+
+
+def _take_off(owner: Any, name: str, ours: Any, earlier: Any) -> None:
+    _covered[id(ours)] = ours, earlier
+    while top := _covered.pop(id(vars(owner).get(name)), None):
+        delattr(owner, name) if top[1] is None else setattr(owner, name, top[1])
 
 
 class _Finder:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -113,6 +114,23 @@ def test_another_mode_may_begin_inside_the_block():
     with modinspect.watch(steps=2) as seen, torch.device("cpu"), modinspect.watch() as inner:
         train(model, optimizer, 5)
     assert (hooks(), seen.report.steps, inner.report.steps) == (before, 2, 4)
+
+
+def test_watches_that_end_out_of_order_leave_no_wrapper():
+    model, optimizer = build()
+    before = torch.load, nn.Module.load_state_dict
+    with modinspect.watch(steps=2), modinspect.watch():
+        train(model, optimizer, 5)
+    assert (torch.load, nn.Module.load_state_dict) == before
+
+
+def test_what_the_loop_patches_itself_stays(monkeypatch):
+    monkeypatch.setattr(torch, "load", torch.load)  # so that it is put back after the test
+    model, optimizer = build()
+    with modinspect.watch(steps=1):
+        own = torch.load = partial(torch.load, map_location="cpu")
+        train(model, optimizer, 2)
+    assert torch.load is own
 
 
 def test_a_compiled_model_is_compiled_again_afterwards():

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial, wraps
+from functools import partial
 from itertools import islice
 from types import ModuleType
 from typing import Any
@@ -183,17 +183,12 @@ class Loads(LoopCollector):
         self._record(module, left, offered, list(own.values()), "loaded" if result else "raised")
 
     def _follow_pretrained(self, patches: Patches, base: str, library: ModuleType) -> None:
-        owner = getattr(library, base)
-        original = vars(owner)["from_pretrained"]
+        patches.around(getattr(library, base), "from_pretrained", self._building)
 
-        @wraps(original.__func__)
-        def from_pretrained(*args: Any, **kwargs: Any) -> Any:
-            model, report = original.__func__(*args, **kwargs | {"output_loading_info": True})
-            self._note(self._built, model, report)
-            return (model, report) if kwargs.get("output_loading_info") else model
-
-        patches.callback(setattr, owner, "from_pretrained", original)
-        owner.from_pretrained = classmethod(from_pretrained)
+    def _building(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        model, report = build(*args, **kwargs | {"output_loading_info": True})
+        self._note(self._built, model, report)
+        return (model, report) if kwargs.get("output_loading_info") else model
 
     def _built(self, model: nn.Module, report: Mapping[str, Any]) -> None:
         resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
