@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    Mixing,
-)
+from modinspect.facts.behaviour import Mixing
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 
 

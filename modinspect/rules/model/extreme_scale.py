@@ -1,7 +1,4 @@
-from modinspect.facts.behaviour import (
-    ScaleChange,
-    Unfilled,
-)
+from modinspect.facts.behaviour import ScaleChange, Unfilled
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 
 

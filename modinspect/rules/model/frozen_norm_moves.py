@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    MovingNorms,
-)
+from modinspect.facts.behaviour import MovingNorms
 from modinspect.names import parent
 from modinspect.rules.rule import Fault, Faults, rule
 

@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    FutureLeak,
-)
+from modinspect.facts.behaviour import FutureLeak
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 
 

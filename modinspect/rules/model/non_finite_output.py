@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    NonFinite,
-)
+from modinspect.facts.behaviour import NonFinite
 from modinspect.report.findings import Severity
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 

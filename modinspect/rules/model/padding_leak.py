@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    PaddingLeak,
-)
+from modinspect.facts.behaviour import PaddingLeak
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 
 

@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    Draw,
-)
+from modinspect.facts.behaviour import Draw
 from modinspect.facts.strays import ReadStrays
 from modinspect.names import grouped, pattern
 from modinspect.rules.rule import Facts, Fault, Faults, rule

@@ -1,6 +1,4 @@
-from modinspect.facts.behaviour import (
-    Rounded,
-)
+from modinspect.facts.behaviour import Rounded
 from modinspect.names import grouped, parent, pattern
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 

@@ -1,8 +1,6 @@
 from collections.abc import Iterator
 
-from modinspect.facts.behaviour import (
-    Unfilled,
-)
+from modinspect.facts.behaviour import Unfilled
 from modinspect.names import parent
 from modinspect.rules.rule import Fault, rule
 

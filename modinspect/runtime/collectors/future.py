@@ -1,7 +1,6 @@
 """Whether a later position of a causal model's input changes an earlier output."""
 
 import re
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -22,8 +21,7 @@ from modinspect.runtime.probes.positions import (
     Layout,
     Positions,
     moved,
-    named_inputs,
-    shifted,
+    shifted_among,
     with_other_values,
 )
 from modinspect.runtime.probes.runs import Runs, from_steps
@@ -62,14 +60,17 @@ def _leak(first: FirstStep, sequence: _Sequence, layout: Layout) -> FutureLeak |
     changes = {id(data): with_other_values(data, layout, later)}
     before, after = (Positions(experiment, data, layout, each) for each in ({}, changes))
     # A model may return the last position alone, or all of them flattened.
-    ends = [sketch.outputs[:1] or [s for _, s in sketch.calls[-1:]] for sketch in (before, after)]
+    ends = [
+        run.outputs or next((kept for _, kept in reversed(run.sketches.values())), [])
+        for run in (before, after)
+    ]
     if on_any_rank(not all(ends)):
         raise CannotCheck("no output has an axis as long as the input's positions")
     earlier = ~later if sequence.used is None else ~later & sequence.used.cumsum(1).bool()
     if not on_any_rank(moved(ends[0][0], ends[1][0], earlier)):
         return None
-    before.require_repeatable()
-    frame = before.first_call(after, earlier)
+    experiment.require_repeatable(before.inputs)
+    frame = before.first_to_reach(after, earlier)
     fqn = frame.fqn if frame else ""
     choosers = (op.frame for op in first.flow.choices if op.learned and op.name in _ROUTING)
     # A router is often a child of the module that acts on its choice, and a sibling of the experts.
@@ -96,7 +97,7 @@ def _later_positions(shape: torch.Size, used: Tensor | None) -> Tensor:
 def _main_sequence(first: FirstStep) -> _Sequence:
     """A decoder's input if there is one, or else the first that can be a sequence."""
     experiment = first.experiment
-    inputs = named_inputs(experiment)
+    inputs = experiment.named
     candidates = {n: t for n, t in inputs.items() if t.dim() > 1 and not _NO_SEQUENCE.search(n)}
     decoders = (name for name in candidates if re.search(r"decoder|^(tgt|trg)", name))
     name = next(decoders, None) or next(iter(candidates), None)
@@ -119,16 +120,9 @@ def _main_sequence(first: FirstStep) -> _Sequence:
 def _shifted_by_labels(runs: Runs) -> _Sequence | None:
     """The ids whose next tokens are what a loss was given, or what came as labels."""
     for first in reversed(runs.whose_forward_ran()):
-        inputs = named_inputs(first.experiment)
+        inputs = first.experiment.named
         labels = [first.bus.collected(Losses).class_targets]
         labels += [tensor for name, tensor in inputs.items() if _LABELS.search(name)]
-        for (name, ids), targets in product(inputs.items(), labels):
-            are_ids = ids.dim() == 2 and ids.dtype in (torch.int32, torch.int64)
-            comparable = are_ids and "mask" not in name
-            if (
-                comparable
-                and type(targets) is Tensor
-                and (found := shifted(ids.cpu(), targets.cpu()))
-            ):
-                return _Sequence(first.experiment, ids, (found[0],), found[1])
+        if found := shifted_among(inputs, labels):
+            return _Sequence(first.experiment, found.ids, (found.layout,), found.used)
     return None

@@ -14,8 +14,8 @@ from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import is_inexact
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.tree import type_name, unwrap
+from modinspect.runtime.probes.edges import Edges
 from modinspect.runtime.probes.experiment import Experiment, is_own_code
-from modinspect.runtime.probes.first_call import first_call_that_differs, first_call_where
 from modinspect.runtime.probes.first_step import FirstStep
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.probes.variation import (
@@ -24,6 +24,7 @@ from modinspect.runtime.probes.variation import (
     with_sample_changed,
     with_samples_rotated,
 )
+from modinspect.runtime.recording.recorder import Frame
 
 _SCALED_BY_BATCH = re.compile(r"_dynamic|fake_quant|moving_avg_obs|quantized_(lstm|gru)")
 _SHORTEST_SEQUENCE = 4
@@ -43,9 +44,11 @@ def mixing(runs: Runs) -> Mixing | None:
     leading = _batch(experiment)
     before = _predictions(experiment, experiment.inputs) or []
     if experiment.batch_axis == 1:
-        if not _outputs_mixed_by(experiment, before, 0) or not experiment.is_repeatable():
+        if not _outputs_mixed_by(experiment, before, 0):
             return None
-        return Mixing(fqn=_first_call(experiment, 0), sure=True, samples=samples(first))
+        experiment.require_repeatable(experiment.inputs)
+        call = _first_call(experiment, 0)
+        return Mixing(fqn=call.fqn if call else "", sure=True, samples=samples(first))
     index: int | None = 0
     mixed = _outputs_mixed_by(experiment, before, 0)
     if not on_any_rank(bool(mixed)):
@@ -59,8 +62,7 @@ def mixing(runs: Runs) -> Mixing | None:
         return None
     if any(_SCALED_BY_BATCH.search(operation.name) for operation in first.flow.operations):
         raise CannotCheck("quantization takes its scale from the whole batch")
-    if not experiment.is_repeatable():
-        raise CannotCheck("the output differs from run to run, even with one seed")
+    experiment.require_repeatable(experiment.inputs)
 
     more = with_one_more_sample(experiment)
     larger = _predictions(experiment, more)
@@ -82,8 +84,8 @@ def mixing(runs: Runs) -> Mixing | None:
     if larger is not None and len(leading) in leading.shape[1:]:
         # With two axes of one length, a transpose would look like a sample's own row.
         experiment = experiment.with_inputs(more)
-    fqn = _first_call(experiment, index)
-    layer = next((frame.type for frame in first.step.recorder.frames if frame.fqn == fqn), "")
+    call = _first_call(experiment, index)
+    fqn, layer = (call.fqn, call.type) if call else ("", "")
     one_sequence = layer in _SEQUENCE_FIRST and leading.dim() == 2 and leading.is_floating_point()
     if re.fullmatch(rf"Conv\w*{leading.dim() - 1}d", layer) or (one_sequence and guessed):
         raise CannotCheck(_UNBATCHED)
@@ -93,10 +95,8 @@ def mixing(runs: Runs) -> Mixing | None:
 
 
 def _minds_the_order(experiment: Experiment, before: list[Tensor]) -> bool:
-    size, after = (
-        len(_batch(experiment)),
-        _predictions(experiment, with_samples_rotated(experiment)),
-    )
+    size = len(_batch(experiment))
+    after = _predictions(experiment, with_samples_rotated(experiment))
     if after is None or len(after) != len(before):
         return True
     batched = (
@@ -203,15 +203,15 @@ def _independent_along_second(
     return not any(changed(old, after[number])[:, 1:].any() for number, old in mixed.items())
 
 
-def _first_call(experiment: Experiment, index: int | None) -> str:
+def _first_call(experiment: Experiment, index: int | None) -> Frame | None:
     """Where the sample at `index` first reaches another or, with None, where places first tell."""
     axis = experiment.batch_axis or 0
     size = _batch(experiment).shape[axis]
-    if index is None:
-        repeated = with_one_sample_repeated(experiment) or experiment.inputs
-        return first_call_where(experiment, repeated, lambda tensor: _rows_differ(tensor, size))
+    edges, others = Edges(), Edges()
 
     def mixed(before: Tensor, after: Tensor) -> bool:
+        if index is None:
+            return _rows_differ(before, size)
         if before.shape != after.shape or not before.dim():
             return False
         if size in before.shape[: axis + 1]:
@@ -220,4 +220,9 @@ def _first_call(experiment: Experiment, index: int | None) -> str:
         folded = any(length % size == 0 for length in before.shape[:2])
         return folded and int(changed(before, after).sum()) * size > before.numel()
 
-    return first_call_that_differs(experiment, with_sample_changed(experiment, axis, index), mixed)
+    if index is None:
+        experiment.rerun(with_one_sample_repeated(experiment) or experiment.inputs, edges=edges)
+        return edges.first_call(edges, mixed)
+    experiment.rerun(experiment.inputs, edges=edges)
+    experiment.rerun(with_sample_changed(experiment, axis, index), edges=others)
+    return edges.first_call(others, mixed)

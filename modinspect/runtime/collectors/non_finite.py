@@ -8,9 +8,7 @@ from torch import Tensor, float16
 from torch.nn.parameter import is_lazy
 
 from modinspect.facts.behaviour import NonFinite
-from modinspect.runtime.events import (
-    Ended,
-)
+from modinspect.runtime.events import Ended
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.equality import plain
 from modinspect.runtime.model.nested import all_tensors, is_inexact, tensors_among

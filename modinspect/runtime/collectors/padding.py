@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -22,7 +23,6 @@ from modinspect.runtime.probes.positions import (
     Layout,
     Positions,
     moved,
-    named_inputs,
     with_other_values,
 )
 from modinspect.runtime.probes.runs import Runs, from_steps
@@ -35,15 +35,10 @@ _MOST_MASKS = 2
 _NO_MASK = "no input is a padding mask"
 
 
-class _Masked(NamedTuple):
-    data: Tensor
-    layout: Layout
-
-
 @from_steps("eval")
 def padding_leak(runs: Runs) -> PaddingLeak | None:
     experiment = runs.experiment
-    if any("mask" in name for name in named_inputs(experiment)):
+    if any("mask" in name for name in experiment.named):
         return _tested(runs, _with_labels_apart(experiment))
     # The mask is ours, so a model that cannot run with it has not failed.
     with suppress(CannotCheck):
@@ -53,14 +48,13 @@ def padding_leak(runs: Runs) -> PaddingLeak | None:
 
 
 def _tested(runs: Runs, experiment: Experiment) -> PaddingLeak | None:
-    inputs = named_inputs(experiment)
+    inputs = experiment.named
     masks = {name: list(_masked_by(name, inputs)) for name in inputs if _is_mask(name, inputs)}
     masks = {name: masked for name, masked in masks.items() if masked}
     if not masks:
         raise NotAsked(_NO_MASK)
     experiment.require_values()
-    slides = any(_SLIDING.fullmatch(each.name) for each in runs.in_eval().flow.operations)
-    tested = False
+    first, tested = runs.in_eval(), False
     for name in list(masks)[:_MOST_MASKS]:
         mask = inputs[name]
         readings = _readings(name, mask, experiment.inputs.synthetic)
@@ -71,15 +65,15 @@ def _tested(runs: Runs, experiment: Experiment) -> PaddingLeak | None:
         tested = True
         # Where the mask can be read in several ways, the model is sound if it is under any.
         found = []
-        for masked, keep in ((masked, keep) for masked in masks[name] for keep in readings):
-            found.append(_MaskTest(experiment, mask, masked, keep).leak())
-            if found[-1] is None:
+        for (data, layout), keep in product(masks[name], readings):
+            if (leak := _MaskTest(experiment, mask, data, layout, keep).leak()) is None:
                 break
+            found.append(leak)
         else:
-            assert found[0] is not None
             fqn, ignored = found[0]
-            over_edge = slides and not ignored
+            slides = any(_SLIDING.fullmatch(op.name) for op in first.flow.operations)
             sure = bool(_SURELY_PADDING.search(name)) or not experiment.inputs.synthetic
+            over_edge = slides and not ignored
             return PaddingLeak(
                 fqn=fqn, mask=name, mask_ignored=ignored, over_edge=over_edge, sure=sure
             )
@@ -91,9 +85,11 @@ def _tested(runs: Runs, experiment: Experiment) -> PaddingLeak | None:
 class _MaskTest:
     """`keep` is the value with which the mask marks the positions that are no padding."""
 
-    def __init__(self, experiment: Experiment, mask: Tensor, masked: _Masked, keep: bool) -> None:
+    def __init__(
+        self, experiment: Experiment, mask: Tensor, data: Tensor, layout: Layout, keep: bool
+    ) -> None:
         self._experiment, self._mask, self._keep = experiment, mask, keep
-        self._data, self._layout = masked
+        self._data, self._layout = data, layout
         self._kept = _rows(mask).bool().cpu() == keep
 
     def leak(self) -> tuple[str, bool] | None:
@@ -125,8 +121,8 @@ class _MaskTest:
         leaks = any(moved(*pair, compared) for pair in outputs)
         if not on_any_rank(leaks or any(moved(*pair, starts_kept) for pair in pooled)):
             return None
-        before.require_repeatable()
-        frame = before.first_call(after, compared)
+        self._experiment.require_repeatable(before.inputs)
+        frame = before.first_to_reach(after, compared)
         return frame.fqn if frame else ""
 
     def _sketch(self, kept: Tensor, data: Tensor | None = None) -> Positions:
@@ -191,7 +187,7 @@ def _readings(name: str, mask: Tensor, synthetic: bool) -> list[bool]:
     return [True] if name.endswith("attention_mask") else [True, False]
 
 
-def _masked_by(name: str, inputs: dict[str, Tensor]) -> Iterator[_Masked]:
+def _masked_by(name: str, inputs: dict[str, Tensor]) -> Iterator[tuple[Tensor, Layout]]:
     """The inputs that a mask may belong to, such as `decoder_input_ids` for a decoder's."""
     size = tuple(_rows(inputs[name]).shape)
     prefix = re.sub(r"(key_)?((attention|attn|padding|pad)_)?masks?$", "", name).rstrip("_")
@@ -200,8 +196,6 @@ def _masked_by(name: str, inputs: dict[str, Tensor]) -> Iterator[_Masked]:
     if prefix.endswith(("decoder", "encoder", "memory", "context")) or own:
         data = own
     for tensor in list({id(tensor): tensor for tensor in data.values()}.values())[:2]:
-        layouts = (BATCH_FIRST, TIME_FIRST, CHANNELS_FIRST)[: 3 if tensor.dim() > 2 else 2]
-        if tensor.dim() > 1 and not tensor.is_complex():
-            for layout in layouts:
-                if (tensor.shape[layout.batch], tensor.shape[layout.time]) == size:
-                    yield _Masked(tensor, layout)
+        for layout in (BATCH_FIRST, TIME_FIRST, CHANNELS_FIRST):
+            if layout.fits(tensor, size) and not tensor.is_complex():
+                yield tensor, layout

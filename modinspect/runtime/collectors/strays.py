@@ -10,9 +10,7 @@ from torch import Tensor, jit, nn
 from modinspect.facts.strays import ReadStrays, Strangers, Stray
 from modinspect.formats import traits_of
 from modinspect.names import ancestors, join
-from modinspect.runtime.events import (
-    FunctionRan,
-)
+from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.parallel import stand_ins

@@ -16,10 +16,7 @@ from torch.nn.modules.module import (
 from modinspect.facts import NotAsked
 from modinspect.facts.behaviour import Unfilled
 from modinspect.runtime import private
-from modinspect.runtime.events import (
-    Ended,
-    OperatorRan,
-)
+from modinspect.runtime.events import Ended, OperatorRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.storages import storages_of

@@ -6,10 +6,9 @@ from torch import Tensor, nn
 
 from modinspect.facts.strays import Stray
 from modinspect.names import join
-from modinspect.runtime import private
 from modinspect.runtime.libraries import bookkeeping
 from modinspect.runtime.model.attributes import held_by
-from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.autograd_graph import leaves_of, nodes_between
 from modinspect.runtime.model.tree import Tree
 
 
@@ -60,14 +59,10 @@ class Attributes:
             if isinstance(tensor, nn.Parameter):
                 if tensor.requires_grad:
                     found.append(Stray(name=name, owner=owner, kind="parameter"))
-            elif (ids := [*map(id, parameters_behind([tensor]))]) and self.accounted.isdisjoint(
-                ids
-            ):
+            elif (ids := {*map(id, parameters_behind([tensor]))}) and not ids & self.accounted:
                 found.append(Stray(name=name, owner=owner, kind="parameter", how="computed"))
         return tuple(found)
 
 
 def parameters_behind(tensors: list[Tensor]) -> list[Tensor]:
-    earlier = (node for later in nodes_between(tensors) for node, _ in later.next_functions)
-    leaves = (node.variable for node in earlier if type(node) is private.AccumulateGrad)
-    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+    return [leaf for leaf in leaves_of(nodes_between(tensors)) if isinstance(leaf, nn.Parameter)]

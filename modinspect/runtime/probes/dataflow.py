@@ -15,12 +15,7 @@ from torch.autograd.function import FunctionCtx
 from modinspect.facts import Place
 from modinspect.facts.gradients import Cause
 from modinspect.runtime import private
-from modinspect.runtime.events import (
-    Entered,
-    Exited,
-    FunctionRan,
-    OperatorRan,
-)
+from modinspect.runtime.events import Entered, Exited, FunctionRan, OperatorRan
 from modinspect.runtime.events.bus import Collector, on
 from modinspect.runtime.events.functions import fuses
 from modinspect.runtime.model.autograd_graph import earlier_nodes, node_of, weight_behind

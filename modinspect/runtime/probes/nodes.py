@@ -25,7 +25,7 @@ def moves_behind(node: Any) -> Iterator[Any]:
     """This node and those behind it, up to the first that computes something."""
     while node is not None:
         yield node
-        node = next(inputs_of(node), None) if _MOVING.fullmatch(kind(node)) else None
+        node = next(inputs_of(node), None) if is_move(node) else None
 
 
 def producer(node: Any) -> Any:
@@ -35,11 +35,3 @@ def producer(node: Any) -> Any:
 
 def is_move(node: Any) -> bool:
     return bool(_MOVING.fullmatch(kind(node)))
-
-
-def node_of(tensor: Any) -> Any:
-    """Its `grad_fn`. torch refuses that for a view made under no_grad whose base has changed."""
-    try:
-        return getattr(tensor, "grad_fn", None)
-    except RuntimeError:
-        return None

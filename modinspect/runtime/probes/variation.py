@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import is_inexact, map_tensors
-from modinspect.runtime.probes.experiment import Experiment
+from modinspect.runtime.model.nested import is_inexact
+from modinspect.runtime.probes.experiment import Experiment, is_plain
 
 
 def varied(experiment: Experiment, number: int) -> Inputs:
@@ -88,11 +87,6 @@ def _goes_with(tensor: Tensor, leading: Tensor, axis: int) -> bool:
     return oblong and tensor.shape[: axis + 1] == leading.shape[: axis + 1]
 
 
-def is_plain(tensor: Tensor) -> bool:
-    dense = type(tensor) is Tensor and tensor.layout == torch.strided
-    return dense and not (tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
-
-
 def seeded_generator(experiment: Experiment, number: int) -> torch.Generator:
     return torch.Generator().manual_seed((experiment.options.seed + 1000 + number) % 2**64)
 
@@ -102,5 +96,4 @@ def swapped(inputs: Inputs, changes: dict[int, Tensor]) -> Inputs:
         other = changes.get(id(tensor))
         return tensor if other is None else other.requires_grad_(tensor.requires_grad)
 
-    args, kwargs = map_tensors(swap, (inputs.args, inputs.kwargs))
-    return replace(inputs, args=args, kwargs=kwargs)
+    return inputs.mapped(swap)
