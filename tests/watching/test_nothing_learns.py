@@ -128,6 +128,24 @@ def test_forward_called_by_name_gives_its_own_input_to_the_experiments(run):
     assert (finding["rule"], finding["subjects"]) == ("batch-mixing", ["1"])
 
 
+@pytest.mark.parametrize("call", ["forward(x)", "forward(x, scale=2.0)"])
+def test_forward_called_by_name_may_assign_to_its_argument(run, call):
+    (finding,) = run(f"""
+    class Flat(nn.Sequential):
+        def forward(self, x, **options):
+            x = x.view(-1, 8) * options.get("scale", 1)
+            return super().forward(x)
+    model = Flat(nn.Linear(8, 32), nn.Softmax(0), nn.Linear(32, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in batches():
+        optimizer.zero_grad()
+        x = x.view(8, 2, 4)
+        F.cross_entropy(model.{call}, y).backward()
+        optimizer.step()
+    """).model["findings"]
+    assert (finding["rule"], finding["subjects"]) == ("batch-mixing", ["1"])
+
+
 def test_a_probe_is_no_step_and_an_average_is_validated(run):
     result = run("""
     class Probing(Net):

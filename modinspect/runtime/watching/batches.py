@@ -2,16 +2,20 @@
 
 import dis
 import inspect
+from itertools import islice
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, map_tensors
 from modinspect.runtime.watching import stack
+
+_NEAREST_FRAMES = 12  # ours, and those of a function or two
 
 
 class Batch(NamedTuple):
@@ -20,18 +24,38 @@ class Batch(NamedTuple):
     autocast: torch.dtype | None
 
 
-def batch_of(
-    root: nn.Module, module: nn.Module, given: Inputs, direct: dict[bool, Inputs]
-) -> Batch | None:
-    """`module` is being called. If that is from a direct `root.forward(x)`, the batch is `x`.
+class DirectCalls:
+    """What each `module.forward(x)` was first given, which no hook of torch's sees.
 
-    `direct` keeps the first such `x`, since forward may assign to its argument as it goes on.
+    It is read from the frame as early as can be, since forward may assign to its argument.
     """
-    if module is not root and (frame := _running_forward(root)):
-        if torch.is_grad_enabled() not in direct and (outer := _arguments_of(frame)):
-            direct[torch.is_grad_enabled()] = _detached(outer)
-        if torch.is_grad_enabled() in direct:
-            module, given = root, direct[torch.is_grad_enabled()]
+
+    def __init__(self) -> None:
+        self._given = {True: WeakIdKeyDictionary(), False: WeakIdKeyDictionary()}  # by grad mode
+
+    def note_caller(self) -> None:
+        """For a torch function that runs outside every call, as in `x = x.view(-1, 8)`."""
+        for frame in islice(stack.frames(), _NEAREST_FRAMES):
+            if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+                owner = stack.local_variables(frame).get(frame.f_code.co_varnames[0])
+                if issubclass(type(owner), nn.Module):
+                    self.given_to(owner, frame)
+
+    def given_to(self, root: Any, frame: FrameType) -> Inputs | None:
+        known = self._given[torch.is_grad_enabled()]
+        if root not in known:
+            given = _arguments_of(frame)
+            known[root] = given and _detached(given)
+        return cast(Inputs | None, known[root])
+
+
+def batch_of(
+    root: nn.Module, module: nn.Module, given: Inputs, direct: DirectCalls
+) -> Batch | None:
+    """`module` is being called. If that is from a direct `root.forward(x)`, the batch is `x`."""
+    frame = None if module is root else _running_forward(root)
+    if frame and (outer := direct.given_to(root, frame)):
+        module, given = root, outer
     tensors = all_tensors((given.args, given.kwargs))
     if any(map(private.is_inside_transform, tensors)):
         return None
@@ -78,10 +102,12 @@ def _running_forward(root: nn.Module) -> FrameType | None:
 
 def _arguments_of(frame: FrameType) -> Inputs | None:
     code, variables = frame.f_code, stack.local_variables(frame)
-    names = code.co_varnames[1 : code.co_argcount]
-    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) or _assigned(frame, names):
+    names, more, keywords = inspect.getargs(code)
+    if _assigned(frame, [*names[1:], more, keywords]):
         return None
-    return Inputs(args=tuple(variables[name] for name in names))
+    args = [*map(variables.get, names[1 : code.co_argcount]), *variables.get(more or "", ())]
+    kwargs = {name: variables[name] for name in names[code.co_argcount :]}
+    return Inputs(args=tuple(args), kwargs=kwargs | variables.get(keywords or "", {}))
 
 
 def _assigned(frame: FrameType, names: Any) -> bool:

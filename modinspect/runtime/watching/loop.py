@@ -58,6 +58,7 @@ class Loop:
         bus = self.bus = Bus(self.recorder, recording.names, self)
         bus.subscribe(Entered, self._entered)
         bus.subscribe(Exited, self._exited)
+        bus.subscribe(FunctionRan, self._look_for_direct_call)
         bus.subscribe(FunctionRan, self._look_for_constructor, "is_leaf")
         bus.subscribe(FunctionRan, self._unscaled, CHECK_FOR_OVERFLOW.__name__)
         self.passes = Passes(bus, self.steps, self.optimizers)
@@ -211,6 +212,10 @@ class Loop:
 
     def _unscaled(self, ran: FunctionRan) -> None:
         self.steps.overflows += bool(ran.args[1])
+
+    def _look_for_direct_call(self, ran: FunctionRan) -> None:
+        if not self.tried_backward and self.recorder.open_frame() is None:
+            self.uses.direct.note_caller()
 
     def _look_for_constructor(self, ran: FunctionRan) -> None:
         """An optimizer asks each tensor that it is given whether it is a leaf."""

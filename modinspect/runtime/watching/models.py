@@ -14,7 +14,6 @@ from modinspect.report.trace import Trace
 from modinspect.runtime import private
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.hiding import as_written, hidden_in, trained_under_first_fsdp
-from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.tree import Tree, is_container, type_name, unwrap
 from modinspect.runtime.private.distributed import is_ddp, is_dtensor, is_first_fsdp
@@ -48,7 +47,6 @@ class Model:
         self.called: set[int] = set()  # the ids of modules that ran
         self.trace: Trace | None = None
         self.batch: Batch | None = None  # of a call in training, if there was one
-        self.given_to_forward: dict[bool, Inputs] = {}  # in a direct call, by whether grad was on
         self.mode: tuple[bool, bool] | None = None  # of its last use: training, and with grad
         self.inventory: Inventory | None = None  # taken early if it needs the process group
         self.used_with_grad = False

@@ -19,7 +19,7 @@ from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.recording.recorder import Frame, Recorder
 from modinspect.runtime.recording.stats import CallValues
 from modinspect.runtime.watching import stack
-from modinspect.runtime.watching.batches import Batch, batch_of, best_of
+from modinspect.runtime.watching.batches import Batch, DirectCalls, batch_of, best_of
 from modinspect.runtime.watching.models import Model
 
 # Calls are forgotten beyond the first number if no backward pass can still need them, and beyond
@@ -60,6 +60,7 @@ class Uses:
         self._open: dict[int, Use] = {}  # by thread
         self._recent: list[Use] = []
         self._key = object()
+        self.direct = DirectCalls()
 
     def running(self) -> Use | None:
         return self._open.get(get_ident())
@@ -70,7 +71,7 @@ class Uses:
         self._recent.append(use)
         model.used_with_grad |= use.with_grad
         if not (model.has_backward or frame.recompute) and (use.with_grad or not model.batch):
-            use.batch = batch_of(model.root, module, given, model.given_to_forward)
+            use.batch = batch_of(model.root, module, given, self.direct)
         return use
 
     def end(self, use: Use, output: Any) -> None:
