@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -248,3 +249,52 @@ def test_the_graph_of_a_lazy_model_has_weights_from_the_callers_seed():
         return model[0].weight.tolist()
 
     assert weights(1) == weights(1) != weights(2)
+
+
+def test_gradients_and_hooks_outlive_a_full_disk(monkeypatch):
+    def full(**_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(copies.tempfile, "TemporaryFile", full)
+    model, x, steps = nn.Linear(4, 4), torch.ones(2, 4), []
+    model.queue = np.zeros((2100, 1000))
+    model.bias.register_post_accumulate_grad_hook(steps.append)
+    model(x).sum().backward()
+    with pytest.raises(modinspect.InspectError, match="No space left on device"):
+        modinspect.trace(model, x)
+    model(x).sum().backward()
+    assert model.bias.grad.tolist() == [4.0] * 4 and len(steps) == 2
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("whole", torch.zeros(8, 4))
+        self.register_buffer("view", torch.zeros(32).view(8, 4))
+        self.loose = torch.zeros(8, 4)
+
+    def forward(self, x, given):
+        caches = self.whole, self.view, self.loose, given.keys
+        for cache in caches:
+            cache[:2] += super().forward(x)
+        return sum(cache.square() for cache in caches)
+
+
+@pytest.mark.parametrize("entry", [modinspect.trace, modinspect.lint])
+def test_a_cache_is_not_left_in_our_graph(entry):
+    model, given = Caching(), SimpleNamespace(keys=torch.zeros(8, 4))
+    untouched = copy.deepcopy((model, given))
+    entry(model, (torch.randn(2, 4), given))
+    for each, cache in (model, given), untouched:
+        each(torch.ones(2, 4), cache).sum().backward()
+    assert torch.equal(model.weight.grad, untouched[0].weight.grad)
+
+
+def test_a_weight_keeps_its_dtype_and_its_attributes():
+    def write(bank):
+        bank.uses = getattr(bank, "uses", 0) + 1
+        bank.data = bank.data.view(torch.int32)
+
+    model = Writing(write)
+    modinspect.trace(model, torch.ones(2, 4))
+    assert model.bank.dtype == torch.float32 and not hasattr(model.bank, "uses")

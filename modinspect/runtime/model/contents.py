@@ -102,8 +102,11 @@ class Contents:
             self.note(inner, depth + 1, of_libraries=of_libraries)
 
     def keep(self, container: Any) -> None:
-        items = dict(container) if isinstance(container, dict) else items_of(container)
-        self._filled.append((container, items))
+        if type(container) is dict and not container:
+            self._empty.append(container)
+        else:
+            items = dict(container) if isinstance(container, dict) else items_of(container)
+            self._filled.append((container, items))
 
     def restore(self) -> None:
         for container in filter(None, self._empty):

@@ -110,8 +110,8 @@ class Copies:
             if "_file" in vars(self):
                 self._file.close()
             for tensor, data, version, start, saved in reversed(self._tensors):
-                if not tensor.is_set_to(data):  # it was given new data, or resized
-                    tensor.data = data
+                if not tensor.is_set_to(data) or tensor.dtype is not data.dtype:
+                    tensor.data = data  # it was given new data, or resized
                 if not start or start != data.data_ptr():
                     _put_back(data, saved)
                 elif _MEMORY[start : start + len(saved)] != saved:

@@ -1,7 +1,7 @@
 """Putting a model back as it was: attributes, modes, hooks, values and gradients."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import Tensor, jit, nn
@@ -18,6 +18,7 @@ from modinspect.runtime.model.lazy import after_the_job
 from modinspect.runtime.model.optimizers import SteppedOptimizers
 from modinspect.runtime.model.tree import Tree, is_cpp, is_plain_module, own_tensors
 from modinspect.runtime.model.writes import WriteWatch
+from modinspect.runtime.private.operators import view_base
 
 _Gradient = tuple[Tensor | None, dict[Any, Any] | None]  # a leaf's gradient, and its table of hooks
 _NEITHER = None, None
@@ -50,14 +51,19 @@ class Guard:
 
         self._tree = tree
         self._registered = {id(tensor): tensor for _, _, tensor in tree.tensors()}
+        self._constants: list[Tensor] = []  # which an in-place write may tie into our graph
+        if values:
+            self._copies.add(self._registered.values())
+        loose = self._note_loose_tensors()
+        # Only now is anything changed, as copying may fail.
         self._leaves = [
             (tensor, tensor.requires_grad, self._set_aside(tensor))
             for tensor in self._registered.values()
             if tensor.is_leaf
         ]
-        if values:
-            self._copies.add(self._registered.values())
-        self._note_loose_tensors()
+        for tensor in loose:
+            if tensor.requires_grad:
+                self.clear_gradient(tensor)
         self._is_watching = values and bool(self._copies.waiting)
         if self._is_watching:
             self._watches.enter_context(self.writes)
@@ -66,20 +72,20 @@ class Guard:
     def note_objects(self, objects: list[Any]) -> None:
         """What the model does not hold: a cache among the inputs, or an optimizer."""
         self._contents.note(objects, of_libraries=True)
-        self._copies.add(self._contents.tensors)
-        self._contents.tensors.clear()
+        self._note_loose_tensors()
         if self._values and not self._is_watching:
             self._copies.spill_all()
 
-    def _note_loose_tensors(self) -> None:
-        loose = [t for t in self._contents.tensors if id(t) not in self._registered]
-        self._contents.tensors.clear()
-        self._copies.add(loose + self._contents.large_arrays)
-        for array in self._contents.large_arrays:
-            self._copies.before_write(array)
-        for tensor in loose:
-            if tensor.requires_grad:
-                self.clear_gradient(tensor)
+    def _note_loose_tensors(self) -> list[Tensor]:
+        """Those met since the last call."""
+        met, arrays = self._contents.tensors, self._contents.large_arrays
+        loose = [tensor for tensor in met if id(tensor) not in self._registered]
+        self._constants += [tensor for tensor in loose if not tensor.requires_grad]
+        self._copies.add(loose + arrays)
+        while arrays:
+            self._copies.before_write(arrays.pop())
+        met.clear()
+        return loose
 
     def clear_gradient(self, tensor: Tensor) -> None:
         """Also for leaves that the model does not register, as the backward pass finds them."""
@@ -89,6 +95,8 @@ class Guard:
     def _set_aside(self, tensor: Tensor) -> _Gradient:
         if (gradient := tensor.grad) is not None:
             tensor.grad = None
+        if type(tensor) is nn.Parameter:
+            self._contents.keep(vars(tensor))  # Opacus and others keep state on a weight
         if (own_hooks := private.gradient_hooks(tensor)) is not None:
             self._contents.keep(own_hooks)
         if hooks := private.after_accumulate_hooks(tensor):
@@ -108,9 +116,12 @@ class Guard:
             module.train(training)
         lost = self._copies.restore()
         for tensor, trainable, gradient in self._leaves:
-            if tensor.requires_grad is not trainable and tensor.is_leaf:
-                tensor.requires_grad = trainable
+            if tensor.requires_grad is not trainable:
+                _make_leaf(tensor, trainable)
             _put_back(tensor, gradient)
+        for tensor in self._constants:
+            if tensor.requires_grad:
+                _make_leaf(tensor, trainable=False)
         for tensor, gradient in self._strangers.items():
             _put_back(tensor, gradient)
         names = {id(tensor): name for name, _, tensor in self._tree.tensors()} if lost else {}
@@ -141,6 +152,17 @@ class Guard:
             saved = attributes_of(module)
             self._scripted.append((module, saved))
             contents.tensors += [value for value in saved.values() if type(value) is Tensor]
+
+
+def _make_leaf(tensor: Tensor, trainable: bool) -> None:
+    """Left in our graph, a cache would lead the caller's next backward pass into it."""
+    with suppress(RuntimeError):  # the rest must still be put back
+        if (base := view_base(tensor)) is not None:
+            base.detach_()
+            private.detach_view(tensor)
+        elif not tensor.is_leaf:
+            tensor.detach_()
+        tensor.requires_grad = trainable
 
 
 def _put_back(tensor: Tensor, before: _Gradient) -> None:

@@ -71,6 +71,11 @@ def set_version(tensor: Tensor, number: int) -> None:
     need("torch._C:_autograd._unsafe_set_version_counter")((tensor,), (number,))
 
 
+def detach_view(view: Tensor) -> None:
+    """`detach_` refuses a view. The Python object and its memory stay the same."""
+    need("torch._C:_swap_tensor_impl")(view, view.detach())
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors on one storage, also where there is no data and so no address."""
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
