@@ -298,3 +298,11 @@ def test_a_weight_keeps_its_dtype_and_its_attributes():
     model = Writing(write)
     modinspect.trace(model, torch.ones(2, 4))
     assert model.bank.dtype == torch.float32 and not hasattr(model.bank, "uses")
+
+
+@pytest.mark.parametrize("name", ["lint", "cost"])
+def test_a_buffer_that_was_read_can_still_grow(name):
+    model = Writing(lambda _: None)
+    model.register_buffer("scale", torch.tensor([torch.inf]))
+    ENTRIES[name](model, torch.ones(2, 4))
+    assert model.scale.resize_(1000)[0] == torch.inf

@@ -1,11 +1,15 @@
 """Whether two tensors hold the same values: exactly, or but for rounding. NaN equals NaN."""
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from modinspect.runtime.model.nested import is_inexact
 from modinspect.runtime.private.distributed import local_part
 
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 _MASKS_FROM = 1e4  # -1e9 among logits says nothing of their scale
 
 
@@ -20,6 +24,14 @@ def plain(tensor: Tensor) -> Tensor:
         sparse = "sparse" in str(tensor.layout)
         return tensor.to_sparse_coo().coalesce().values() if sparse else tensor.to_dense()
     return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A copy in a dtype that numpy has. Memory that `.numpy()` has shared can never be resized."""
+    dtype = tensor.dtype
+    if is_inexact(tensor) and dtype not in _NUMPY_FLOATS:
+        dtype = torch.complex64 if tensor.is_complex() else torch.float32
+    return tensor.detach().to("cpu", dtype, copy=True).numpy(force=True)
 
 
 def identical(first: Tensor, second: Tensor) -> bool:

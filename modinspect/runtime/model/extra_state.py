@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from modinspect.names import join
 from modinspect.report.inventory import Entry, Extras, Opaque
+from modinspect.runtime.model.equality import as_array
 from modinspect.runtime.model.tree import Tree
 
 
@@ -27,9 +28,7 @@ def live_extras(tree: Tree) -> Extras:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Tensor):
-        flat = value.detach().cpu().flatten()
-        array = (flat.float() if flat.is_floating_point() and flat.itemsize < 4 else flat).numpy()
-        shape = tuple(value.shape)
+        array, shape = as_array(value.flatten()), tuple(value.shape)
         return Entry(name="", kind="unknown", shape=shape, dtype=None, read=lambda: iter([array]))
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}

@@ -15,7 +15,8 @@ from modinspect.names import join
 from modinspect.report.inventory import CHUNK_ELEMENTS, Entry, View
 from modinspect.report.tensors import Kind, ModuleInfo
 from modinspect.runtime import private
-from modinspect.runtime.model.nested import dtype_name, is_inexact
+from modinspect.runtime.model.equality import as_array
+from modinspect.runtime.model.nested import dtype_name
 from modinspect.runtime.model.parallel import stand_ins
 from modinspect.runtime.model.shards import placed, sharded_entry
 from modinspect.runtime.model.source import class_source
@@ -23,7 +24,6 @@ from modinspect.runtime.model.tree import Tree, type_name
 from modinspect.runtime.private.distributed import class_before_fsdp, is_dtensor
 
 _PLAIN = (nn.Parameter, Tensor)
-_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
@@ -138,8 +138,4 @@ def _may_pack(cls: type) -> bool:
 
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
     whole = tensor.detach().dequantize() if tensor.is_quantized else tensor.detach()
-    for part in whole.reshape(-1).split(CHUNK_ELEMENTS):
-        chunk = part.cpu().resolve_conj()
-        if chunk.dtype not in _NUMPY_FLOATS and is_inexact(chunk):
-            chunk = chunk.to(torch.complex64 if chunk.is_complex() else torch.float32)
-        yield chunk.numpy()
+    yield from map(as_array, whole.reshape(-1).split(CHUNK_ELEMENTS))

@@ -6,7 +6,7 @@ from math import hypot, isfinite, sqrt
 from torch import Tensor
 
 from modinspect.runtime import private
-from modinspect.runtime.model.equality import plain
+from modinspect.runtime.model.equality import as_array, plain
 from modinspect.tensors.values import Summary, careful_summary
 
 _CHUNK_ELEMENTS = 1 << 18  # stays in the processor's cache from one reduction to the next
@@ -57,10 +57,10 @@ def _summary_of_chunk(chunk: Tensor) -> Summary:
     if least == most == 0:
         return Summary.of_zeros(count)
     if not _QUICK_SIZES[0] < max(-least, most) < _QUICK_SIZES[1]:
-        return careful_summary(chunk.numpy(force=True))
+        return careful_summary(as_array(chunk))
     mean, power = float(chunk.sum()) / count, float(chunk.dot(chunk))
     squares = power - mean * mean * count
     if squares < power / 10:  # the mean is large, and the subtraction has lost the digits
-        return careful_summary(chunk.numpy(force=True))
+        return careful_summary(as_array(chunk))
     zeros = count - int(chunk.bool().count_nonzero()) if least <= 0 <= most else 0
     return Summary(count, least, most, mean, squares, zeros)
