@@ -213,12 +213,25 @@ def inline_forks(graph: Any) -> None:
 KEY_ABOVE_MODES = "PythonTLSSnapshot"
 FakeTensor: Any = need("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode: Any = need("torch._subclasses.fake_tensor:FakeTensorMode")
-outside_dispatch_modes: Any = need("torch.utils._python_dispatch:_disable_current_modes")
+_count_modes: Callable[[], int] = need("torch._C:_len_torch_dispatch_stack")
+_pop_mode: Any = need("torch.utils._python_dispatch:_pop_mode")
+_push_mode: Any = need("torch.utils._python_dispatch:_push_mode")
 _without_function_modes: Any = need("torch._C:DisableTorchFunction")
 _without_autocast: Any = need("torch._C:_DisableAutocast")
 is_inside_transform: Any = need("torch._C:_functorch.is_functorch_wrapped_tensor")  # as in vmap
 GROUPED_MATMUL: Any = need("torch:ops.aten._grouped_mm.default")
 DATA_DEPENDENT_ERRORS = ("DataDependentOutputException", "DynamicOutputShapeException")
+
+
+@contextmanager
+def outside_dispatch_modes() -> Iterator[None]:
+    """torch's `_disable_current_modes` takes longer than the arithmetic on most tensors."""
+    modes = [_pop_mode() for _ in range(_count_modes())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 @contextmanager
