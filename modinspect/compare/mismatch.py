@@ -1,7 +1,7 @@
 """How the names in a checkpoint relate to the names in a model."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from modinspect.compare.renames import Renames, Shapes
 from modinspect.report.inventory import Mismatch
@@ -44,6 +44,19 @@ def enclosing_prefix(keys: Collection[str], wanted: Collection[str]) -> str:
 def likely_renames(unexpected: Shapes, missing: Shapes) -> tuple[tuple[str, str], ...]:
     """Pairs of a prefix in the file and one in the model, with like names and shapes under both."""
     return Renames(unexpected, missing).prefixes()
+
+
+def mismatch_between(
+    stored: Mapping[str, tuple[int, ...]], built: Mapping[str, tuple[int, ...]]
+) -> Mismatch:
+    missing = {name: shape for name, shape in built.items() if name not in stored}
+    spare = {name: shape for name, shape in stored.items() if name not in built}
+    return Mismatch(
+        missing=tuple(missing),
+        unexpected=tuple(spare),
+        misshapen=tuple((n, s, built[n]) for n, s in stored.items() if built.get(n, s) != s),
+        renames=likely_renames(spare, missing),
+    )
 
 
 def explain(mismatch: Mismatch) -> list[str]:

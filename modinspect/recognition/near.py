@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from modinspect.compare.mismatch import likely_renames
+from modinspect.compare.mismatch import mismatch_between
 from modinspect.names import ancestors
 from modinspect.recognition import configs, vision
 from modinspect.recognition.shapes import Match, Shapes, readings, under, without_wrappers
@@ -102,7 +102,7 @@ def _nearest_vision(prefix: str, stored: Shapes, layouts: Layouts) -> NearMiss |
             init, expected = init | values, vision.resized(expected, (size,), values)
     library, name = spec.split(":")
     match = Match(library=library, name=name, init=init)
-    return NearMiss(match, prefix, _differences(stored, expected), likeness)
+    return NearMiss(match, prefix, mismatch_between(stored, expected), likeness)
 
 
 def _near_templates(prefix: str, shapes: Shapes) -> Iterator[NearMiss]:
@@ -116,23 +116,9 @@ def _near_templates(prefix: str, shapes: Shapes) -> Iterator[NearMiss]:
         is_close = same == len(expected) or same >= _NEAR_TEMPLATE * most
         if all(sizes.values()) and is_close and _is_near(named, same, most):
             match = configs.match(template, sizes, stored.__contains__, {})
-            yield NearMiss(match, prefix, _differences(stored, expected), (named + same) / 2 / most)
+            likeness = (named + same) / (2 * most)
+            yield NearMiss(match, prefix, mismatch_between(stored, expected), likeness)
 
 
 def _is_near(named: int, same: int, most: int) -> bool:
     return named + same >= 2 * _NEAR * most or named == most >= _TELLING
-
-
-def _differences(stored: Shapes, expected: Shapes) -> Mismatch:
-    missing = {key: shape for key, shape in expected.items() if key not in stored}
-    spare = {key: shape for key, shape in stored.items() if key not in expected}
-    return Mismatch(
-        missing=tuple(missing),
-        unexpected=tuple(spare),
-        misshapen=tuple(
-            (key, shape, expected[key])
-            for key, shape in stored.items()
-            if expected.get(key, shape) != shape
-        ),
-        renames=likely_renames(spare, missing),
-    )

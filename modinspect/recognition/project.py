@@ -3,13 +3,14 @@
 import ast
 import os
 import re
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeGuard
+
+from modinspect.source import parsed
 
 # A home folder, or a data set beside the code, must not hold up the answer.
 _MOST_FOLDERS, _MOST_ENTRIES, _MOST_FILES = 1_000, 1_000, 3_000
@@ -80,7 +81,7 @@ class Project:
     def body_of(self, path: Path) -> list[ast.stmt]:
         if path not in self._bodies:
             self._budget -= len(self._texts[path])
-            self._bodies[path] = _parse(self._texts[path]) if self._budget > 0 else []
+            self._bodies[path] = parsed(self._texts[path]).body if self._budget > 0 else []
         return self._bodies[path]
 
 
@@ -119,11 +120,3 @@ def _python_files(roots: list[Path]) -> Iterator[Path]:
                 waiting.append(Path(entry))
             elif entry.name.endswith(".py") and os.path.isfile(entry):
                 yield Path(entry)
-
-
-def _parse(text: bytes) -> list[ast.stmt]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []

@@ -7,6 +7,7 @@ from typing import Any
 from modinspect.recognition.shapes import Match
 from modinspect.report.inventory import Inventory
 from modinspect.report.recognition import Recognised
+from modinspect.settings.assignments import as_options
 from modinspect.text import plural, some
 
 _MOST_ARGUMENTS = 3  # in a headline; the command has them all
@@ -46,7 +47,7 @@ def command(target: str, spec: str, init: Mapping[str, Any], key: str | None) ->
 
 
 def model_options(spec: str, init: Mapping[str, Any]) -> str:
-    return shlex.join(["--model", spec, *_init_words(init)])
+    return f"--model {shlex.quote(spec)} {as_options('--init', init)}".rstrip()
 
 
 def _untold(match: Match) -> str:
@@ -57,9 +58,4 @@ def _untold(match: Match) -> str:
         )
     if not match.assumed:
         return "Shapes do not tell the rest of its config, which has its defaults. --init sets it."
-    assumed = shlex.join(_init_words(match.assumed))
-    return f"Shapes do not tell these, so they are assumed: {assumed}"
-
-
-def _init_words(init: Mapping[str, Any]) -> list[str]:
-    return [word for name, value in init.items() for word in ("--init", f"{name}={value}")]
+    return f"Shapes do not tell these, so they are assumed: {as_options('--init', match.assumed)}"

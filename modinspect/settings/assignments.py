@@ -45,9 +45,13 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 def check_names(names: Iterable[str], known: Collection[str], owner: str) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name, list(known), n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            raise InspectError(f"--init: {owner} has no setting {name}.{hint}")
+            raise InspectError(f"--init: {owner} has no setting {name}.{suggestion(name, known)}")
+
+
+def suggestion(typed: str, known: Iterable[str], most: int = 1) -> str:
+    """A sentence to add to an error, if a known name is close."""
+    close = difflib.get_close_matches(typed, list(known), n=most)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
 
 
 def assign_fields(settings: Any, values: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Choosing the inputs: the user's, then the model's own, then a guess for what is left."""
 
-import difflib
 import shlex
 from typing import Any
 
@@ -23,6 +22,7 @@ from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, dtype_name, map_tensors
 from modinspect.runtime.model.specs import Spec
 from modinspect.runtime.model.tree import Tree, unwrap
+from modinspect.settings.assignments import suggestion
 from modinspect.settings.options import Options
 
 _BATCH_INDEX = "batch_idx"
@@ -129,8 +129,7 @@ def _check_names(signature: Signature, option: str, names: Any) -> None:
         name = path.partition(".")[0]
         is_extra = signature.more_positional if name.isdigit() else signature.more_keywords
         if name not in known and not is_extra:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = suggestion(name, known)
             raise InspectError(f"{option} {path}: {signature.text} takes no such argument.{hint}")
         if clash := next((outer for outer in ancestors(path) if outer in names), None):
             raise InspectError(f"{option} {path}: {clash} is given as a whole too.")

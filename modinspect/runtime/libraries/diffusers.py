@@ -8,14 +8,16 @@ from typing import Any
 from torch import nn
 
 from modinspect.errors import InspectError
-from modinspect.formats.hub_folder import CONFIG, read_config
-from modinspect.report.inventory import Inventory, Mismatch
+from modinspect.formats.hub_folder import CONFIG
+from modinspect.report.inventory import Inventory
 from modinspect.runtime.libraries.library import (
     Library,
     Pretrained,
+    config_in,
     failing_as,
     forward_arguments,
     quiet,
+    reported_fit,
     setting,
 )
 from modinspect.runtime.model.specs import BATCH, LENGTH, Spec, Specs
@@ -44,12 +46,12 @@ class Diffusers(Library):
         if (folder / _PIPELINE).is_file():
             parts = [str(config.parent) for config in sorted(folder.glob(f"*/{CONFIG}"))]
             raise InspectError(f"{folder} is a pipeline. Give one of its models: {some(parts)}.")
-        return (folder / CONFIG).is_file() and "_class_name" in read_config(folder / CONFIG)
+        return "_class_name" in config_in(folder)
 
     def build(self, folder: Path, options: Options) -> nn.Module:
         with quiet(self.imported()), warnings.catch_warnings(action="ignore"):
             cls = self._class(folder, options)
-            model: nn.Module = cls.from_config(read_config(folder / CONFIG) | options.init)
+            model: nn.Module = cls.from_config(config_in(folder) | options.init)
         return model
 
     def load(self, folder: Path, stored: Inventory, options: Options) -> Pretrained | None:
@@ -67,15 +69,10 @@ class Diffusers(Library):
                 ignore_mismatched_sizes=True,
                 low_cpu_mem_usage=False,
             )
-        mismatch = Mismatch(
-            missing=tuple(sorted(fit["missing_keys"])),
-            unexpected=tuple(sorted(fit["unexpected_keys"])),
-            misshapen=tuple((n, tuple(a), tuple(b)) for n, a, b in sorted(fit["mismatched_keys"])),
-        )
-        return Pretrained(model, mismatch)
+        return Pretrained(model, reported_fit(fit))
 
     def _class(self, folder: Path, options: Options) -> Any:
-        diffusers, name = self.imported(), str(read_config(folder / CONFIG)["_class_name"])
+        diffusers, name = self.imported(), str(config_in(folder)["_class_name"])
         cls = getattr(diffusers, name, None)
         if not (isinstance(cls, type) and issubclass(cls, diffusers.ModelMixin)):
             raise InspectError(f"diffusers {diffusers.__version__} has no model {name}.")

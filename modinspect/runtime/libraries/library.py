@@ -11,6 +11,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from modinspect.errors import InspectError, describe
+from modinspect.formats.hub_folder import CONFIG, read_config
 from modinspect.report.inventory import Inventory, Mismatch
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.specs import Specs
@@ -135,6 +136,20 @@ class Library:
     def turn_on_checkpointing(self, model: Any) -> bool:
         """False if the model has no switch for activation checkpointing."""
         return False
+
+
+def reported_fit(fit: dict[str, Any]) -> Mismatch:
+    """From what a Hugging Face loader returns for `output_loading_info=True`."""
+    return Mismatch(
+        missing=tuple(sorted(fit["missing_keys"])),
+        unexpected=tuple(sorted(fit["unexpected_keys"])),
+        misshapen=tuple((n, tuple(a), tuple(b)) for n, a, b in sorted(fit["mismatched_keys"])),
+    )
+
+
+def config_in(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none."""
+    return read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from modinspect.compare.mismatch import likely_renames
+from modinspect.compare.mismatch import mismatch_between
 from modinspect.errors import InspectError
 from modinspect.formats.hub_folder import ADAPTER_CONFIG, read_config
-from modinspect.report.inventory import Inventory, Mismatch
+from modinspect.report.inventory import Inventory
 from modinspect.runtime.libraries.library import Base, Library, Pretrained, failing_as
 from modinspect.settings.options import Options
 
@@ -49,8 +49,8 @@ class Peft(Library):
             init["architectures"] = [cls]
         elif str(without_task.get("parent_library")).startswith("transformers."):
             init["architectures"] = [without_task["base_model_class"]]
-        for name, pattern in _TOLD_BY_ROWS.items() if init and stored else ():
-            for entry in stored.entries if stored else ():
+        for entry in stored.entries if init and stored else ():
+            for name, pattern in _TOLD_BY_ROWS.items():
                 if entry.shape and re.search(pattern, entry.name):
                     init[name] = entry.shape[0]
         return Base(source, config.get("revision"), init)
@@ -68,14 +68,11 @@ class Peft(Library):
                 base, folder, is_trainable=trainable, torch_device="cpu"
             )
             wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        held = {entry.name: entry.shape for entry in stored.entries if not entry.alias_of}
+        held = {entry.name: entry.shape or () for entry in stored.entries if not entry.alias_of}
         missing = {name: tuple(t.shape) for name, t in wanted.items() if name not in held}
         known = wanted.keys() | model.state_dict().keys()
         spare = {name: shape for name, shape in held.items() if name not in known}
-        renames = likely_renames(spare, missing)
-        return Pretrained(
-            model, Mismatch(missing=tuple(missing), unexpected=tuple(spare), renames=renames)
-        )
+        return Pretrained(model, mismatch_between(spare, missing))
 
     def wrapped(self, module: Any) -> Any:
         return module.get_base_model() if hasattr(type(module), "get_base_model") else module

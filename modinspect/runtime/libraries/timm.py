@@ -1,6 +1,5 @@
 """timm: architectures by name, and folders with its config."""
 
-import difflib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from modinspect.errors import InspectError
 from modinspect.formats.hub_folder import CONFIG, is_timm, read_config
 from modinspect.runtime.libraries.library import Library
 from modinspect.runtime.model.specs import BATCH, Spec, Specs
+from modinspect.settings.assignments import suggestion
 from modinspect.settings.options import Options
 
 _ACTIVATIONS = ("gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "mish", "sigmoid", "swish")
@@ -28,8 +28,7 @@ class Timm(Library):
     def create(self, name: str, init: dict[str, Any]) -> nn.Module:
         timm = self.imported()
         if not timm.is_model(name):
-            close = difflib.get_close_matches(name, timm.list_models(), n=3)
-            hint = f" Did you mean {' or '.join(close)}?" if close else ""
+            hint = suggestion(name, timm.list_models(), 3)
             raise InspectError(f"timm {timm.__version__} has no {name}.{hint}")
         model: nn.Module = timm.create_model(name, **init)
         return model

@@ -1,6 +1,5 @@
 """torchvision: architectures by name, and the sizes that they were published for."""
 
-import difflib
 import inspect
 from importlib import import_module
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 from modinspect.errors import InspectError
 from modinspect.runtime.libraries.library import Library
 from modinspect.runtime.model.specs import BATCH, Spec, Specs
+from modinspect.settings.assignments import suggestion
 
 _HEADS = ("fc", "classifier", "heads", "head")
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
@@ -43,8 +43,7 @@ class Torchvision(Library):
         torchvision = self.imported()
         known = torchvision.models.list_models()
         if name.lower() not in known:
-            close = difflib.get_close_matches(name, known, n=3)
-            hint = f" Did you mean {' or '.join(close)}?" if close else ""
+            hint = suggestion(name, known, 3)
             raise InspectError(f"torchvision {torchvision.__version__} has no {name}.{hint}")
         return build(name, **init)
 
@@ -83,9 +82,7 @@ def _remove_head(model: nn.Module, *, whole: bool) -> None:
         raise ValueError(f"{type(model).__name__} has no head to leave out")
     if not whole:
         layers = model.get_submodule(head).named_modules(prefix=head)
-        head = [name for name, layer in layers if isinstance(layer, (nn.Linear, *_CONVOLUTIONS))][
-            -1
-        ]
+        *_, head = (n for n, layer in layers if isinstance(layer, (nn.Linear, *_CONVOLUTIONS)))
     model.set_submodule(head, nn.Identity())
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from modinspect.errors import InspectError
 from modinspect.progress import progress
 from modinspect.runtime import libraries
-from modinspect.runtime.loading.code import load_code
+from modinspect.runtime.loading.code import as_loaded, load_code
 from modinspect.runtime.loading.files import load_file
 from modinspect.runtime.loading.folders import download
 from modinspect.runtime.loading.loaded import Loaded, WeightsOnly, misfit, parse_device
@@ -24,14 +24,8 @@ __all__ = ["Loaded", "WeightsOnly", "load", "misfit"]
 def load(subject: Subject) -> Loaded:
     target, options = subject.target, subject.options
     device = parse_device(options.device, available=not options.fake) if options.device else None
-    if isinstance(target, nn.Module):
-        return _live(Loaded.of(target, "module"), device, options)
-    if type(target).__name__ == "ExportedProgram":
-        from modinspect.runtime.loading.exported import from_program
-
-        return _live(from_program(target), device, options)
     if subject.is_live:
-        raise InspectError(f"Expected a torch.nn.Module or a target, got {type(target).__name__}.")
+        return _live(target, device, options)
 
     parsed = subject.parsed
     if (options.model or options.key) and isinstance(parsed, Code):
@@ -59,7 +53,9 @@ def _imports(subject: Subject) -> Imports:
     return imports_for(*sources, *options.imports, folders=beside)
 
 
-def _live(loaded: Loaded, device: torch.device | None, options: Options) -> Loaded:
+def _live(model: object, device: torch.device | None, options: Options) -> Loaded:
+    if (loaded := as_loaded(model, "module")) is None:
+        raise InspectError(f"Expected a torch.nn.Module or a target, got {type(model).__name__}.")
     if options.model:
         raise InspectError("model= is for a file of weights, not for a live model.")
     if device is not None and not options.fake and (home := loaded.device()).type != device.type:

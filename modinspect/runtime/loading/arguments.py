@@ -4,7 +4,6 @@ import argparse
 import copy
 import dataclasses
 import inspect
-import linecache
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -15,6 +14,7 @@ from typing import Any
 
 from modinspect.errors import InspectError
 from modinspect.settings.assignments import assign_fields, check_names, nested
+from modinspect.source import text_of
 
 Builder = Callable[..., Any]
 
@@ -96,8 +96,8 @@ def required(function: Builder) -> list[str]:
     return [name for name, p in _parameters(function).items() if p.default is Parameter.empty]
 
 
-def sizes_of(function: Builder) -> dict[str, int]:
-    """The whole numbers and switches that `--init` can change, with their defaults."""
+def defaults_of(function: Builder) -> dict[str, Any]:
+    """Of all that `--init` can change."""
     defaults: dict[str, Any] = {}
     for name, parameter in _parameters(function).items():
         defaults[name] = parameter.default
@@ -105,7 +105,7 @@ def sizes_of(function: Builder) -> dict[str, int]:
             with suppress(Exception):  # it has fields with no default
                 settings = _settings(kind, parameter.default, {})
                 defaults |= {f"{name}.{f}": getattr(settings, f, None) for f in _fields_of(kind)}
-    return {name: value for name, value in defaults.items() if isinstance(value, int)}
+    return defaults
 
 
 def _fitting(function: Builder, settings: dict[str, Any], *, whole: bool) -> dict[str, Any]:
@@ -209,8 +209,7 @@ def _fields_of(kind: type | None) -> list[str]:
         code = getattr(kind.__init__, "__code__", None)
         if code and not hasattr(kind, "attribute_map"):
             # It keeps whatever it is given, so its fields are those that the code beside it reads.
-            source = "".join(linecache.getlines(code.co_filename))
-            names += re.findall(rf"\b(?:{_SETTINGS_WORDS})\.(\w+)", source)
+            names += re.findall(rf"\b(?:{_SETTINGS_WORDS})\.(\w+)", text_of(code.co_filename))
     return list(dict.fromkeys(names))
 
 
@@ -230,27 +229,24 @@ def _hints(owner: Any) -> dict[str, Any]:
         return dict(getattr(owner, "__annotations__", {}))
 
 
-def _signature(function: Builder) -> inspect.Signature | None:
+def _signature(function: Builder) -> inspect.Signature:
     try:
         return inspect.signature(function)
-    except ValueError:
-        return None
+    except ValueError:  # it is written in C, and may take anything
+        return inspect.signature(lambda **anything: None)
 
 
 def _parameters(function: Builder) -> dict[str, Parameter]:
-    signature = _signature(function)
-    parameters = signature.parameters.values() if signature else ()
+    parameters = _signature(function).parameters.values()
     return {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
 def _takes_any_keyword(function: Builder) -> bool:
-    signature = _signature(function)
-    return signature is None or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    return any(p.kind is p.VAR_KEYWORD for p in _signature(function).parameters.values())
 
 
 def _check_call(function: Builder, arguments: dict[str, Any], spec: str) -> None:
-    if (signature := _signature(function)) is None:
-        return
+    signature = _signature(function)
     try:
         signature.bind(**arguments)
     except TypeError as error:

@@ -44,17 +44,20 @@ def load_code(code: Code, options: Options) -> Loaded:
 
     is_pair = isinstance(built, tuple | list) and len(built) == 2
     model, inputs = built if is_pair else (built, None)
-    if type(model).__name__ == "ExportedProgram":
-        from modinspect.runtime.loading.exported import from_program
-
-        loaded = from_program(model)
-    elif isinstance(model, nn.Module):
-        loaded = Loaded.of(model, "code")
-    else:
+    if (loaded := as_loaded(model, "code")) is None:
         raise InspectError(
             f"{spec} gave {type(built).__name__}, not a torch.nn.Module or (module, inputs)."
         )
     return loaded if inputs is None else replace(loaded, inputs=Inputs.of(inputs))
+
+
+def as_loaded(model: Any, format: str) -> Loaded | None:
+    """None for what is neither a module nor an exported program."""
+    if type(model).__name__ == "ExportedProgram":
+        from modinspect.runtime.loading.exported import from_program
+
+        return from_program(model)
+    return Loaded.of(model, format) if isinstance(model, nn.Module) else None
 
 
 def builder_of(code: Code) -> Callable[..., Any] | None:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from modinspect.errors import InspectError
-from modinspect.formats.hub_folder import describes_model, read_config
+from modinspect.formats.hub_folder import ADAPTER_CONFIG, CONFIG, describes_model, read_config
 from modinspect.hub.choice import main_file
 from modinspect.runtime import libraries
 from modinspect.runtime.libraries.library import failing_as
 from modinspect.settings.options import Options
 from modinspect.settings.targets import Hub
 
-_CONFIGS = ("config.json", "adapter_config.json")
+_CONFIGS = (CONFIG, ADAPTER_CONFIG)
 
 
 def download(hub: Hub, options: Options, check_room: Callable[[Path], None]) -> Path:

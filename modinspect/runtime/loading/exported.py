@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from modinspect.errors import InspectError, Refused, describe
-from modinspect.report.inventory import Inventory
+from modinspect.patching import attribute_set
+from modinspect.report.inventory import Entry, Inventory
 from modinspect.runtime import private
 from modinspect.runtime.loading.exported_devices import opened_on
 from modinspect.runtime.loading.loaded import Loaded
@@ -35,18 +36,15 @@ def load_archive(path: Path, stored: Inventory, options: Options, device: torch.
             "(guards, size expressions and pickled inputs), so it was not loaded.\n"
             "If you trust it, add --trust. `modinspect params` reads it and runs nothing."
         )
-    log = logging.getLogger("torch.export")
-    was_disabled, log.disabled = log.disabled, True
+    silenced = attribute_set(logging.getLogger("torch.export"), "disabled", True)
     try:
-        with warnings.catch_warnings(action="ignore"), opened_on(path, device) as file:
+        with silenced, warnings.catch_warnings(action="ignore"), opened_on(path, device) as file:
             program = torch.export.load(file)
     except Exception as error:
         raise InspectError(
             f"torch could not load {path}: {describe(error)}\n"
             "If it uses a library's operators or output classes, add --import LIBRARY."
         ) from error
-    finally:
-        log.disabled = was_disabled
     for entry in stored.entries:
         if entry.kind == "parameter" and entry.trainable is False:
             program.state_dict[entry.name].requires_grad_(False)  # torch 2.9 forgets it
@@ -63,7 +61,7 @@ def from_program(program: ExportedProgram) -> Loaded:
                 types[""] = str(cls).rpartition(".")[2]
 
     root = type(types[""], (_Exported,), {"__module__": __name__})(program)
-    constants: dict[str, Tensor] = {}
+    constants: list[Entry] = []
     tied: dict[Any, Any] = {}
     for spec in program.graph_signature.input_specs:
         if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
@@ -84,7 +82,7 @@ def from_program(program: ExportedProgram) -> Loaded:
             else:
                 owner.register_buffer(name, tensor, persistent=bool(spec.persistent))
         elif spec.kind == InputKind.CONSTANT_TENSOR and spec.target is not None:
-            constants[spec.target] = program.constants[spec.target]
+            constants.append(entry_of(spec.target, "constant", program.constants[spec.target]))
     for fqn in types:
         _module_at(root, fqn, types)
 
@@ -95,7 +93,7 @@ def from_program(program: ExportedProgram) -> Loaded:
         module=root,
         format="pt2",
         inputs=example and Inputs(args=tuple(example[0]), kwargs=dict(example[1])),
-        constants=tuple(entry_of(name, "constant", t) for name, t in constants.items()),
+        constants=tuple(constants),
         fixed_mode=True,
     )
 
@@ -130,9 +128,9 @@ class _Exported(Program):
         assert signature is not None
         positional, keywords = signature.in_spec.unflatten([None] * signature.in_spec.num_leaves)
         names = signature.forward_arg_names or [f"arg{n}" for n in range(len(positional))]
-        self._names = [*names[: len(positional)], *keywords]
+        names = [*names[: len(positional)], *keywords]
         self.forward_signature = inspect.Signature(
-            [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in self._names]
+            [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect import formats
-from modinspect.formats.hub_folder import CONFIG, adapter_in, read_config
+from modinspect.formats.hub_folder import CONFIG, adapter_in
 from modinspect.report.inventory import Inventory
 from modinspect.runtime import libraries
-from modinspect.runtime.libraries.library import Base, Library, failing_as
+from modinspect.runtime.libraries.library import Base, Library, config_in, failing_as
 from modinspect.runtime.loading import downloads
 from modinspect.runtime.loading.loaded import Loaded
 from modinspect.runtime.loading.memory import require_room
@@ -22,6 +22,7 @@ from modinspect.tensors.sharing import Census
 from modinspect.text import some
 
 _FORMAT = "huggingface"
+_QUANTIZED = "quantization_config"
 _UNQUANTIZED = (
     "The config says that the weights are quantized. The model was built without that, so its "
     "dtypes, bytes and memory are those of the unquantized model."
@@ -31,7 +32,7 @@ _UNQUANTIZED = (
 def download(hub: Hub, options: Options) -> Path:
     def check_room(folder: Path) -> None:
         """Before a download, the size is known only from the config."""
-        if (folder / CONFIG).is_file() and not _is_quantized(folder):
+        if (config := config_in(folder)) and _QUANTIZED not in config:
             inventory = build_folder(folder, replace(options, fake=True)).inventory()
             require_room(Census(inventory.entries).totals().bytes)
 
@@ -65,13 +66,8 @@ def build_folder(folder: Path, options: Options) -> Loaded:
 
     with failing_as(f"Could not build the model in {folder / CONFIG}"):
         model = build_without_weights(build) if options.fake else build()
-    return Loaded(
-        module=model, format=_FORMAT, notes=(_UNQUANTIZED,) if _is_quantized(folder) else ()
-    )
-
-
-def _is_quantized(folder: Path) -> bool:
-    return (folder / CONFIG).is_file() and "quantization_config" in read_config(folder / CONFIG)
+    notes = (_UNQUANTIZED,) if _QUANTIZED in config_in(folder) else ()
+    return Loaded(module=model, format=_FORMAT, notes=notes)
 
 
 def _checked_weights(library: Library, folder: Path, options: Options) -> Inventory:

@@ -82,13 +82,11 @@ class Loaded(Struct, frozen=True, kw_only=True):
         """What to call for `--method`."""
         root = unwrap(self.module)
         if isinstance(root, jit.ScriptModule):
-            known = list(private.script_methods(root))
-            method = private.script_method(root, name)
-            if method is not None and method.name != name:
-                name = method.name
-            elif method is None:
-                choice = f"Choose with --method: {', '.join(known)}." if known else "It has none."
+            if (method := private.script_method(root, name)) is None:
+                known = ", ".join(private.script_methods(root))
+                choice = f"Choose with --method: {known}." if known else "It has none."
                 raise InspectError(f"{type_name(root)} has no method {name}. {choice}")
+            name = method.name
         elif not callable(getattr(root, name, None)):
             raise InspectError(f"{type_name(root)} has no method {name}.")
         elif getattr(getattr(root, name), "__func__", None) is nn.Module.forward:

@@ -16,13 +16,8 @@ HEADS = re.compile(r"heads?$")
 _LAYER = re.compile(r"(.*?)(?:\.|_ih_l)(\d+)(?:\.|$)")  # or of an LSTM
 
 
-def mending_note(
-    mismatch: Mismatch,
-    names: list[str],
-    sizes: dict[str, int],
-    fit_with: Callable[[dict[str, Any]], Mismatch],
-) -> str | None:
-    changes, heads, fit = mended(mismatch, names, sizes, fit_with)
+def mending_note(changes: dict[str, int], heads: dict[str, int], fit: Mismatch) -> str | None:
+    """What to say of the result of `mended`."""
     if not changes or fit.missing or fit.misshapen:
         return None
     options = as_options("--init", changes)
@@ -37,13 +32,14 @@ def mending_note(
 def mended(
     mismatch: Mismatch,
     names: list[str],
-    sizes: dict[str, int],
+    init: dict[str, Any],
     fit_with: Callable[[dict[str, Any]], Mismatch],
 ) -> tuple[dict[str, int], dict[str, int], Mismatch]:
     """The changes that fit best, the numbers of heads that had to go with them, and that fit.
 
-    `names` are the file's, `sizes` what built the model, and `fit_with` builds it changed.
+    `names` are the file's, `init` what built the model, and `fit_with` builds it changed.
     """
+    sizes = {name: value for name, value in init.items() if isinstance(value, int)}
     changes: dict[str, int] = {}
     # A width must divide by the number of heads, which shapes seldom tell.
     one_head = {name: 1 for name in sizes if HEADS.search(name) and type(sizes[name]) is int}

@@ -1,6 +1,7 @@
 """A file of weights, put into the model that `--model` or a config beside it names."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from modinspect.formats.hub_folder import CONFIG, read_config
 from modinspect.masking import masked_value
 from modinspect.recognition.shapes import LIGHTNING_SECTION, stores_layers
 from modinspect.report.inventory import Inventory, Mismatch
-from modinspect.runtime.loading.arguments import required, sizes_of, stored_init
+from modinspect.runtime.loading.arguments import defaults_of, required, stored_init
 from modinspect.runtime.loading.code import builder_of, load_code
 from modinspect.runtime.loading.folders import build_folder, download
 from modinspect.runtime.loading.loaded import Loaded, misfit
-from modinspect.runtime.loading.mending import mending_note
+from modinspect.runtime.loading.mending import mended, mending_note
 from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.loading.weights import load_weights
 from modinspect.runtime.model.session import in_session
@@ -52,7 +53,7 @@ def _load_into_code(code: Code, path: Path, stored: Inventory, options: Options)
     build, function = partial(load_code, code), builder_of(code)
     if function is None:
         return load_weights(build(options), path, stored, options)
-    fill = partial(_filled, build, _ZOO_SIZES | sizes_of(function), path, stored)
+    fill = partial(_filled, build, _ZOO_SIZES | defaults_of(function), path, stored)
     section, init = stored_init(function, stored.arguments) or ("", {})
     init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
     given = {name.partition(".")[0] for name in (*init, *options.init)}
@@ -70,26 +71,19 @@ def _load_into_code(code: Code, path: Path, stored: Inventory, options: Options)
     if not init:
         return fill(options)
 
-    def with_stored() -> Loaded:
-        loaded = fill(replace(options, init=init | options.init))
-        shown = masked_value("", init).items()
-        taken = some([f"{name}={value!r:.40}".partition("\n")[0] for name, value in shown], 8)
-        return replace(loaded, notes=(f"Built with the file's {section}: {taken}.", *loaded.notes))
-
     # The stored settings may be those of something else, which only shares their names.
-    outcomes: list[Loaded | InspectError] = []
-    for attempt in (with_stored, partial(fill, options)):
-        try:
-            outcomes.append(loaded := attempt())
-        except InspectError as error:
-            outcomes.append(error)
-        else:
-            if not misfit(loaded):
-                return loaded
-    built = [outcome for outcome in outcomes if isinstance(outcome, Loaded)]
-    if not built:
-        raise InspectError(f"{outcomes[0]}\nArguments were taken from the file's {section}.")
-    return built[0]
+    try:
+        loaded = fill(replace(options, init=init | options.init))
+    except InspectError as error:
+        with suppress(InspectError):
+            return fill(options)
+        raise InspectError(f"{error}\nArguments were taken from the file's {section}.") from error
+    with suppress(InspectError):
+        if misfit(loaded) and not misfit(plain := fill(options)):
+            return plain
+    shown = masked_value("", init).items()
+    taken = some([f"{name}={value!r:.40}".partition("\n")[0] for name, value in shown], 8)
+    return replace(loaded, notes=(f"Built with the file's {section}: {taken}.", *loaded.notes))
 
 
 def _filled(
@@ -115,11 +109,7 @@ def _filled(
         return load_weights(built, path, stored, changed).mismatch or Mismatch()
 
     assert loaded.mismatch is not None and loaded.stored is not None
-    sizes = {
-        name: value for name, value in (defaults | options.init).items() if isinstance(value, int)
-    }
-    stripped = loaded.mismatch.stripped
-    names = [entry.name for entry in loaded.stored.entries]
-    names = [name.removeprefix("".join(stripped)) for name in names]
-    note = mending_note(loaded.mismatch, names, sizes, fit_with)
+    stripped = "".join(loaded.mismatch.stripped)
+    names = [entry.name.removeprefix(stripped) for entry in loaded.stored.entries]
+    note = mending_note(*mended(loaded.mismatch, names, defaults | options.init, fit_with))
     return replace(loaded, notes=(*loaded.notes, note)) if note else loaded

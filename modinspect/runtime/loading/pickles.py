@@ -95,7 +95,9 @@ def _load(source: Path | IO[bytes], label: str, policy: Policy, trust: bool, dev
         load=lambda file, **how: Unpickler(file, **how).load(),
     )
     try:
-        with warnings.catch_warnings(action="ignore"), _opened(source) as file:
+        # Given a path, torch.load would choose the format by its ending.
+        file = source.open("rb") if isinstance(source, Path) else source
+        with file, warnings.catch_warnings(action="ignore"):
             return torch.load(file, device, pickle_module, weights_only=False)
     except InspectError:
         raise
@@ -110,8 +112,3 @@ def _load(source: Path | IO[bytes], label: str, policy: Policy, trust: bool, dev
         ) from error
     except Exception as error:
         raise InspectError(f"torch could not load {label}: {describe(error)}") from error
-
-
-def _opened(source: Path | IO[bytes]) -> IO[bytes]:
-    # Given a path, torch.load would choose the format by its ending.
-    return source.open("rb") if isinstance(source, Path) else source

@@ -37,13 +37,16 @@ def load_archive(path: Path, stored: Inventory, options: Options, device: torch.
             "To run its weights, name the model's class: --model model.py:MyModel",
             stored,
         )
-    frozen, traced = not hasattr(module, "training"), _has_record(path, "traced_inputs.pkl")
+    with zipfile.ZipFile(path) as archive:
+        records = {record.partition("/")[2]: record for record in archive.namelist()}
+        frozen, traced = not hasattr(module, "training"), "traced_inputs.pkl" in records
+        inputs = _traced_inputs(archive, records, options.method) if traced else None
     _move_code(module, device, traced=traced)
     return Loaded(
         module=module,
         format="torchscript",
         stored=stored,
-        inputs=_traced_inputs(path, options.method),
+        inputs=inputs,
         fixed_mode=frozen or traced,
         constants=tuple(entry for entry in stored.entries if entry.kind == "constant"),
     )
@@ -73,20 +76,12 @@ def _names_a_device(constant: torch.Node) -> bool:
     return is_device and constant.hasAttribute("value") and not users & {"aten::eq", "aten::ne"}
 
 
-def _has_record(path: Path, name: str) -> bool:
-    with zipfile.ZipFile(path) as archive:
-        return any(record.partition("/")[2] == name for record in archive.namelist())
-
-
-def _traced_inputs(path: Path, method: str) -> Inputs | None:
+def _traced_inputs(archive: zipfile.ZipFile, records: dict[str, str], method: str) -> Inputs | None:
     """As meta tensors: torch stores only their shapes, and has no call to read them back."""
-    if not _has_record(path, "traced_inputs.pkl"):
-        return None
     checkpoint = io.BytesIO()
     try:
-        with zipfile.ZipFile(path) as archive, zipfile.ZipFile(checkpoint, "w") as repacked:
-            for record in archive.namelist():
-                name = record.partition("/")[2]
+        with zipfile.ZipFile(checkpoint, "w") as repacked:
+            for name, record in records.items():
                 if name.startswith("traced_inputs") or name in ("version", "byteorder"):
                     renamed = name.replace("traced_inputs", "data", 1)
                     repacked.writestr(f"archive/{renamed}", archive.read(record))

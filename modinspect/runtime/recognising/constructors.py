@@ -84,7 +84,7 @@ class Evaluator:
     """All its calls share one budget of steps."""
 
     def __init__(self, project: Project) -> None:
-        self._project, self._left = project, _MOST_STEPS
+        self.project, self._left = project, _MOST_STEPS
         self._classes: dict[type, Defined] = {}
 
     def built(self, maker: Defined, arguments: dict[str, Any]) -> Any:
@@ -94,7 +94,7 @@ class Evaluator:
     def lookup(self, name: str, scope: Scope) -> Any:
         if name in scope.names:
             return scope.names[name]
-        path, node = self._project.definition(name, scope.path)
+        path, node = self.project.definition(name, scope.path)
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             return Defined(node, Scope(path, {}))
         if isinstance(node, ast.expr):

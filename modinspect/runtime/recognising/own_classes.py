@@ -34,27 +34,21 @@ class OwnClass(Struct, frozen=True):
 
 def own_classes(stored: Shapes, weights: Path | None, known: Mapping[str, Any]) -> list[OwnClass]:
     """The simplest to call comes first. `known` are the arguments that the checkpoint stores."""
-    project, found = Project(weights), list[OwnClass]()
-    evaluator = Evaluator(project)
+    evaluator, found = Evaluator(Project(weights)), list[OwnClass]()
     for _, shapes in readings(without_wrappers(stored)):
         words = {key.partition(".")[0].rstrip("0123456789") or "Sequential" for key in shapes}
-        for path, node in project.makers_mentioning(words):
+        for path, node in evaluator.project.makers_mentioning(words):
             # Whatever a constructor that is only partly understood raises, it does not fit.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 maker = Defined(node, Scope(path, {}))
-                found += _Trial(project, evaluator, maker, known, shapes).fitting()
+                found += _Trial(evaluator, maker, known, shapes).fitting()
     found.sort(key=lambda own: (len(own.needs), len(own.init)))
     return found
 
 
 class _Trial:
     def __init__(
-        self,
-        project: Project,
-        evaluator: Evaluator,
-        maker: Defined,
-        known: Mapping[str, Any],
-        shapes: Shapes,
+        self, evaluator: Evaluator, maker: Defined, known: Mapping[str, Any], shapes: Shapes
     ) -> None:
         self._evaluator, self._maker, self._known, self._shapes = evaluator, maker, known, shapes
         self._holders: list[str] = []  # the arguments that are a whole config
@@ -67,7 +61,7 @@ class _Trial:
         for name, default in list(declared.items())[function is not maker :]:
             if default is None and SETTINGS_ARGUMENT.fullmatch(name):
                 self._holders.append(name)
-                for field, value in _fields_beside(project, function.scope.path):
+                for field, value in _fields_beside(evaluator.project, function.scope.path):
                     self._add(f"{name}.{field}", value, function.scope)
             else:
                 self._add(name, default, function.scope)
@@ -85,9 +79,8 @@ class _Trial:
         first = self._fit_with({})
         if len(first.unexpected) == len(self._shapes):
             return
-        sizes = {name: value for name, value in self._start.items() if isinstance(value, int)}
-        changes, heads, fit = mended(first, list(self._shapes), sizes, self._fit_with)
-        init = {name: sizes[name] for name in self._required} | heads | changes
+        changes, heads, fit = mended(first, list(self._shapes), self._start, self._fit_with)
+        init = {name: self._start[name] for name in self._required} | heads | changes
         if fit != Mismatch():
             return
         untold = [name for name in init if name not in changes]

@@ -2,25 +2,27 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from msgspec.structs import replace
+from torch import nn
 
 from modinspect.errors import InspectError, Refused
-from modinspect.formats.hub_folder import CONFIG, read_config
+from modinspect.formats.hub_folder import CONFIG
 from modinspect.report.inventory import Inventory, Mismatch
 from modinspect.runtime.libraries.library import (
     Library,
     Pretrained,
+    config_in,
     failing_as,
     quiet,
+    reported_fit,
 )
 from modinspect.runtime.libraries.transformers import inputs as described
-from modinspect.runtime.model.specs import Specs
 from modinspect.settings.assignments import assign_fields, check_names, nested
 from modinspect.settings.options import Options
 from modinspect.text import some
@@ -43,8 +45,7 @@ class Transformers(Library):
         return partial(_construct, cls) if is_stock else None
 
     def builds(self, folder: Path, options: Options) -> bool:
-        keys = read_config(folder / CONFIG).keys() if (folder / CONFIG).is_file() else ()
-        return "model_type" in keys or "architectures" in keys
+        return not config_in(folder).keys().isdisjoint(("model_type", "architectures"))
 
     def build(self, folder: Path, options: Options) -> nn.Module:
         with quiet(self.imported()) as transformers:
@@ -67,7 +68,8 @@ class Transformers(Library):
                 trust_remote_code=options.trust,
                 variant=_variant(folder),
             )
-        mismatch = _fit(model, stored, fit)
+        mismatch = reported_fit(fit)
+        mismatch = replace(mismatch, ignored=_ignored(model, stored, mismatch.unexpected))
         missing = mismatch.missing
         if mismatch.misshapen or len(missing) > _TOLERATED_SHARE_MISSING * len(stored.entries):
             return Pretrained(model, mismatch)
@@ -78,14 +80,9 @@ class Transformers(Library):
     def owns(self, module: Any) -> bool:
         return hasattr(type(module), "main_input_name") and hasattr(module, "config")
 
-    def described_inputs(self, model: Any) -> list[Specs]:
-        return described.input_sets(model)
-
-    def token_ids(self, model: Any) -> range | None:
-        return described.token_ids(model)
-
-    def arrange_values(self, model: Any, tensors: dict[str, Tensor]) -> None:
-        described.arrange_values(model, tensors)
+    described_inputs = staticmethod(described.input_sets)
+    token_ids = staticmethod(described.token_ids)
+    arrange_values = staticmethod(described.arrange_values)
 
     def current_names(self, model: Any, keys: Iterable[str]) -> dict[str, str | None]:
         conversions = import_module("transformers.conversion_mapping")
@@ -165,7 +162,7 @@ def _variant(folder: Path) -> str | None:
 
 
 def _class_and_config(transformers: Any, folder: Path, options: Options) -> tuple[Any, Any]:
-    raw = read_config(folder / CONFIG)
+    raw = config_in(folder)
     init = {name.removeprefix("config."): value for name, value in options.init.items()}
     architecture = next(iter(init.pop("architectures", None) or raw.get("architectures") or ()), "")
     stock = getattr(transformers, architecture, None)
@@ -207,23 +204,10 @@ def _dropped(model: Any) -> re.Pattern[str]:
     return re.compile("|".join([*patterns, *_STALE]))
 
 
-def _fit(model: nn.Module, stored: Inventory, fit: dict[str, Any]) -> Mismatch:
-    held = model.state_dict(keep_vars=True)
+def _ignored(model: nn.Module, stored: Inventory, unexpected: Collection[str]) -> tuple[str, ...]:
+    """transformers renames and fuses some keys. Only those that it says it drops are unused."""
+    held, dropped = model.state_dict(keep_vars=True).keys(), _dropped(model)
     base = f"{getattr(model, 'base_model_prefix', '')}."
-    unexpected = sorted(fit["unexpected_keys"])
-    absent = [
-        entry
-        for entry in stored.entries
-        if not entry.alias_of
-        and held.keys().isdisjoint((entry.name, base + entry.name, entry.name.removeprefix(base)))
-    ]
-    # transformers renames and fuses some keys. Only those that it says it drops are unused.
-    dropped = _dropped(model)
-    return Mismatch(
-        missing=tuple(sorted(fit["missing_keys"])),
-        unexpected=tuple(unexpected),
-        misshapen=tuple((n, tuple(a), tuple(b)) for n, a, b in sorted(fit["mismatched_keys"])),
-        ignored=tuple(
-            e.name for e in absent if e.name not in unexpected and dropped.search(e.name)
-        ),
-    )
+    names = (e.name for e in stored.entries if not e.alias_of and dropped.search(e.name))
+    absent = (n for n in names if held.isdisjoint((n, base + n, n.removeprefix(base))))
+    return tuple(name for name in absent if name not in unexpected)
