@@ -128,8 +128,14 @@ class Arguments:
         optional = (a for a in self._signature.arguments if a.may_be_tensor and not a.required)
         return [argument.name for argument in optional if argument.name not in filled]
 
-    def may_open_a_part(self, name: str) -> bool:
-        return not any(pattern.search(name) for pattern in (_STEERING, _STATE, MASK, LENGTHS))
+    def ways_in(self, specs: Specs) -> list[str]:
+        """The absent arguments that may bring another part of the model into play."""
+        others = (_STEERING, _STATE, MASK, LENGTHS)
+        return [name for name in self.absent(specs) if not any(p.search(name) for p in others)]
+
+    def added(self, name: str, after: Attempt) -> Specs:
+        """The specs of a try, with a guess at one more argument."""
+        return self.with_paths(after.specs, self.parts(name), after)
 
     def starts(self, given: Specs, paths: list[str]) -> list[Specs]:
         """The given specs and a guess for each path, once for each form of the first input."""

@@ -1,6 +1,5 @@
 """One try of some inputs: how far it got, and what its failure says about them."""
 
-import linecache
 import re
 import traceback
 import warnings
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import reduce
 from time import thread_time
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 from msgspec import Struct
@@ -22,10 +21,11 @@ from modinspect.runtime.inputs.operands import Unsafe, check_operands, result_by
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model import fake
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, shape_of
+from modinspect.runtime.model.nested import all_tensors, shape_of, tensors_among
 from modinspect.runtime.model.specs import Specs
 from modinspect.runtime.step import Step
 from modinspect.settings.options import Options
+from modinspect.source import text_at
 
 Origins = frozenset[str]
 _NONE: Origins = frozenset()
@@ -99,7 +99,7 @@ def attempt(
     broadcast = follower.broadcast
     if any("Using a target size" in str(warning.message) for warning in warned):
         broadcast = frozenset(tensors)
-    statements = list(_failing_statements(step.exception))
+    statements = list(_failing_statements(step.exception.__traceback__ if step.exception else None))
     values = [_values(frame, text) for frame, _, text in statements]
     innermost = list(values[-1].values()) if values else []
     return Attempt(
@@ -118,7 +118,7 @@ def attempt(
         in_operator=follower.error is not None,
         is_unsafe=isinstance(follower.error, Unsafe)
         or (isinstance(follower.error, IndexError) and step.device.type != "cpu"),
-        failing_module=next((m for n, m in step.tree.named if failed and n == failed.fqn), None),
+        failing_module=step.tree.by_name.get(failed.fqn) if failed else None,
         failing_shapes=tuple(value.shape for value in failed.inputs) if failed else (),
         suspects=follower.suspects or follower.origins_of(all_tensors(innermost)),
         unset=tuple(n for each in reversed(values) for n, value in each.items() if value is None),
@@ -148,7 +148,7 @@ class _Follower(private.DispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        operands = _flat((*args, *(kwargs or {}).values()))
+        operands = tensors_among(*args, *(kwargs or {}).values())
         origins, name = self.origins_of(operands), operator.__name__.partition(".")[0]
         self.read.update(map(id, operands))
         try:
@@ -163,7 +163,7 @@ class _Follower(private.DispatchMode):
             self.error, self.suspects = error, origins
             raise
         self.error, self.suspects = None, _NONE  # the model may have caught it
-        for tensor in _flat(result if isinstance(result, tuple | list) else (result,)):
+        for tensor in tensors_among(result):
             self.origins[id(tensor)] = origins
             if origins and type(tensor) is Tensor and not tensor.is_nested:
                 self.work += tensor.numel()
@@ -171,11 +171,6 @@ class _Follower(private.DispatchMode):
             sizes = {tensor.numel() for tensor in operands}
             self.broadcast |= origins if len(sizes) == 1 and result.numel() not in sizes else _NONE
         return result
-
-
-def _flat(values: Iterable[Any]) -> list[Tensor]:
-    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
-    return [item for items in lists for item in items if isinstance(item, Tensor)]
 
 
 def _error_text(step: Step, follower: _Follower) -> str | None:
@@ -187,22 +182,15 @@ def _error_text(step: Step, follower: _Follower) -> str | None:
     return text if last_line in text or "TorchScript" in str(error) else f"{text}\n{last_line}"
 
 
-def _failing_statements(error: BaseException | None) -> Iterator[tuple[FrameType, int, str]]:
+def _failing_statements(stack: TracebackType | None) -> Iterator[tuple[FrameType, int, str]]:
     """From the outermost in, those of the model's own code, each with the test that led to it."""
-    if error is None:
-        return
-    summaries = traceback.extract_tb(error.__traceback__)
-    for (frame, line), summary in zip(
-        traceback.walk_tb(error.__traceback__), summaries, strict=True
-    ):
+    frames, summaries = traceback.walk_tb(stack), traceback.extract_tb(stack)
+    for (frame, line), summary in zip(frames, summaries, strict=True):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package not in ("torch", "modinspect", "einops") and line:
-            lines = linecache.getlines(summary.filename)
             is_raise = (summary.line or "").startswith(("raise", "assert", "torch._assert"))
-            first = (
-                line - 1 - (is_raise and "".join(lines[line - 2 : line - 1]).strip().endswith(":"))
-            )
-            yield frame, line, "".join(lines[first : summary.end_lineno or line])
+            follows_test = is_raise and text_at(summary.filename, line - 1).strip().endswith(":")
+            yield frame, line, text_at(summary.filename, line - follows_test, summary.end_lineno)
 
 
 def _ignores_shapes(
@@ -211,11 +199,8 @@ def _ignores_shapes(
     """Whether something is missing, or a check failed that read only settings and what is None."""
     if isinstance(error, ImportError | NameError | OSError):
         return True
-    if (
-        error is None
-        or not statements
-        or not statements[-1][2].lstrip().startswith(("if ", "assert "))
-    ):
+    is_check = statements and statements[-1][2].lstrip().startswith(("if ", "assert "))
+    if error is None or not is_check:
         return False
     *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
     rest = [value for value in values if not isinstance(value, nn.Module | bool | str)]

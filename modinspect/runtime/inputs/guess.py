@@ -25,6 +25,7 @@ from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, dtype_name
 from modinspect.runtime.model.specs import Spec, Specs
 from modinspect.runtime.model.tree import Tree, unwrap
+from modinspect.settings.assignments import as_options
 from modinspect.settings.options import Options
 from modinspect.text import some
 
@@ -55,15 +56,14 @@ class Guesser:
         self._fixed, self._given = fixed, given
         self._float, *self._other_floats = map(dtype_name, floats)
         self._root = unwrap(loaded.module)
+        self._tree = Tree(self._root)
         self._library, self._model = libraries.behind(self._root)
         self._described = described_inputs(self._root, options.method, signature)
         self._arguments = Arguments(self._root, options.method, signature, [*fixed, *given])
         self._ids = safe_ids(self._root)
         self._starts_with_ids = self._arguments.layers.starts_with_ids()
         self._has_tensor = bool(given or all_tensors(fixed))
-        self._weights = {
-            id(t): t for _, kind, t in Tree(self._root).tensors() if kind == "parameter"
-        }
+        self._weights = self._tree.parameters()
         self._notes: dict[str, None] = {}
         self._clock = Clock()
 
@@ -166,7 +166,7 @@ class Guesser:
         """Adds targets to a step in training, and whatever brings idle parameters into play."""
         arguments, mode = self._arguments, self._options.mode
         training = mode == "train" if mode else getattr(self._root, "training", False)
-        names = [name for name in arguments.absent(best.specs) if arguments.may_open_a_part(name)]
+        names = arguments.ways_in(best.specs)
         names.sort(key=lambda name: bool(TARGETS.search(name)))  # they depend on the output
         for name in names[: _MOST_OPTIONAL - 1] + names[_MOST_OPTIONAL - 1 :][-1:]:
             for_loss = training and not self._described and TARGETS.search(name)
@@ -177,9 +177,7 @@ class Guesser:
             if name not in arguments.absent(best.specs) or not (for_loss or worth_it):
                 continue
             settled = {str(s.name): replace(s, dtype=s.dtype or self._float) for s in best.specs}
-            start = arguments.with_paths(best.specs, arguments.parts(name), best)
-            search = self._search(settled)
-            fuller = search.best([start], _TRIES_FOR_OPTIONAL)
+            fuller = self._search(settled).best([arguments.added(name, best)], _TRIES_FOR_OPTIONAL)
             gained = fuller.idle.keys() < best.idle.keys()
             if fuller.error is None and (gained or (for_loss and fuller.idle == best.idle)):
                 best = fuller
@@ -200,7 +198,7 @@ class Guesser:
     def _has_idle_tower(self, attempt: Attempt) -> bool:
         """One idle Linear beside a required input is an option of the model, and no tower."""
         idle = {parent(name) for name in attempt.idle}
-        lone = len(idle) == 1 and dict(Tree(self._root).named)[idle.pop()]
+        lone = len(idle) == 1 and self._tree.by_name[idle.pop()]
         return not (type(lone) is torch.nn.Linear and self._arguments.needed)
 
     def _idle_share(self, attempt: Attempt) -> float:
@@ -210,11 +208,10 @@ class Guesser:
     def _note_idle(self, best: Attempt) -> None:
         if (share := self._idle_share(best)) < _LARGE_SHARE:
             return
-        names = (name for name, kind, _ in Tree(self._root).tensors() if kind == "parameter")
+        names = (name for name, kind, _ in self._tree.tensors() if kind == "parameter")
         busy = all_ancestors(name for name in names if name not in best.idle)
         parts = (next((a for a in ancestors(n) if a not in busy), n) for n in best.idle)
-        absent = self._arguments.absent(best.specs)
-        inputs = [name for name in absent if self._arguments.may_open_a_part(name)]
+        inputs = self._arguments.ways_in(best.specs)
         cause = f" It left out {some(inputs)}." if inputs else ""
         idle = some(list(dict.fromkeys(parts)))
         self._notes[f"The guess leaves {share:.0%} of the parameters idle: {idle}.{cause}"] = None
@@ -254,10 +251,10 @@ class Guesser:
             words.append(
                 f"--input {shlex.quote(str(replace(spec, name=None) if unnamed else spec))}"
             )
-        return " ".join(words + self._plain_options())
+        return self._with_values(words)
 
-    def _plain_options(self) -> list[str]:
-        return [f"--value {name}={value}" for name, value in self._arguments.plain.items()]
+    def _with_values(self, options: list[str]) -> str:
+        return " ".join([*options, as_options("--value", self._arguments.plain)]).strip()
 
     def _advice(self, best: Attempt, tried: list[Attempt]) -> str:
         lines = [f"No guess at the inputs of {self._signature.text} ran. Tried:"]
@@ -270,10 +267,8 @@ class Guesser:
         if self._options.mode is None and getattr(self._root, "training", False):
             in_eval = replace(self._options, mode="eval")
             for specs in dict.fromkeys((tried[0].specs, best.specs)):
-                if (
-                    self._attempt(specs, self._clock.deadline() + _SECONDS_IN_EVAL, in_eval).error
-                    is None
-                ):
+                deadline = self._clock.deadline() + _SECONDS_IN_EVAL
+                if self._attempt(specs, deadline, in_eval).error is None:
                     return "\n".join([*lines, "It does run outside training: add --mode eval."])
         return "\n".join(lines)
 
@@ -286,7 +281,7 @@ class Guesser:
         paths = [str(spec.name) for spec in best.specs]
         paths = [path if self._arguments.is_real(path) else f"{parent(path)}.KEY" for path in paths]
         shapes = [f"--input {path}=SHAPE".replace(" 0=", " ") for path in paths]
-        return f"Give the shapes: {' '.join(shapes + self._plain_options())}"
+        return f"Give the shapes: {self._with_values(shapes)}"
 
 
 def described_inputs(root: Any, method: str, signature: Signature) -> list[Specs]:

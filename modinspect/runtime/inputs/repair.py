@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from modinspect.names import parent
 from modinspect.runtime.inputs.arguments import UNKNOWN_KEY, Arguments
 from modinspect.runtime.inputs.attempts import Attempt
-from modinspect.runtime.inputs.reshaping import Demand, Reshaper, demand_in, other_dtypes
+from modinspect.runtime.inputs.reshaping import Reshaper, odds_in, other_dtypes
 from modinspect.runtime.inputs.roles import LENGTHS, NODES, TARGETS
 from modinspect.runtime.model.specs import BATCH, Spec, Specs
 
@@ -41,20 +41,19 @@ class Repairer:
 
     def repairs(self, attempt: Attempt) -> Iterator[tuple[int, Specs]]:
         """Each with how far-fetched it is."""
-        specs, error = attempt.specs, attempt.error or ""
+        specs, error, arguments = attempt.specs, attempt.error or "", self._arguments
         free = [spec for spec in specs if spec.name not in self._fixed]
         added = [*self._other_structures(attempt, free), *self._further_arguments(attempt)]
         yield from enumerate(added)
         # Cross-attention with no context attends to its own input, and fails on its width.
-        unset = [n for n in attempt.unset if n in self._arguments.absent(specs)]
-        for name in filter(self._arguments.may_open_a_part, dict.fromkeys(unset)):
-            yield 1, self._arguments.with_paths(specs, self._arguments.parts(name), attempt)
+        closed = arguments.ways_in(specs)
+        unset = (name for name in dict.fromkeys(attempt.unset) if name in closed)
+        yield from ((1, arguments.added(name, attempt)) for name in unset)
 
         # Other shapes do not cure what no input caused, or what they have left the same before.
         failure = error, attempt.reach, attempt.numbers, *(spec.name for spec in specs)
         if attempt.ignores_shapes or (failure in self._failures and not attempt.suspects):
-            for name in filter(self._arguments.may_open_a_part, self._arguments.absent(specs)):
-                yield 2, self._arguments.with_paths(specs, self._arguments.parts(name), attempt)
+            yield from ((2, arguments.added(name, attempt)) for name in closed)
             return
         self._failures.add(failure)
 
@@ -72,19 +71,17 @@ class Repairer:
                 )
                 yield from ((cost, alone), (cost, together))
         if re.search(r"batch size|singleton dimension 0", error) and free == list(specs):
-            yield (
-                1 if "batch" in error else 6,
-                tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs),
-            )
+            single = tuple(replace(spec, shape=(1, *spec.shape[1:])) for spec in specs)
+            yield 1 if "batch" in error else 6, single
 
     def _other_specs(self, attempt: Attempt, spec: Spec, *, is_direct: bool) -> list[Spec]:
         name, error, arguments = str(spec.name), attempt.error or "", self._arguments
         dtypes = list(other_dtypes(spec, error, self._other_floats))
         if name in self._fixed:
             return dtypes if self._fixed[name].dtype is None else []
-        scrambled = self._scrambled_batch(attempt)
-        demand = Demand(scrambled) if scrambled else demand_in(error, attempt.odds)
-        shapes = self._reshaper.other_shapes(spec, error, demand, attempt.numbers)
+        told = odds_in(error)
+        odds = self._scrambled_batch(attempt) or (told if all(told) else attempt.odds)
+        shapes = self._reshaper.other_shapes(spec, error, odds, attempt.numbers)
         in_a_layer = attempt.failing_module is not None and attempt.reach[0] > 1
         failing = [attempt.failing_module] if in_a_layer and attempt.failing_shapes else []
         asked = [replace(each, name=name) for each in arguments.layers.first_inputs(failing)]
@@ -92,12 +89,10 @@ class Repairer:
             if spec.shape[:1] == (NODES,):
                 asked = [arguments.as_nodes(each) for each in asked]
             # A layer that only wants another width says nothing against the layout.
-            first = shapes[:1] if demand.odds[0] and len(spec.shape) > 2 else []
-            return (
-                [*first, *asked, *dtypes, *shapes]
-                if is_direct
-                else [*dtypes, *shapes[:4], *asked, *shapes[4:]]
-            )
+            first = shapes[:1] if odds[0] and len(spec.shape) > 2 else []
+            if is_direct:
+                return [*first, *asked, *dtypes, *shapes]
+            return [*dtypes, *shapes[:4], *asked, *shapes[4:]]
         by_role = [each for each in arguments.choices(name, attempt.specs, attempt) if each != spec]
         if LENGTHS.search(arguments.role(name)):
             return [each for each in (*dtypes, *by_role) if len(each.shape) == 1 and each.dtype]
@@ -136,24 +131,21 @@ class Repairer:
     def _further_arguments(self, attempt: Attempt) -> Iterator[Specs]:
         """Those that default to None, and that the model turns out to need."""
         error, arguments = attempt.error or "", self._arguments
-        absent = arguments.absent(attempt.specs)
+        absent, taken = arguments.absent(attempt.specs), {spec.name for spec in attempt.specs}
         # A model that passes on *args and **kwargs does not show what the next one takes.
         if lacking := re.search(r"missing \d+ required [\w-]+ arguments?: (.*)", error):
             names = re.findall(r"'(\w+)'", lacking[1])
-            passed = {spec.name for spec in attempt.specs}
-            if all(arguments.takes_keyword(name) and name not in passed for name in names):
+            if all(arguments.takes_keyword(name) and name not in taken for name in names):
                 yield arguments.with_paths(attempt.specs, names, attempt)
         # Past an operator's own failure, a variable that is None is no cause.
         unset = attempt.unset if not attempt.suspects or "None" in error else ()
         named = [name for name in (*re.findall(r"\w+", error), *unset) if name in absent]
         told = (name for name in unset if re.search(rf"\b{re.escape(name)}\b", error))
-        taken = {spec.name for spec in attempt.specs}
         named += [name for name in told if arguments.is_passed_on(name) and name not in taken]
         if "None" in error or "must be Tensor" in error:
-            named += [name for name in absent if arguments.may_open_a_part(name)]
-        named = list(dict.fromkeys(named))[:_MOST_ARGUMENTS]
-        for name in named:
-            yield arguments.with_paths(attempt.specs, arguments.parts(name), attempt)
+            named += arguments.ways_in(attempt.specs)
+        for name in list(dict.fromkeys(named))[:_MOST_ARGUMENTS]:
+            yield arguments.added(name, attempt)
 
     def _scrambled_batch(self, attempt: Attempt) -> tuple[int, int] | None:
         """`x.view(-1, 400)` runs on an image of the wrong size too, and then mixes up samples."""

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from math import gcd, prod
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from modinspect.runtime.inputs.layouts import FRAMES, other_layouts, with_tokens
@@ -49,12 +48,6 @@ _WANTED_RANK = (
 )
 
 
-class Demand(Struct, frozen=True):
-    odds: tuple[int, int] = (0, 0)  # the size that the code got, and the one that it wanted
-    rank: int = 0
-    multiple: int = 0
-
-
 def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterator[Spec]:
     """`other_floats` are those of a model whose weights are not all of one type."""
     floats = ((_WANTS_FLOAT, dtype) for dtype in (None, *other_floats))
@@ -63,17 +56,7 @@ def other_dtypes(spec: Spec, error: str, other_floats: Sequence[str]) -> Iterato
             yield replace(spec, dtype=dtype)
 
 
-def demand_in(error: str, compared: tuple[int, int]) -> Demand:
-    """What the message asks for. `compared` are the odds in the statement that raised it."""
-    rank, multiple, odds = re.search(_WANTED_RANK, error), re.search(_MULTIPLE, error), _odds(error)
-    return Demand(
-        odds=odds if all(odds) else compared,
-        rank=int(rank[rank.lastindex or 0]) if rank else 0,
-        multiple=int(multiple[1]) if multiple else 0,
-    )
-
-
-def _odds(error: str) -> tuple[int, int]:
+def odds_in(error: str) -> tuple[int, int]:
     """The size that an operator got and the one that it wanted, or zeros."""
     for pattern in _WIDTHS:
         if match := re.search(pattern, error):
@@ -96,15 +79,16 @@ class Reshaper:
         self._bounds: dict[tuple[object, ...], tuple[int, float]] = {}
 
     def other_shapes(
-        self, spec: Spec, error: str, demand: Demand, stated: Sequence[int]
+        self, spec: Spec, error: str, odds: tuple[int, int], stated: Sequence[int]
     ) -> list[Spec]:
-        """`stated` are the sizes in the failing code."""
-        (got, wanted), ranks = demand.odds, other_layouts(spec)
+        """The failing code got one of `odds` and wanted the other. It names the sizes `stated`."""
+        (got, wanted), ranks = odds, other_layouts(spec)
         too_small, channels = re.search(_TOO_SMALL, error), re.search(_CHANNELS, error)
+        rank, unit = _number_in(_WANTED_RANK, error), _number_in(_MULTIPLE, error)
         specs = [
             *_batch_first(spec),
             *_rearranged(spec, error),
-            *[each for each in ranks if len(each.shape) == demand.rank != len(spec.shape)][:2],
+            *[each for each in ranks if len(each.shape) == rank != len(spec.shape)][:2],
             *_swapped(spec, [(got, wanted)] if got else []),
         ]
         if spec.stretch:
@@ -112,7 +96,7 @@ class Reshaper:
             specs += with_tokens(spec, self._strides, got, wanted)
             if (cut := re.search(_CHUNKS, error)) and (length := int(cut[1])):
                 specs.append(_with_side(spec, side * int(cut[2]) // gcd(length, int(cut[2]))))
-            if unit := demand.multiple:
+            if unit:
                 specs.append(_with_side(spec, max(-(-side // unit), 2) * unit))
             if (got and not channels) or too_small:
                 specs += self._resized(spec, wanted / got if got else 2 ** len(spec.stretch))
@@ -130,7 +114,7 @@ class Reshaper:
             specs += self._resized(spec, wanted / got) if channels and spec.stretch else []
         if not got and re.search(_WRONG_RANK, error):
             specs += ranks[:2]
-        if not all(_odds(error)) and not too_small:
+        if not all(odds_in(error)) and not too_small:
             # A message's last words hold the numbers that matter: "... 3 channels, but got 1".
             quoted = list(dict.fromkeys(reversed(_numbers(error))))
             specs += _swapped(spec, [(a, b) for a in quoted[:3] for b in quoted[:3] if a != b])
@@ -153,6 +137,11 @@ class Reshaper:
             estimate = small + 1 if large == float("inf") else (small + large) // 2
         sides += [round(estimate)] if small < round(estimate) < large else []
         return [_with_side(spec, side) for side in sides]
+
+
+def _number_in(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    return int(match[match.lastindex or 0]) if match else 0
 
 
 def _numbers(text: str) -> list[int]:

@@ -2,10 +2,8 @@
 
 import ast
 import inspect
-import linecache
 import re
-import textwrap
-import tokenize
+from functools import partial
 from string import digits
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 from modinspect.names import all_ancestors, ancestors
 from modinspect.runtime import libraries
 from modinspect.runtime.inputs.documented import documented_axes
+from modinspect.source import definition_of, text_at
 
 # A tensor can be unpacked and indexed too, so only these are taken for tuples or objects.
 HOLDERS = re.compile(r"(\w+_)?batch(ed_inputs)?|data|graph|samples?|inputs|features")
@@ -235,34 +234,21 @@ def _keywords(callee: Any) -> list[str]:
     return names + [p.name for p in plain if p.default is p.empty or p.name == "labels"]
 
 
-def _source(function: Any) -> str:
-    """Empty for torch's own code, which holds nothing of interest, and where there is no source."""
+def _definition(function: Any) -> ast.FunctionDef | None:
+    """None for torch's own code, which holds nothing of interest, and where there is no source."""
     is_python = inspect.ismethod(function) or inspect.isfunction(function)
     code = getattr(inspect.unwrap(function), "__code__", None) if is_python else None
     if code is None or str(function.__module__).startswith("torch."):
-        return ""
-    # inspect.getsource would look through every imported module.
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 :]
-    try:
-        return textwrap.dedent("".join(inspect.getblock(lines)))
-    except (SyntaxError, tokenize.TokenError):
-        return ""
-
-
-def _definition(function: Any) -> ast.FunctionDef | None:
-    try:
-        body = ast.parse(_source(function)).body
-    except SyntaxError:
         return None
-    return body[0] if body and isinstance(body[0], ast.FunctionDef) else None
+    return definition_of(code)
 
 
 def _prose(function: Any, definition: ast.FunctionDef) -> list[str]:
     """Where a function may describe its arguments: its header, its docstring and its comments."""
-    lines = _source(function).splitlines()
-    header = lines[: definition.body[0].lineno - 1]
+    text = partial(text_at, inspect.unwrap(function).__code__.co_filename, definition.lineno)
+    header, lines = text(definition.body[0].lineno - 1), text(definition.end_lineno).splitlines()
     comments = (line.strip("# ") for line in lines if line.lstrip().startswith("#"))
-    return ["\n".join(header), inspect.cleandoc(function.__doc__ or ""), "\n".join(comments)]
+    return [header, inspect.cleandoc(function.__doc__ or ""), "\n".join(comments)]
 
 
 def _parameters(definition: ast.FunctionDef, function: Any) -> list[str]:
