@@ -18,14 +18,15 @@ from modinspect.report.inventory import Entry, Inventory
 from modinspect.runtime import private
 from modinspect.runtime.loading.arguments import stored_init
 from modinspect.runtime.loading.code import builder_of, load_code
-from modinspect.runtime.loading.folders import build_folder, download
+from modinspect.runtime.loading.folders import build_folder
+from modinspect.runtime.loading.named_model import named_model
 from modinspect.runtime.loading.values import cannot_hold, made, tensor_over
 from modinspect.runtime.model.nested import dtype_name
 from modinspect.runtime.model.storages import is_ordinary
 from modinspect.runtime.model.tree import Tree, type_name, unwrap
 from modinspect.runtime.private.versions import versions_in, with_versions
 from modinspect.settings.options import Options
-from modinspect.settings.targets import Code, Hub, parse_target
+from modinspect.settings.targets import Code
 
 _SMALL_BYTES = 1 << 16
 
@@ -79,14 +80,11 @@ def _is_dense(value: Any) -> bool:
 
 def destinations(options: Options, stored: Inventory) -> Iterator["Destination"]:
     """What `--model` names: built with the arguments that the file stores, and then without."""
-    named = parse_target(options.model or "")
+    named = named_model(options)
     if not isinstance(named, Code):
-        folder = download(named, replace(options, fake=True)) if isinstance(named, Hub) else named
-        yield Destination(build_folder(folder, options).module)
+        yield Destination(build_folder(named, options).module)
         return
-    function = builder_of(named)
-    section, init = (function and stored_init(function, stored.arguments)) or ("", {})
-    init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
+    section, init = stored_init(builder_of(named), stored.arguments, options.init)
     first = None
     if init:
         with suppress(InspectError):

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from inspect import Parameter
 from types import SimpleNamespace
@@ -75,9 +75,9 @@ def call_with(function: Builder, init: Mapping[str, Any], spec: str) -> Any:
 
 
 def stored_init(
-    function: Builder, sections: Mapping[str, Mapping[str, Any]]
-) -> tuple[str, dict[str, Any]] | None:
-    """The first of a checkpoint's sections of settings that fits the signature, and what fits."""
+    function: Builder | None, sections: Mapping[str, Mapping[str, Any]], given: Collection[str]
+) -> tuple[str, dict[str, Any]]:
+    """The first of a checkpoint's sections that fits the signature, and what it adds to `given`."""
     for key, section in sections.items():
         inner = section.get("model")  # a whole training config
         for settings in (inner, section) if isinstance(inner, dict) else (section,):
@@ -86,9 +86,10 @@ def stored_init(
                 for name, value in settings.items()
                 if str(name).isidentifier() and not _OF_THE_TRAINING_RUN.search(name)
             }
-            if init := _fitting(function, usable, whole=key in _WHOLE_CALLS):
-                return key, init
-    return None
+            if function and (init := _fitting(function, usable, whole=key in _WHOLE_CALLS)):
+                left = (n for n in init if n not in given and n.partition(".")[0] not in given)
+                return key, {name: init[name] for name in left}
+    return "", {}
 
 
 def required(function: Builder) -> list[str]:

@@ -30,17 +30,22 @@ _ZOO_SIZES = {"num_classes": 1000, "in_chans": 3}
 
 
 def load_into_named(path: Path, stored: Inventory, options: Options) -> Loaded:
-    assert options.model is not None
-    named = parse_target(options.model)
+    named = named_model(options)
     if isinstance(named, Code):
         return _load_into_code(named, path, stored, options)
-    folder = download(named, replace(options, fake=True)) if isinstance(named, Hub) else named
-    if not (folder / CONFIG).is_file():
+    return load_into_config(named, path, stored, options)
+
+
+def named_model(options: Options) -> Code | Path:
+    """What `--model` names: code, or a folder with a config."""
+    named = parse_target(options.model or "")
+    found = download(named, replace(options, fake=True)) if isinstance(named, Hub) else named
+    if isinstance(found, Path) and not (found / CONFIG).is_file():
         raise InspectError(
             "--model takes file.py:name, package.module:name, timm:NAME, torchvision:NAME, "
             f"hf:org/name or a folder with a config.json, but got {options.model}."
         )
-    return load_into_config(folder, path, stored, options)
+    return found
 
 
 def load_into_config(folder: Path, path: Path, stored: Inventory, options: Options) -> Loaded:
@@ -54,8 +59,7 @@ def _load_into_code(code: Code, path: Path, stored: Inventory, options: Options)
     if function is None:
         return load_weights(build(options), path, stored, options)
     fill = partial(_filled, build, _ZOO_SIZES | defaults_of(function), path, stored)
-    section, init = stored_init(function, stored.arguments) or ("", {})
-    init = {n: v for n, v in init.items() if options.init.keys().isdisjoint((n, n.split(".")[0]))}
+    section, init = stored_init(function, stored.arguments, options.init)
     given = {name.partition(".")[0] for name in (*init, *options.init)}
     lacking = [name for name in required(function) if name not in given]
     may_hold_more = lacking and stores_layers(stored)

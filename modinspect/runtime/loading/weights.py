@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from modinspect import formats
 from modinspect.compare.mismatch import enclosing_prefix, likely_renames, without_wrappers
-from modinspect.names import join, lineage
+from modinspect.names import lineage
 from modinspect.report.inventory import Entry, Inventory, Mismatch
 from modinspect.runtime import libraries, private
 from modinspect.runtime.libraries.library import failing_as
@@ -103,7 +103,7 @@ class _Slots:
     def __init__(self, model: torch.nn.Module) -> None:
         tree = Tree(model)
         self.model, self.library = model, libraries.owner(model)
-        self.unsaved = {join(fqn, n) for fqn, m in tree.named for n in private.unsaved_buffers(m)}
+        self.unsaved = set(tree.unsaved)
         self.saved = {name: t for name, _, t in tree.tensors() if name not in self.unsaved}
         self.unloadable = bool(tree.cycles) or any(t.is_meta for t in self.saved.values())
         first_names = {id(tensor): name for name, tensor in reversed(self.saved.items())}
