@@ -28,7 +28,7 @@ USUAL_NAMES = (
     "adapter_model.bin",
 )
 # The `fp16` of model.fp16.safetensors, and of model.safetensors.index.fp16.json.
-_VARIANT = re.compile(r"\.(?!index|safetensors|bin)\w+(?=\.(safetensors|bin|json)$)")
+VARIANT = re.compile(r"\.(?!index|safetensors|bin)\w+(?=\.(safetensors|bin|json)$)")
 # diffusers and sentence-transformers keep each of their models in a folder of its own.
 _LISTS_OF_COMPONENTS = ("model_index.json", "modular_model_index.json", "modules.json")
 _NAMES_A_CLASS = re.compile(rb'"(_class_name|architectures)"')
@@ -84,7 +84,7 @@ def _is_component(folder: Path) -> bool:
 
 def first_usual(names: Iterable[str]) -> str | None:
     """The name that a library would load. A variant comes after every plain name."""
-    plain = {name: _VARIANT.sub("", name) for name in sorted(names)}
+    plain = {name: VARIANT.sub("", name) for name in sorted(names)}
     usual = (name for name in plain if plain[name] in USUAL_NAMES)
     return min(usual, key=lambda n: (n != plain[n], USUAL_NAMES.index(plain[n])), default=None)
 

@@ -15,6 +15,7 @@ from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 _RECURRENT = {"RNN", "LSTM", "GRU"}
 _ATTENTION = {"MultiheadAttention"}
 _EMBEDDINGS = {"Embedding", "EmbeddingBag"}
+_NORMS = {"LayerNorm", "RMSNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"}
 _FIELD_OFFSETS = ("offsets", "categories_offset", "category_offsets")
 _LARGE_MODEL = 1_000_000
 _LONGEST_TEXT = 128
@@ -25,13 +26,12 @@ class Layers:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.stated = Stated(tree)
-        self._input_of = cache(self.input_of)
+        self._input_of = cache(self._asked_by)
         sequential = (m for m in tree.modules if _kinds(m) & (_RECURRENT | _ATTENTION))
         self._over_time = next(sequential, None)
         self.is_recurrent = any(_kinds(module) & _RECURRENT for module in tree.modules)
         self.is_batch_first = getattr(self._over_time, "batch_first", True)
-        sizes = (t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
-        size = sum(sizes)
+        size = sum(t.numel() for m in tree.modules for t in own_tensors(m) if not is_lazy(t))
         self._large = size > _LARGE_MODEL
         # A small classifier of grey images is most often one of digits.
         classifies = any("Linear" in _kinds(module) for module in tree.modules)
@@ -63,7 +63,7 @@ class Layers:
         tables = (_weight(m) for m in self._tree.modules if _kinds(m) & _EMBEDDINGS)
         return min((table.shape[0] for table in tables if table is not None), default=None)
 
-    def input_of(self, module: Any) -> Spec | None:
+    def _asked_by(self, module: Any) -> Spec | None:
         kinds, weight = _kinds(module), _weight(module)
         if weight is None:
             return None
@@ -79,7 +79,7 @@ class Layers:
             return self._with_axes(channels, axes, weight.shape[-1] if is_patches else None)
         if kinds & {"BatchNorm2d", "BatchNorm3d"}:
             return self._with_axes(weight.shape[0], 2 if "BatchNorm2d" in kinds else 3)
-        if weight.dim() == 2 or kinds & {"LayerNorm", "BatchNorm1d", "RMSNorm"}:
+        if weight.dim() == 2 or kinds & _NORMS:
             return self._features(weight.shape[-1])
         return None
 
@@ -153,15 +153,13 @@ def _kinds(module: Any) -> set[str]:
 
 
 def _weight(module: Any) -> Tensor | None:
-    if not own_tensors(module) and not hasattr(module, "parametrizations"):
-        return None
     if hasattr(module, "parametrizations"):
         # Reading `weight` would run the parametrization, which may change its state.
         originals = getattr(module.parametrizations, "weight", None)
         return max(own_tensors(originals), key=Tensor.numel) if originals is not None else None
     tensors = [tensor for tensor in own_tensors(module) if not is_lazy(tensor) and tensor.dim()]
-    if _kinds(module) & {"LayerNorm", "RMSNorm", "BatchNorm1d", "BatchNorm2d", "BatchNorm3d"}:
-        return next(iter(tensors), None)
+    if tensors and _kinds(module) & _NORMS:
+        return tensors[0]
     matrices = [tensor for tensor in tensors if tensor.dim() > 1]
     if hasattr(module, "weight_v"):
         return max(matrices, key=Tensor.numel, default=None)

@@ -72,7 +72,7 @@ class Roles:
             specs = [*stated_nodes, *nodes, Spec(None, (NODES, LENGTH))]
         elif role == "z" and any(map(_POINTS.search, others)):
             specs.insert(0, Spec(None, (NODES,), "int64"))  # the atoms of a molecule
-        if rank and len(specs[0].shape) == 2 and not specs[0].dtype and rank == 3:
+        if rank == 3 and len(specs[0].shape) == 2 and not specs[0].dtype:
             specs.insert(
                 0, Spec(None, (BATCH, stated.length or LENGTH, specs[0].shape[1]), None, (1,))
             )

@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from torch import nn
 
 from modinspect.errors import InspectError, Refused
+from modinspect.formats import weights_file
+from modinspect.formats.folders import VARIANT
 from modinspect.formats.hub_folder import CONFIG
 from modinspect.report.inventory import Inventory, Mismatch
 from modinspect.runtime.libraries.library import (
@@ -154,11 +156,8 @@ def _construct(cls: Any, /, **init: Any) -> nn.Module:
 
 def _variant(folder: Path) -> str | None:
     """`fp16` for a folder that has only `model.fp16.safetensors`."""
-    found = (
-        re.fullmatch(r"(?:pytorch_)?model(?:\.(\w+))?(?:-\d+-of-\d+)?\.(?:safetensors|bin)", f.name)
-        for f in folder.iterdir()
-    )
-    return min((match[1] or "" for match in found if match), default="") or None
+    variant = VARIANT.search(weights_file(folder).name)
+    return variant[0].lstrip(".") if variant else None
 
 
 def _class_and_config(transformers: Any, folder: Path, options: Options) -> tuple[Any, Any]:
