@@ -129,9 +129,11 @@ def test_init_wins_over_stored_arguments_and_a_namesake_does_no_harm():
 
 
 @pytest.mark.parametrize("model", ["plain", "Net"])
-@pytest.mark.parametrize("shape", [(4, 6, 3), (1, 15, 3)])
-def test_the_suggested_init_mends_the_shapes(cli, model, shape):
-    torch.save(weights(*shape), "w.pt")
+@pytest.mark.parametrize(
+    ("shape", "prefix"), [((4, 6, 3), ""), ((1, 15, 3), ""), ((4, 6, 3), "_orig_mod.model.")]
+)
+def test_the_suggested_init_mends_the_shapes(cli, model, shape, prefix):
+    torch.save({prefix + name: tensor for name, tensor in weights(*shape).items()}, "w.pt")
     command = "trace", "w.pt", "--model", f"built.py:{model}"
     failed = cli(*command)
     (line,) = [line for line in failed.err.splitlines() if "fits with" in line]

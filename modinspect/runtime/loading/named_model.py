@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from modinspect.compare.mismatch import without_wrappers
 from modinspect.errors import InspectError
 from modinspect.formats.hub_folder import CONFIG, read_config
 from modinspect.masking import masked_value
@@ -21,6 +22,7 @@ from modinspect.runtime.loading.mending import mended, mending_note
 from modinspect.runtime.loading.pickles import load_data
 from modinspect.runtime.loading.weights import load_weights
 from modinspect.runtime.model.session import in_session
+from modinspect.runtime.model.tree import Tree
 from modinspect.settings.options import Options
 from modinspect.settings.targets import Code, Hub, parse_target
 from modinspect.text import some
@@ -113,7 +115,8 @@ def _filled(
         return load_weights(built, path, stored, changed).mismatch or Mismatch()
 
     assert loaded.mismatch is not None and loaded.stored is not None
-    stripped = "".join(loaded.mismatch.stripped)
-    names = [entry.name.removeprefix(stripped) for entry in loaded.stored.entries]
+    held = {name for name, _, _ in Tree(loaded.module).tensors()}
+    keys, _ = without_wrappers([entry.name for entry in loaded.stored.entries], held)
+    names = [name.removeprefix(loaded.mismatch.prefix) for name in keys.values()]
     note = mending_note(*mended(loaded.mismatch, names, defaults | options.init, fit_with))
     return replace(loaded, notes=(*loaded.notes, note)) if note else loaded
