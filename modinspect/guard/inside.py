@@ -99,7 +99,7 @@ class Inside(Patches):
             if event in ("open", "os.link", "os.symlink") or self._keeper is not None:
                 for change in python_writes.changes_of(event, arguments):
                     self._before(change)
-        elif acts := programs.first_that_acts(_command(event, arguments)):
+        elif acts := next(iter(programs.acting(arguments[_STARTS[event]])), None):
             if self.is_sealed:
                 self.withhold(f"the command {programs.described(acts)}")
                 raise PermissionError(errno.EPERM, "modinspect starts no program in a short run.")
@@ -118,13 +118,6 @@ class Inside(Patches):
                 raise PermissionError(f"{change.path} belongs to modinspect's journal.")
         finally:
             own_work.is_on = False
-
-
-def _command(event: str, arguments: tuple[Any, ...]) -> list[str]:
-    command = arguments[_STARTS[event]]
-    if isinstance(command, str | bytes | os.PathLike):
-        return ["sh", "-c", os.fsdecode(command)]
-    return list(map(os.fsdecode, command))
 
 
 @cache

@@ -3,7 +3,10 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 # Each pattern is matched against the program's name and its arguments, joined by spaces.
 _GIT = r"git( (-[Cc] \S+|--?[\w-]+(=\S+)?))*"
@@ -53,13 +56,20 @@ def unpacks(command: Sequence[str]) -> bool:
     return bool(_UNPACKS.match(_line(command)))
 
 
-def first_that_acts(command: Sequence[str]) -> Sequence[str] | None:
-    """Of a command, or of those in its shell's line: the first that is no read-only query."""
+def is_python_script(name: str) -> bool:
+    """Of a command on PATH. For a long path, pip writes a line of shell that starts Python."""
+    with suppress(OSError), open(shutil.which(name) or "", "rb") as file:
+        return bool(re.match(rb"#!(.*python|/bin/sh\n'''exec')", file.read(512)))
+    return False
+
+
+def acting(given: Any) -> list[list[str]]:
+    """Of a command as `subprocess` takes it, or of those in a shell's line: all but the queries."""
+    is_line = isinstance(given, str | bytes | os.PathLike)
+    command = list(map(os.fsdecode, ["sh", "-c", given] if is_line else given))
     is_shell = len(command) > 2 and command[1] in ("-c", "/c") and "python" not in command[0]
-    for each in _commands_in(command[2]) if is_shell else [command]:
-        if not _QUERIES.match(_line(each)):
-            return each
-    return None
+    commands = _commands_in(command[2]) if is_shell else [command]
+    return [each for each in commands if each and not _QUERIES.match(_line(each))]
 
 
 def _commands_in(line: str) -> list[list[str]]:

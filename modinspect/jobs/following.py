@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -28,15 +29,18 @@ from modinspect.patching import Patches
 if TYPE_CHECKING:
     import psutil
 
+    from modinspect.facts import Place
     from modinspect.report.loop import RunReport
     from modinspect.runtime.watching.script import Script
     from modinspect.settings.length import Length
 
 _MAILBOX = "MODINSPECT_MAILBOX"
-_AGAIN = "from modinspect.jobs.following import follow_script; follow_script()"
+_AGAIN = "from modinspect.jobs.following import follow_script; follow_script{!a}"
 _SECONDS_TO_LEAVE, _SECONDS_TO_REPORT, _SECONDS_FOR_THE_LEADER = 10.0, 25.0, 600.0
 _NEVER_TRAIN = ("_worker_loop", "_run_server")  # a DataLoader's worker, and a Manager's server
 _OUTLIVE_THE_SCRIPT = (*_NEVER_TRAIN, "_process_worker")  # an executor ends its own, at exit
+
+_numbers = count()
 
 
 class Post(NamedTuple):
@@ -49,33 +53,66 @@ class Post(NamedTuple):
 
 
 class Task(Protocol):
-    @property
-    def name(self) -> str: ...
-
     def watched(self, script: Script) -> Post: ...
 
 
-class Leader:
-    def __init__(self, run: Task, script: Script) -> None:
-        self._script, self._mailbox = script, guard.scratch_folder()
-        task = run, os.getpid(), paths.start_folder()
-        (self._mailbox / "task").write_bytes(pickle.dumps(task))
+class Mailbox:
+    """The folder through which the processes of a run talk, as a follower uses it."""
+
+    is_follower = True
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def own(self, kind: str) -> Path:
+        return self.folder / f"{os.getpid()}.{kind}"
+
+    def add(self, place: Place | None, name: list[str]) -> None:
+        self.own(f"{next(_numbers):06}.start").write_bytes(pickle.dumps((place, name)))
+
+    def claim(self, own_name: list[str]) -> None:
+        """Mark this process's own start as followed. A launcher's stays open, as it is not."""
+        for file, (_, name) in self._open_starts():
+            if name[: len(own_name)] == own_name:  # a shell's redirections may follow
+                with suppress(FileExistsError):
+                    file.with_suffix(".followed").touch(exist_ok=False)
+                    return
+
+    def unfollowed(self) -> list[Place | None]:
+        """The leader tells of a follower's too."""
+        return []
+
+    def tell_of_training(self) -> None:
+        self.own("trains").touch()
+
+    def join(self) -> None:
+        """A follower goes on to exit, and then Python waits for its processes."""
+
+    def _open_starts(self) -> Iterator[tuple[Path, Any]]:
+        for file in sorted(self.folder.glob("*.start")):
+            if not file.with_suffix(".followed").exists():
+                with suppress(EOFError, pickle.UnpicklingError):  # it is still being written
+                    yield file, pickle.loads(file.read_bytes())
+
+
+class Leader(Mailbox):
+    is_follower = False
+
+    def __init__(self, run: Task) -> None:
+        super().__init__(guard.scratch_folder())
+        (self.folder / "task").write_bytes(pickle.dumps((run, os.getpid(), paths.start_folder())))
         self._posts: dict[Path, Post] = {}
 
     @contextmanager
-    def leading(self) -> Iterator[None]:
-        import multiprocessing
-
-        earlier, over = set(multiprocessing.active_children()), threading.Event()
+    def leading(self, script: Script) -> Iterator[None]:
+        self._script, self._earlier, over = script, _children(), threading.Event()
         listener = threading.Thread(target=self._listen, args=(over,), daemon=True)
         with Patches() as patches:
-            patches.set_variable(_MAILBOX, str(self._mailbox))
+            patches.set_variable(_MAILBOX, str(self.folder))
             follow_processes(patches)
             for package in ("lightning.fabric", "lightning_fabric"):
                 launcher = f"{package}.strategies.launchers.subprocess_script"
                 patches.on_import(launcher, partial(_ask_before_killing, patches))
-            self._script.at_its_end = partial(self._join, earlier)
-            self._script.followed = lambda: len(list(self._mailbox.glob("*.follower")))
             listener.start()
             try:
                 yield
@@ -83,13 +120,24 @@ class Leader:
                 over.set()
                 listener.join()
                 self._dismiss()
-                _end_children(earlier)
+                for child in _children() - self._earlier:
+                    child.terminate()
 
     def posts(self) -> list[Post]:
-        for file in set(self._mailbox.glob("*.post")) - self._posts.keys():
+        for file in set(self.folder.glob("*.post")) - self._posts.keys():
             with suppress(EOFError, pickle.UnpicklingError):  # it is still being written
                 self._posts[file] = pickle.loads(file.read_bytes())
         return list(self._posts.values())
+
+    def unfollowed(self) -> list[Place | None]:
+        """They do not matter once the training has been seen."""
+        return [] if self._trained() else [place for _, (place, _) in self._open_starts()]
+
+    def join(self) -> None:
+        """Python would wait for them as it exits."""
+        for child in _children() - self._earlier - _helpers:
+            if not self._script.trains:
+                child.join()
 
     def _has_the_training(self) -> bool:
         return any(post.trained and post.report for post in self.posts())
@@ -98,31 +146,26 @@ class Leader:
         while not over.wait(0.05):
             if not self._script.trains and self._has_the_training():
                 self._script.relieve()
-                (self._mailbox / "dismissed").touch()
+                (self.folder / "dismissed").touch()
                 return
 
-    def _join(self, earlier: set[Any]) -> None:
-        """Python would wait for them as it exits."""
-        import multiprocessing
-
-        for child in set(multiprocessing.active_children()) - earlier:
-            if not (child.daemon or self._script.trains or child in _helpers):
-                child.join()
+    def _trained(self) -> set[int]:
+        return {int(file.stem) for file in self.folder.glob("*.trains")} - {os.getpid()}
 
     def _trainers(self) -> list[psutil.Process]:
         """Other followers are left to the script: a pool hangs if its idle worker is ended."""
         from modinspect import processes
 
-        pids = {int(file.stem) for file in self._mailbox.glob("*.trains")}
+        pids = self._trained()
         return [p for p in processes.descendants() if p.pid in pids] if pids else []
 
     def _dismiss(self) -> None:
         """One that still trains, as after a timeout, reports what it saw when it is told to end."""
         import psutil
 
-        (self._mailbox / "dismissed").touch()
+        (self.folder / "dismissed").touch()
         is_open = not self._script.trains and not self._has_the_training()
-        busy = [p for p in self._trainers() if not (self._mailbox / f"{p.pid}.post").exists()]
+        busy = [p for p in self._trainers() if not (self.folder / f"{p.pid}.post").exists()]
         for process in busy:
             with suppress(psutil.Error):
                 process.terminate()
@@ -146,7 +189,7 @@ def follow_processes(patches: Patches) -> None:
     def bootstrap(original: Callable[..., Any], process: Any, *args: Any, **kwargs: Any) -> Any:
         may_train = "torch" in sys.modules and _target_of(process) not in _NEVER_TRAIN
         if may_train and _MAILBOX in os.environ and not guard.has_trained():
-            process.run = partial(_follow, process.run)
+            process.run = partial(_follow_function, process.run, process.name)
         return original(process, *args, **kwargs)
 
     def wrap(module: ModuleType) -> None:
@@ -161,14 +204,14 @@ def follow_this_program(patches: Patches) -> None:
     follow_processes(patches)
     if _MAILBOX not in os.environ or guard.has_trained() or sys.argv[0] in ("-c", "-", ""):
         return
-    at = len(sys.orig_argv) - len(sys.argv)
-    flags, name, is_module = sys.orig_argv[1:at], sys.orig_argv[at], sys.argv[0] == "-m"
-    if is_module and flags[-1:] != ["-m"]:  # as in `-um train`
-        return
+    *flags, name = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if is_module := sys.argv[0] == "-m":  # as in `-m train`, `-um train` or `-umtrain`
+        joined, _, name = (name if name.startswith("-") else flags.pop() + name).partition("m")
+        flags.append(joined)
     if name.partition(".")[0] != "modinspect" and _may_train(name, is_module=is_module):
-        kind = "module" if is_module else "file"
-        flags = flags[:-1] if is_module else flags
-        command = [sys.executable, *flags, "-c", _AGAIN, kind, name, *sys.argv[1:]]
+        again = _AGAIN.format((name, is_module, len(sys.argv) - 1))
+        flags = [flag for flag in flags if flag not in ("-", "--")]
+        command = [sys.executable, *flags, "-c", again, *sys.orig_argv[1:]]
         if os.name == "nt":  # there, exec starts a new process and does not wait for it
             import subprocess
 
@@ -176,10 +219,22 @@ def follow_this_program(patches: Patches) -> None:
         os.execv(sys.executable, command)
 
 
-def follow_script() -> None:
+def follow_script(name: str, is_module: bool, arguments: int) -> None:
+    """`sys.argv` holds all that Python was first given, and ends in the script's arguments."""
     from modinspect.runtime.watching.script import Script
 
-    _follow(None, Script(sys.argv[2], sys.argv[3:], is_module=sys.argv[1] == "module"))
+    mailbox, given = Mailbox(Path(os.environ[_MAILBOX])), sys.argv[1:]
+    script = Script(name, given[len(given) - arguments :], mailbox, is_module=is_module)
+    # Only at its end, since the script may not wait for it, and it may yet have trained.
+    _follow(script, mailbox, partial(mailbox.claim, given))
+
+
+def _follow_function(body: Callable[[], object], name: str) -> None:
+    from modinspect.runtime.watching.script import Script
+
+    mailbox = Mailbox(Path(os.environ[_MAILBOX]))
+    mailbox.claim([name])  # at once, since a pool's worker may outlive the script
+    _follow(Script(name, [], mailbox, is_module=False, body=body), mailbox)
 
 
 def _may_train(name: str, *, is_module: bool) -> bool:
@@ -194,28 +249,24 @@ def _may_train(name: str, *, is_module: bool) -> bool:
     return not is_tool or ("LOCAL_RANK" in os.environ and "_inductor" not in name)
 
 
-def _follow(body: Callable[[], object] | None, script: Script | None = None) -> None:
-    """Run a process's function, or else its script. It ends as it would have, unless it trains."""
-    from modinspect.runtime.watching.script import Script
-
-    mailbox = Path(os.environ[_MAILBOX])
-    run, leader, folder = pickle.loads((mailbox / "task").read_bytes())
-    (mailbox / f"{os.getpid()}.follower").touch()
-    script = script or Script(run.name, [], is_module=False, body=body)
-    script.is_follower, script.on_training = True, (mailbox / f"{os.getpid()}.trains").touch
+def _follow(script: Script, mailbox: Mailbox, then: Callable[[], None] = lambda: None) -> None:
+    """The process ends as it would have, unless it trains."""
+    run, leader, folder = pickle.loads((mailbox.folder / "task").read_bytes())
     with paths.pinned(folder), script.as_main():
         post = run.watched(script)
+    then()
     if post.trained or (post.report and post.report.models[0].totals) or script.rank:
-        (mailbox / f"{os.getpid()}.post").write_bytes(pickle.dumps(post))
+        mailbox.own("post").write_bytes(pickle.dumps(post))
     if not post.trained or (script.rank and post.error):
         script.end_as_it_did()
         return
     deadline = time.monotonic() + _SECONDS_FOR_THE_LEADER
-    while not (mailbox / "dismissed").exists() and time.monotonic() < deadline:
+    while not (mailbox.folder / "dismissed").exists() and time.monotonic() < deadline:
         time.sleep(0.05)
     if not script.rank:
         _end_those_between(leader)
-    _end_children(set())
+    for child in _children():
+        child.terminate()
 
 
 def _end_those_between(leader: int) -> None:
@@ -230,12 +281,11 @@ def _end_those_between(leader: int) -> None:
                 parent.kill()
 
 
-def _end_children(earlier: set[Any]) -> None:
+def _children() -> set[Any]:
+    """Those of multiprocessing that Python waits for. It ends the others itself."""
     import multiprocessing
 
-    for child in set(multiprocessing.active_children()) - earlier:
-        if not child.daemon:  # Python ends the others itself
-            child.terminate()
+    return {child for child in multiprocessing.active_children() if not child.daemon}
 
 
 def _ask_before_killing(patches: Patches, launcher: ModuleType) -> None:

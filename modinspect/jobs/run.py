@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from modinspect import guard
 from modinspect.errors import InspectError, OwnFault
 from modinspect.facts import CannotCheck
 from modinspect.facts.records import Resumption, Take
+from modinspect.guard.programs import is_python_script
 from modinspect.jobs import takes
 from modinspect.jobs.batch_file import with_batch_saved
 from modinspect.jobs.following import Leader, Post
@@ -61,9 +61,9 @@ class Run(Struct, frozen=True, kw_only=True):
         file = self.name if self.is_module else script_file(self.name)
         from modinspect.runtime.watching.script import Script
 
-        script = Script(file, self.arguments, is_module=self.is_module)
-        leader = Leader(self, script)
-        with leader.leading(), script.as_main():
+        leader = Leader(self)
+        script = Script(file, self.arguments, leader, is_module=self.is_module)
+        with leader.leading(script), script.as_main():
             own = self.watched(script)
         if own.report is None and own.error:
             raise InspectError(own.error)
@@ -134,10 +134,7 @@ def script_file(name: str) -> str:
     if (command := shutil.which(name)) is None:
         hint = " To run a module, add -m." if not name.endswith(".py") else ""
         raise InspectError(f"There is no script {name}.{hint}")
-    with open(command, "rb") as file:
-        start = file.read(512)
-    # For a long path, pip writes a line of shell that starts Python.
-    if not re.match(rb"#!(.*python|/bin/sh\n'''exec')", start):
+    if not is_python_script(command):
         hint = "Leave it out" if name.startswith("python") else "Name the script that it runs"
         raise InspectError(f"{name} is not a Python script. {hint}, as in: modinspect run train.py")
     return command

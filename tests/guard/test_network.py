@@ -178,7 +178,7 @@ def test_what_a_command_is_for(line, purpose):
     found = {
         "sends": programs.sends(command),
         "downloads": programs.downloads(command),
-        "asks": programs.first_that_acts(["sh", "-c", line]) is None,
+        "asks": not programs.acting(line),
     }
     assert [name for name, holds in found.items() if holds] == [purpose] * bool(purpose)
 

@@ -121,6 +121,52 @@ def test_a_process_that_cannot_be_followed_is_no_pass(run):
     assert (result.code, "could not be followed" in result.err) == (2, True)
 
 
+CALLS_A_MODEL = """
+    import os, subprocess
+    import torch.multiprocessing as mp
+    Net()(torch.ones(2, 8))
+    fork = mp.get_context("fork")
+    unseen = lambda: subprocess.run([sys.executable, "-I", "-c", "pass"])
+    def twice():
+        for _ in range(2):
+            (child := fork.Process(target=int)).start(); child.join()
+    """
+
+
+@pytest.mark.parametrize(
+    ("start", "code"),
+    [
+        ("(child := fork.Process(target=twice)).start(); child.join()", 0),
+        ("(child := fork.Process(target=twice)).start(); child.join(); unseen()", 2),
+        ("(child := fork.Process(target=unseen)).start(); child.join()", 2),
+        ("os.wait() if os.fork() else os._exit(0)", 2),
+        ("subprocess.run(['./fit'])", 2),
+        ("with fork.Manager(): os.system('mkdir out; cat train.py > out/copy')", 0),
+    ],
+)
+def test_a_follower_answers_only_for_its_own_start(run, tmp_path, start, code):
+    (tmp_path / "fit").write_text(f"#!{sys.executable} -I\n")
+    (tmp_path / "fit").chmod(0o755)
+    result = run(CALLS_A_MODEL + start)
+    assert (result.code, "could not be followed" in result.err) == (code, bool(code)), result.err
+
+
+def test_an_unseen_helper_is_no_error_once_the_training_is_seen(run):
+    start = "(child := fork.Process(target=train)).start(); child.join()"
+    assert run(f"{TRAIN}{CALLS_A_MODEL}unseen(); {start}").code == 0
+
+
+def test_a_module_is_followed_behind_joined_flags(run):
+    Path("idle.py").write_text(
+        "import sys; print(sys.argv[1:], sys.warnoptions, sys.flags.optimize)"
+    )
+    result = run(
+        f"{CALLS_A_MODEL}os.system(f'{{sys.executable}} -W ignore -X utf8 -uOm idle -m 1 > said')",
+        "--keep=said",
+    )
+    assert (result.code, Path("said").read_text()) == (0, "['-m', '1'] ['ignore'] 1\n")
+
+
 def test_ranks_of_srun_give_one_report(script, address):
     name = script(TRAIN + f"    train(int(os.environ['SLURM_PROCID']), 2, {address!r})")
     Path("best.pt").write_text("old")

@@ -25,6 +25,7 @@ from modinspect.runtime.probes.examination import examine
 from modinspect.runtime.probes.left_behind import left_behind
 from modinspect.runtime.recording.recording import uncalled
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.children import unseen_training
 from modinspect.runtime.watching.loop import Loop
 from modinspect.runtime.watching.models import Model
 from modinspect.runtime.watching.optimizers import Tracked
@@ -35,10 +36,6 @@ from modinspect.settings.options import Options
 from modinspect.text import name_ranks, plural, shape_text
 
 _SILENT = "No word came from {}, which died or hangs."
-_ELSEWHERE = (
-    "No training was seen, and {}:{} starts another process, which could not be followed. Start it "
-    "with this Python and its environment variables, or give `run` the script that it runs."
-)
 
 log = logging.getLogger("modinspect")
 
@@ -76,8 +73,8 @@ def results_of(
         loop.bus.send(Ended())
         ours = _own_failure(watcher)
         loop.cut_short = bool(error or ours or watcher.was_captured)
-        if watcher.children and not loop.steps.passes and not (error or ours):
-            error = _ELSEWHERE.format(*watcher.children[0] or ("the script", "?"))
+        if not loop.steps.passes and not (error or ours):
+            error = unseen_training(watcher.starts)
         if replicas.store is not None:
             seconds = min(rank_seconds, 3) if error or ours else rank_seconds
             watcher.attempt(replicas.exchange, error or ours, seconds)

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from types import CodeType, ModuleType
+from typing import Protocol
 
 from msgspec.structs import replace
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -23,6 +24,7 @@ from modinspect.errors import InspectError, OwnFault, describe
 from modinspect.runtime.events import BeforeBackward
 from modinspect.runtime.model.source import user_line
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.children import Starts
 from modinspect.runtime.watching.loop import LoopSource
 from modinspect.runtime.watching.rehearsal.consumers import has_other_ranks
 from modinspect.runtime.watching.rehearsal.director import Cut
@@ -40,6 +42,17 @@ _SECONDS_TO_REPEAT = 60.0
 _PYTHONS_THRESHOLD = 700  # the command line has raised it, and a script's garbage is large
 
 
+class Peers(Starts, Protocol):
+    """The other processes of the run, as this one deals with them."""
+
+    is_follower: bool
+
+    def tell_of_training(self) -> None: ...
+
+    def join(self) -> None:
+        """The script has come to its last line."""
+
+
 class Script:
     """A file, or with `is_module` the name of a module. Inside `as_main`, it is `__main__`.
 
@@ -50,17 +63,15 @@ class Script:
         self,
         name: str,
         arguments: list[str],
+        peers: Peers,
         *,
         is_module: bool,
         body: Callable[[], object] | None = None,
     ) -> None:
         self._name, self._arguments, self._is_module = name, arguments, is_module
-        self._body = body
-        self.is_follower = self.trains = False
+        self._peers, self._body = peers, body
+        self.trains = False
         self.rank = int(os.environ.get("RANK") or 0)
-        self.on_training: Callable[[], None] = lambda: None
-        self.at_its_end: Callable[[], None] = lambda: None
-        self.followed: Callable[[], int] = lambda: 0  # how many of its processes are watched
         self.repeat: Length | None = None  # that would show whether a cut made it fail
         self._ending: BaseException | None = None
         self._main = ModuleType("__main__")
@@ -102,6 +113,7 @@ class Script:
         self._length, self._began = length, time.monotonic()
         self._seconds = options.timeout or _SECONDS_FOR_RANKS
         watcher = self._watcher = Watcher(length.steps, self._enough, sources, stats=options.stats)
+        watcher.starts = self._peers
         watcher.bus.subscribe(BeforeBackward, self._training)
         if prepare:
             prepare(watcher)
@@ -115,7 +127,7 @@ class Script:
         try:
             with self._stopper.around_script(sys._getframe(), options.timeout, self._progress):
                 self._body() if self._body else exec(self._code(), vars(self._main))
-                self.at_its_end()
+                self._peers.join()
         except SystemExit as leaving:
             failure, self._ending = _exit_message(leaving.code), leaving
         except KeyboardInterrupt:
@@ -128,7 +140,6 @@ class Script:
             watcher.end()()
             self._after_stop.close()
             sys.stdout, sys.stderr = streams
-            del watcher.children[: self.followed()]
         if isinstance(self._results, InspectError):
             raise self._results
         if self._results is None:
@@ -159,7 +170,7 @@ class Script:
             if self._length.is_repeat:
                 self._seal()
             guard.training_begins()
-            self.on_training()
+            self._peers.tell_of_training()
 
     def _seal(self) -> None:
         """A shortened script can reach its last lines, which upload and shut machines down."""
@@ -220,7 +231,7 @@ class Script:
 
     def _progress(self) -> str | None:
         steps = self._watcher.loop.steps
-        is_elsewhere = not self.trains and (self.is_follower or guard.has_trained())
+        is_elsewhere = not self.trains and (self._peers.is_follower or guard.has_trained())
         if self.rank or is_elsewhere or not self._watcher.is_on:
             return None
         calls, passes = plural(self._watcher.calls, "module call"), f"{steps.passes:,} backward"

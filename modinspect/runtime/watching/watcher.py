@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from modinspect.facts import Place
 from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.events import FunctionRan
@@ -31,7 +30,7 @@ from modinspect.runtime.recording.recorder import Frame
 from modinspect.runtime.recording.recording import Recording
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.backward import Pass
-from modinspect.runtime.watching.children import noting_children
+from modinspect.runtime.watching.children import NeverFollowed, Starts, noting_children
 from modinspect.runtime.watching.events import ModelCalled
 from modinspect.runtime.watching.loop import Loop, LoopSource
 from modinspect.runtime.watching.optimizers import Tracked
@@ -72,7 +71,7 @@ class Watcher:
         self.recorder = self._recording.recorder
         self.loop = Loop(self._recording, steps, stats=stats)
         self.bus, self.sources = self.loop.bus, sources
-        self.children: list[Place | None] = []
+        self.starts: Starts = NeverFollowed()
         self.failed_pass: Pass | None = None
         self.fault: Exception | None = None  # the error of ours that ended it
         self.calls = 0
@@ -97,7 +96,7 @@ class Watcher:
         if not _watching:
             if not self.lets_compile:
                 _shared.enter_context(torch.compiler.set_stance("force_eager"))
-            _shared.enter_context(noting_children(self.children))
+            _shared.enter_context(noting_children(self.starts))
         self._hooks.enter_context(self._recording)
         self._hooks.enter_context(self.loop.passes.following())
         self._hooks.enter_context(register_optimizer_step_pre_hook(self._before_step))
