@@ -299,33 +299,43 @@ def test_the_suggested_epochs_reach_a_checkpoint_at_the_end(rehearse):
     assert "checkpoint" in rehearse(code, "--epochs", "3")[0]["reached"]
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "validate() == valid.dataset.tensors[1]",
-        "validate().view(4000, 1)",
-        "assert len(validate()) == len(valid.dataset)",
-        "1 / len(validate()[100:])",
-        "print(late)",
-        "model.load_state_dict(model.state_dict() if validate().sum() > 99 else None)",
-        "assert validate().sum() / 4000 > 0.2",
-        "torch.load('last.pt')",
-    ],
-)
-def test_an_error_for_want_of_batches_is_not_the_scripts(rehearse, line):
-    report, _ = rehearse(
-        f"""
+AFTER_AN_EPOCH = """
     for epoch in range(50):
         for i, (x, y) in enumerate(train):
             step(x, y)
             if i == 99:
                 late = i
-        {line}
-    """,
-        "--epochs=2",
-    )
+        """
+
+
+@pytest.mark.parametrize(
+    "line", ["validate() == valid.dataset.tensors[1]", "validate().view(4000, 1)"]
+)
+def test_an_error_for_want_of_batches_is_not_the_scripts(rehearse, line):
+    report, _ = rehearse(AFTER_AN_EPOCH + line, "--epochs=2")
     assert "whole pass" in report["stopped"]
     assert report["not_reached"]["next-epoch"].startswith("--steps 1001 ")
+
+
+@pytest.mark.parametrize(
+    ("line", "steps"),
+    [
+        ("assert len(validate()) == len(valid.dataset)", 1001),
+        ("1 / len(validate()[100:])", 1001),
+        ("print(late)", 1001),
+        ("model.load_state_dict(model.state_dict() if validate().sum() > 99 else None)", 1001),
+        ("assert validate().sum() / 4000 > 0.2", 1001),
+        ("torch.load('last.pt')", 1001),
+        # These fail after whole passes too.
+        ("validate()[4000]", 1001),
+        ("validate().view(4000, 2)", 1001),
+        ("validate(DataLoader(data(4001), 8, drop_last=True)) == torch.ones(4001)", 1001),
+        ("[step(x, y) for x, y in DataLoader(data(80), 8)][10]", 1011),
+    ],
+)
+def test_an_error_that_was_not_settled_is_no_pass(run, line, steps):
+    result = run(SETUP + AFTER_AN_EPOCH + line, "--epochs=2")
+    assert (result.code, f"use --steps {steps} " in result.model["error"]) == (2, True), result.err
 
 
 @pytest.mark.parametrize(

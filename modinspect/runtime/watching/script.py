@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import gc
+import logging
 import os
 import signal
 import sys
@@ -26,20 +27,31 @@ from modinspect.runtime.model.source import user_line
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.children import Starts
 from modinspect.runtime.watching.loop import LoopSource
+from modinspect.runtime.watching.rehearsal import blame
 from modinspect.runtime.watching.rehearsal.consumers import has_other_ranks
 from modinspect.runtime.watching.rehearsal.director import Cut
-from modinspect.runtime.watching.rehearsal.reach import is_due_to
 from modinspect.runtime.watching.replicas import Replicas
 from modinspect.runtime.watching.results import Results, results_of
 from modinspect.runtime.watching.stopping import Stop, Stopper
 from modinspect.runtime.watching.watcher import Watcher
-from modinspect.settings.length import STEPS, Length
+from modinspect.settings.length import Length
 from modinspect.settings.options import Options
 from modinspect.text import plural
 
 _SECONDS_FOR_RANKS = 120.0
 _SECONDS_TO_REPEAT = 60.0
 _PYTHONS_THRESHOLD = 700  # the command line has raised it, and a script's garbage is large
+_NEEDS_WHOLE_PASS = (
+    "The script needs a whole pass over its data{}, so the rehearsal ended there. "
+    "--steps cuts no loader."
+)
+_UNSETTLED = (
+    "The script failed{} after its loaders had been cut short. That may be its own fault, or it "
+    "may need a whole pass over its data.\nTo find out, use --steps {} without --epochs: that cuts "
+    "no loader."
+)
+
+log = logging.getLogger("modinspect")
 
 
 class Peers(Starts, Protocol):
@@ -191,32 +203,26 @@ class Script:
         director = self._watcher.director
         if not isinstance(failure, BaseException) or director is None or not director.cuts:
             return failure
-        loop = self._watcher.loop
-        has_saved = "checkpoint" in loop.passes.seen
-        is_suspect = is_due_to(director.cuts, failure, has_saved=has_saved)
-        if is_suspect and self._length.may_repeat and not has_other_ranks():
-            self.repeat = self._with_whole_passes(director.cuts)
-        if not loop.steps.taken or not is_suspect:
+        cuts, passes = director.cuts, self._watcher.loop.passes
+        if not blame.may_be_due_to(cuts, failure, has_saved="checkpoint" in passes.seen):
             self._stopped = "Loaders had been cut short. If that is why it failed, use --steps."
             return failure
+        steps = blame.steps_to_settle(cuts, passes)
+        if steps and self._length.may_repeat and self._is_quick_uncut(cuts):
+            self.repeat = Length.of(steps)._replace(is_repeat=True)
         line = user_line(traceback.extract_tb(failure.__traceback__))
-        self._watcher.ending = "cut"
-        self._stopped = (
-            f"The script seems to need a whole pass over its data{f' at {line}' if line else ''} "
-            f"({describe(failure)}), so the rehearsal ended there. --steps cuts no loader."
-        )
+        what = f"{f' at {line}' if line else ''} ({describe(failure)})"
+        if not (passes.steps.taken and blame.is_due_to(cuts, failure)):
+            log.debug("", exc_info=failure)
+            return _UNSETTLED.format(what, steps or "N, for N past its next epoch's start,")
+        self._watcher.ending, self._stopped = "cut", _NEEDS_WHOLE_PASS.format(what)
         return None
 
-    def _with_whole_passes(self, cuts: list[Cut]) -> Length | None:
-        """As far as the script has got, if that is quick."""
-        passes = self._watcher.loop.passes
-        if not all(cut.batches for cut in cuts) or (passes.epoch and not passes.steps_in_epoch):
-            return None
-        longer = max(cut.batches / max(cut.short[0], 1) for cut in cuts)
-        if (time.monotonic() - self._began) * longer > _SECONDS_TO_REPEAT:
-            return None
-        steps = max(STEPS, passes.epoch * (passes.steps_in_epoch or 0) + 1)
-        return Length.of(steps)._replace(is_repeat=True)
+    def _is_quick_uncut(self, cuts: list[Cut]) -> bool:
+        if has_other_ranks() or not all(cut.all_batches for cut in cuts):
+            return False
+        longer = max(cut.all_batches / max(cut.batches, 1) for cut in cuts)
+        return (time.monotonic() - self._began) * longer <= _SECONDS_TO_REPEAT
 
     def _enough(self) -> None:
         """The results are taken now, since cleaning up may destroy the process group."""

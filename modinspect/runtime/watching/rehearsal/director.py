@@ -1,5 +1,6 @@
 """Where a rehearsal cuts a loader, and when it has seen enough."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,11 +19,13 @@ _MOST_STEPS, _MOST_SECONDS = 128, 15.0
 
 
 class Cut(NamedTuple):
-    """What is left of a pass that was cut: the counts that an error might mention."""
+    """A pass that was cut, with the counts that an error might mention."""
 
-    short: tuple[int, ...]
-    whole: tuple[int, ...]
-    batches: int  # of the whole pass, or 0 for a stream
+    batches: int
+    samples: int
+    all_batches: int  # 0 for a stream
+    all_samples: int  # of its data set, or 0
+    lost_steps: int
 
 
 class Director:
@@ -138,8 +141,9 @@ class Director:
             samples = len(followed.loader.dataset)  # type: ignore[arg-type]
         except Exception:  # a stream may refuse in any way
             samples = 0
-        whole = tuple(filter(None, (followed.length, samples)))
-        self.cuts.append(Cut((followed.batches, followed.samples), whole, followed.length or 0))
+        batches, length, period = followed.batches, followed.length or 0, followed.period
+        lost = math.ceil(length / period) - batches // period if length and period else 0
+        self.cuts.append(Cut(batches, followed.samples, length, samples, lost))
         if len(self.cuts) == 1:
             self._on_first_cut()
 

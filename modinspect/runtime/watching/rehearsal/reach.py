@@ -1,24 +1,16 @@
 """How far a script got, and what would take it further."""
 
-import dis
-import linecache
-import re
-import traceback
-from statistics import StatisticsError
 from typing import Literal, get_args
 
 from msgspec import Struct
 
 from modinspect.report.loop import Stage
 from modinspect.runtime.watching import stack
-from modinspect.runtime.watching.rehearsal.director import Cut
 from modinspect.runtime.watching.rehearsal.passes import Passes
 from modinspect.text import plural
 
 # The script came to its own end, was stopped, failed, or failed for want of batches.
 Ending = Literal["own", "enough", "error", "cut"]
-
-_TOO_FEW = re.compile(r"\bempty\b|one class|at least one|zero-size|not enough", re.IGNORECASE)
 
 
 class Reach(Struct, frozen=True, kw_only=True):
@@ -73,36 +65,3 @@ def _way_to(stage: Stage, passes: Passes, ending: Ending) -> str:
     if length and length >= passes.steps.taken:
         return f"the loader cannot be cut short: --steps {length + 1} for a whole epoch"
     return "a higher --steps goes further"
-
-
-def is_due_to(cuts: list[Cut], error: BaseException, *, has_saved: bool) -> bool:
-    """Whether it is what code raises when it has had fewer batches than it counted on."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    names = {frame.f_code.co_name for frame, _ in frames}
-    if not cuts or names & {"_call_impl", "backward", "_next_data"}:
-        return False  # a batch has failed, which it would have done in any case
-    frame, line = frames[-1]
-    source = linecache.getline(frame.f_code.co_filename, line)
-    message = str(error)
-    numbers = set(map(int, re.findall(r"\b\d{1,12}\b", message)))
-    if any(numbers & {*cut.whole} and numbers & {*cut.short} for cut in cuts):
-        return True
-    match error:
-        case ZeroDivisionError():
-            return not re.search(r"[/%]\s*0\b", source)
-        case NameError():  # of a variable that a later batch would have set
-            stored = (each for each in dis.get_instructions(frame.f_code) if "STORE" in each.opname)
-            return any(f"'{each.argval}'" in message for each in stored)
-        case AssertionError():  # on a count, or on a score
-            return bool(re.search(r"\blen\(|\.shape|\.size|count|total|[<>]=? *\d*\.\d", source))
-        case FileNotFoundError():  # a checkpoint that a later step would have saved
-            return "load" in names and not has_saved and bool(stack.matching_lines(r"save\w*\("))
-        case TypeError():  # the best weights, which a better score would have kept
-            return "load_state_dict" in names and "NoneType" in message
-        case KeyError():  # of a sample or a class, and not of a name in the code
-            return bool(error.args) and error.args[0] not in frame.f_code.co_consts
-        case IndexError() | StatisticsError():
-            return True
-        case ValueError() | RuntimeError():
-            return bool(_TOO_FEW.search(message) or any(numbers & {*cut.whole} for cut in cuts))
-    return False
