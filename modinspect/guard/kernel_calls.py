@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+from modinspect import processes
 from modinspect.guard import programs
 from modinspect.guard.hosts import Hosts
 from modinspect.guard.plan import Plan
@@ -36,7 +37,7 @@ class Decider:
 
     def _note_data(self, process: int, path: str) -> None:
         notes = self._session.notes
-        if path.startswith("/dev/") or self._is_python(process):
+        if path.startswith("/dev/") or self._guards_itself(process):
             return
         for command in self._commands(process):
             if programs.downloads(command) or (programs.unpacks(command) and not notes.late):
@@ -47,7 +48,11 @@ class Decider:
     def _connect(self, thread: int, address: str, port: int) -> None:
         """What a native program sends cannot be seen, so its command line decides."""
         process = _process_of(thread)
-        if port in (_NAME_SERVICE, _NO_PORT) or process == self._script or self._is_python(process):
+        if (
+            port in (_NAME_SERVICE, _NO_PORT)
+            or process == self._script
+            or self._guards_itself(process)
+        ):
             return
         commands = list(self._commands(process))
         words = (word for command in commands[:1] for word in command if "://" in word)
@@ -55,14 +60,15 @@ class Decider:
             return
         sender = next(filter(programs.sends, commands), None)
         is_local = ipaddress.ip_address(address).is_loopback
-        if sender is None and (is_local or any(map(programs.downloads, commands))):
+        is_harmless = is_local and (not _runs_python(process) or _is_served_within(port))
+        if sender is None and (is_harmless or any(map(programs.downloads, commands))):
             return
         name = programs.described(sender or next(iter(commands), []))
         self._session.notes.add("unsent", f"the connection of {name} to {address}")
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 
-    def _is_python(self, process: int) -> bool:
-        """Whether it guards itself from inside: such a process holds the notes open."""
+    def _guards_itself(self, process: int) -> bool:
+        """A Python that does so from inside holds the notes open."""
         notes = os.stat(self._session.notes.lines.path)
         return (notes.st_dev, notes.st_ino) in being_written([process])
 
@@ -72,9 +78,22 @@ class Decider:
             process: psutil.Process | None = psutil.Process(pid)
             while process is not None and process.pid not in (self._script, os.getpid()):
                 command = process.cmdline()
-                is_script = len(command) > 1 and "python" in os.path.basename(command[0])
+                is_python = len(command) > 1 and "python" in os.path.basename(command[0])
+                is_script = is_python and (command[1] == "-m" or not command[1].startswith("-"))
                 yield command[1 + (command[1] == "-m") :] if is_script else command
                 process = process.parent()
+
+
+def _runs_python(process: int) -> bool:
+    """One that our guard could not enter, as under `-I`, may send anything."""
+    return os.path.basename(os.readlink(f"/proc/{process}/exe")).startswith("python")
+
+
+def _is_served_within(port: int) -> bool:
+    """By the script or a process that it started, as for a simulator or another rank."""
+    listening = (each for each in psutil.net_connections() if not each.raddr)
+    servers = {each.pid for each in listening if each.laddr[1:] == (port,)}
+    return any(process.pid in servers for process in processes.descendants())
 
 
 def _process_of(thread: int) -> int:

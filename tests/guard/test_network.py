@@ -1,6 +1,8 @@
 """Against a server of our own, which records what reaches it."""
 
+import os
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -103,6 +105,20 @@ def test_a_native_program_downloads_and_does_not_upload(world, server):
     assert (world.root / "fetched").exists()
     world.run("os.system('curl -sd x $URL/up')", "--allow-host=127.0.0.1", env=server.env)
     assert server.seen[-1] == "POST /up"
+
+
+def test_a_python_that_escapes_the_guard_reaches_only_the_script(world, server):
+    code = """
+    import socket
+    post = f"from urllib.request import *; urlopen({os.environ['URL']!r}, b'x')"
+    assert subprocess.run([sys.executable, "-Ic", post], env={}).returncode
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        call = f"import socket; socket.create_connection({own.getsockname()})"
+        subprocess.run([sys.executable, "-Ic", call], check=True)
+    """
+    outcome = world.run(code, env=server.env)
+    name = os.path.basename(sys.executable)
+    assert (server.seen, outcome.not_sent) == ([], [f"the connection of {name} to 127.0.0.1"])
 
 
 def test_downloads_stay(world, server, system):
