@@ -1,10 +1,10 @@
 """Signs of life on standard error, shown only in a terminal."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from modinspect.launchers import given_rank
 from modinspect.text import printable
 
 muted = False  # in a process that shares the terminal with others
@@ -13,7 +13,7 @@ muted = False  # in a process that shares the terminal with others
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. Without a total, the bar pulses."""
-    if muted or not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+    if muted or not sys.stderr.isatty() or given_rank():
         yield lambda amount: None
         return
 

@@ -18,6 +18,7 @@ from msgspec import Struct, convert, to_builtins
 from msgspec.structs import replace
 
 from modinspect.guard.plan import Lines, Notes
+from modinspect.launchers import given_rank
 from modinspect.paths import WORK_FOLDER
 
 # An inode, a size and a time. It changes with any write, and not with a new link or a reboot.
@@ -132,7 +133,7 @@ def own_journal(root: str) -> str:
 def new_member() -> str:
     """The ranks of one job have names that begin alike."""
     names = "TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID"
-    is_rank = any(name in os.environ for name in ("RANK", "SLURM_PROCID"))
+    is_rank = given_rank() is not None
     job = repr([os.environ.get(name) for name in names]) if is_rank else uuid.uuid4().hex
     return f"{hashlib.sha256(job.encode()).hexdigest()[:8]}-{uuid.uuid4().hex[:8]}"
 

@@ -17,6 +17,7 @@ from modinspect.guard.keeping import Keeper, ignored_by_git
 from modinspect.guard.plan import Plan
 from modinspect.guard.settling import Settler
 from modinspect.guard.undoing import Undoing, retime_folder
+from modinspect.launchers import given_rank
 from modinspect.report.effects import Files
 
 _SECONDS_FOR_RANKS = 60.0
@@ -41,14 +42,14 @@ class Session:
             ) from error
         self.settler = Settler(self._journal, plan.member)
 
-    def leave(self, *, waits_for_ranks: bool) -> tuple[Files, tuple[str, ...]]:
+    def leave(self) -> tuple[Files, tuple[str, ...]]:
         """Call once the script's processes have ended. It also gives what was not sent."""
         journal, member = self._journal, self._plan.member
 
         def of_job(members: set[str] | list[str]) -> list[str]:
             return [other for other in members if job_of(other) == job_of(member)]
 
-        deadline = time.monotonic() + _SECONDS_FOR_RANKS * waits_for_ranks
+        deadline = time.monotonic() + (0 if given_rank() else _SECONDS_FOR_RANKS)  # rank 0 reports
         with journal.locked():
             self.settler.finish()
         while True:

@@ -97,7 +97,7 @@ class Supervised(NamedTuple):
             # multiprocessing's tracker serves this whole process.
             spared += [p for p in processes.descendants() if "resource_tracker" in _command_of(p)]
             ended = processes.end_descendants(grace=_SECONDS_FOR_HELPERS, spared=spared)
-            left = session.leave(waits_for_ranks=_is_first_rank())
+            left = session.leave()
         return Outcome(result, *left, tuple(ended))
 
     def _spawned(self, plan: Plan) -> Outcome:
@@ -232,7 +232,7 @@ class _Supervisor:
                 self._hurry()
         finally:
             self._end_the_rest()
-            left = self._session.leave(waits_for_ranks=_is_first_rank())
+            left = self._session.leave()
         if code is None or self._is_orphaned():
             os._exit(1)
         self._reader.join(1)
@@ -322,10 +322,6 @@ def _command_of(process: psutil.Process) -> str:
     with suppress(psutil.Error):
         return " ".join(process.cmdline())
     return ""
-
-
-def _is_first_rank() -> bool:
-    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
 
 
 def _exit_with_parent() -> None:

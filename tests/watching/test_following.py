@@ -180,6 +180,12 @@ def test_ranks_of_srun_give_one_report(script, address):
     assert Path("best.pt").read_text() == "old"
 
 
+@pytest.mark.parametrize("variable", [("RANK", "-1"), ("RANK", "none"), ("SLURM_PROCID", "1")])
+def test_a_process_that_is_no_rank_reports(run, monkeypatch, variable):
+    monkeypatch.setenv(*variable)
+    assert rules_of(run(STALE + "    train()").out) == ["stale-gradient"]
+
+
 def test_a_command_on_the_path(cli, script, tmp_path, monkeypatch):
     command = tmp_path / "bin" / "fit"
     command.parent.mkdir()

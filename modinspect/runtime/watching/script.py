@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from modinspect import guard, paths
 from modinspect.errors import InspectError, OwnFault, describe
+from modinspect.launchers import given_rank
 from modinspect.runtime.events import BeforeBackward
 from modinspect.runtime.model.source import user_line
 from modinspect.runtime.watching import stack
@@ -83,7 +84,8 @@ class Script:
         self._name, self._arguments, self._is_module = name, arguments, is_module
         self._peers, self._body = peers, body
         self.trains = False
-        self.rank = int(os.environ.get("RANK") or 0)
+        # Each of srun's tasks may train alone, and report, unless they form a process group.
+        self.rank = given_rank(or_task=False) or 0
         self.repeat: Length | None = None  # that would show whether a cut made it fail
         self._ending: BaseException | None = None
         self._main = ModuleType("__main__")
@@ -158,7 +160,7 @@ class Script:
             reason = self._stopper.reason or self._unless_due_to_cut(failure)
             self._results = results_of(watcher, failure=reason, rank_seconds=self._seconds)
         if (replicas := watcher.bus.add(Replicas)).store is not None:
-            self.rank = replicas.rank  # srun and spawn set no variable for it
+            self.rank = replicas.rank  # spawn sets no variable for it
         return replace(self._results, stopped=self._stopped)
 
     @property
@@ -238,7 +240,7 @@ class Script:
     def _progress(self) -> str | None:
         steps = self._watcher.loop.steps
         is_elsewhere = not self.trains and (self._peers.is_follower or guard.has_trained())
-        if self.rank or is_elsewhere or not self._watcher.is_on:
+        if given_rank() or is_elsewhere or not self._watcher.is_on:
             return None
         calls, passes = plural(self._watcher.calls, "module call"), f"{steps.passes:,} backward"
         seen = f"{steps.taken} of {steps.wanted} steps seen"
