@@ -31,7 +31,7 @@ class Decider:
         if call.change is None:
             return True
         process = _process_of(call.thread)
-        if process != self._script and call.change.kind in ("write", "empty", "create"):
+        if call.change.kind in ("write", "empty", "create"):
             self._note_data(process, call.change.path)
         return session.keeper.before(call.change, process, call.thread)
 
@@ -48,11 +48,7 @@ class Decider:
     def _connect(self, thread: int, address: str, port: int) -> None:
         """What a native program sends cannot be seen, so its command line decides."""
         process = _process_of(thread)
-        if (
-            port in (_NAME_SERVICE, _NO_PORT)
-            or process == self._script
-            or self._guards_itself(process)
-        ):
+        if port in (_NAME_SERVICE, _NO_PORT) or self._guards_itself(process):
             return
         commands = list(self._commands(process))
         words = (word for command in commands[:1] for word in command if "://" in word)
@@ -68,7 +64,9 @@ class Decider:
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 
     def _guards_itself(self, process: int) -> bool:
-        """A Python that does so from inside holds the notes open."""
+        """The script does, from inside, and so does a Python that holds the notes open."""
+        if process == self._script:
+            return True
         notes = os.stat(self._session.notes.lines.path)
         return (notes.st_dev, notes.st_ino) in being_written([process])
 

@@ -23,12 +23,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from modinspect import guard, paths
+from modinspect import guard, paths, processes
 from modinspect.patching import Patches
 
 if TYPE_CHECKING:
-    import psutil
-
     from modinspect.facts import Place
     from modinspect.report.loop import RunReport
     from modinspect.runtime.watching.script import Script
@@ -152,23 +150,18 @@ class Leader(Mailbox):
     def _trained(self) -> set[int]:
         return {int(file.stem) for file in self.folder.glob("*.trains")} - {os.getpid()}
 
-    def _trainers(self) -> list[psutil.Process]:
+    def _trainers(self) -> set[int]:
         """Other followers are left to the script: a pool hangs if its idle worker is ended."""
-        from modinspect import processes
-
         pids = self._trained()
-        return [p for p in processes.descendants() if p.pid in pids] if pids else []
+        return pids and pids & {process.pid for process in processes.descendants()}
 
     def _dismiss(self) -> None:
         """One that still trains, as after a timeout, reports what it saw when it is told to end."""
-        import psutil
-
         (self.folder / "dismissed").touch()
         is_open = not self._script.trains and not self._has_the_training()
-        busy = [p for p in self._trainers() if not (self.folder / f"{p.pid}.post").exists()]
-        for process in busy:
-            with suppress(psutil.Error):
-                process.terminate()
+        for pid in self._trainers():
+            if not (self.folder / f"{pid}.post").exists():
+                processes.send(pid, signal.SIGTERM)
         deadline = time.monotonic() + (_SECONDS_TO_REPORT if is_open else _SECONDS_TO_LEAVE)
         while self._trainers() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -277,7 +270,7 @@ def _end_those_between(leader: int) -> None:
         parents = psutil.Process().parents()
         pids = [parent.pid for parent in parents]
         for parent in parents[: pids.index(leader)] if leader in pids else ():
-            if "forkserver" not in " ".join(parent.cmdline()):
+            if "forkserver" not in processes.command_of(parent):
                 parent.kill()
 
 

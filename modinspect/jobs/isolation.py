@@ -5,9 +5,7 @@ Only the installed command turns this on. A Python caller's models run in the ca
 
 import logging
 import os
-import signal
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from modinspect import paths, progress
+from modinspect import paths, processes, progress
 from modinspect.errors import InspectError, describe
 
 Result = TypeVar("Result")
@@ -65,8 +63,6 @@ def result_apart(work: Callable[[], Result], timeout: float | None = None) -> Re
 def _as_they_end(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[int, Any]]:
     from multiprocessing import connection, get_context
 
-    from modinspect import processes
-
     if wanted:  # what a model starts is ours to end, even if the model's process crashes
         processes.adopt_orphans()
     spared = processes.descendants()
@@ -102,7 +98,7 @@ class _Child:
     def __init__(self, context: Any, task: Task, *, alone: bool) -> None:
         self.results, sending = context.Pipe(duplex=False)
         self._timeout, self._started = task.timeout, time.monotonic()
-        arguments = task.work, sending, alone, log.level
+        arguments = task.work, sending, alone, log.level, os.getpid()
         self._process = context.Process(target=_work_and_exit, args=arguments)
         self._process.start()
         sending.close()
@@ -115,15 +111,14 @@ class _Child:
             if self.results.poll():
                 return self.results.recv()  # type: ignore[no-any-return]
         if code is not None:
-            return _Ending(InspectError(f"Its process {how_it_ended(code)} before it was done."))
+            ended = processes.how_it_ended(code)
+            return _Ending(InspectError(f"Its process {ended} before it was done."))
         if self._timeout and time.monotonic() - self._started > self._timeout:
             late = f"It did not finish in {self._timeout:g} s. If it is only slow, raise --timeout."
             return _Ending(InspectError(late))
         return None
 
     def end(self) -> None:
-        from modinspect import processes
-
         started = processes.descendants(self._process.pid) if self._process.is_alive() else []
         self._process.kill()
         self._process.join()
@@ -131,16 +126,10 @@ class _Child:
         self.results.close()
 
 
-def how_it_ended(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-    cause = " (as happens when memory runs out)" if name == "SIGKILL" else ""
-    return f"was ended by {name}{cause}"
-
-
-def _work_and_exit(work: Callable[[], Any], results: Any, alone: bool, level: int) -> NoReturn:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _work_and_exit(
+    work: Callable[[], Any], results: Any, alone: bool, level: int, parent: int
+) -> NoReturn:
+    processes.exit_with(parent)
     progress.muted = not alone
     # A stream of its own, since a model may close it or wrap it anew.
     sys.stdout = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
@@ -159,12 +148,3 @@ def _work_and_exit(work: Callable[[], Any], results: Any, alone: bool, level: in
             stream.flush()  # type: ignore[union-attr]
     results.send(_Ending(result, used_torch="torch" in sys.modules))
     os._exit(0)  # a normal exit would wait for every thread that the model has started
-
-
-def _exit_with_parent() -> None:
-    from multiprocessing import parent_process
-
-    if parent := parent_process():
-        parent.join()
-        import_module("modinspect.processes").end_descendants(kill=True)
-        os._exit(1)

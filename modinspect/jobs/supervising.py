@@ -52,6 +52,28 @@ class Outcome(NamedTuple):
     not_sent: tuple[str, ...]
     ended: tuple[str, ...]
 
+    def beside(self, other: "Outcome") -> "Outcome":
+        """With what the user must also hear of another run of the same command."""
+        own, theirs = self.files, other.files
+        failed, overtaken = theirs.failed | own.failed, theirs.overtaken | own.overtaken
+        return Outcome(
+            self.result,
+            replace(own, failed=failed, overtaken=overtaken),
+            tuple(dict.fromkeys((*self.not_sent, *other.not_sent))),
+            tuple(dict.fromkeys((*self.ended, *other.ended))),
+        )
+
+    @property
+    def error(self) -> str:
+        """Of a result that is a report. It is empty if all went well."""
+        if isinstance(self.result, InspectError):
+            return str(self.result)
+        models = self.result.models if self.result else ()
+        return "\n".join(model.error for model in models if model.error)
+
+
+Supervise = Callable[[Callable[[], object]], Outcome]
+
 
 class Supervised(NamedTuple):
     work: Callable[[], Any]  # its result must pickle
@@ -95,7 +117,8 @@ class Supervised(NamedTuple):
             over.set()
             settler.join()
             # multiprocessing's tracker serves this whole process.
-            spared += [p for p in processes.descendants() if "resource_tracker" in _command_of(p)]
+            now = processes.descendants()
+            spared += [each for each in now if "resource_tracker" in processes.command_of(each)]
             ended = processes.end_descendants(grace=_SECONDS_FOR_HELPERS, spared=spared)
             left = session.leave()
         return Outcome(result, *left, tuple(ended))
@@ -104,7 +127,8 @@ class Supervised(NamedTuple):
         session = self._session(plan)
         task = Path(plan.journal, f"{plan.member}.task")
         task.write_bytes(pickle.dumps((plan, self.work)))
-        child = subprocess.Popen([sys.executable, "-m", __name__, task], stdout=subprocess.PIPE)
+        command = [sys.executable, "-m", __name__, str(task), str(os.getpid())]
+        child = subprocess.Popen(command, stdout=subprocess.PIPE)
         assert child.stdout is not None
         return _Supervisor(session, child.pid, child.poll, child.stdout).outcome()
 
@@ -154,7 +178,7 @@ class Supervised(NamedTuple):
         return supervisor.outcome()
 
     def _wait_for(self, keeper: int, reading: int, plan: Plan) -> Outcome:
-        with _on_signals(lambda number: _signal(keeper, number)), open(reading, "rb") as pipe:
+        with _on_signals(partial(processes.send, keeper)), open(reading, "rb") as pipe:
             told = pipe.read()
             code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
         outcome: Outcome | InspectError | None = None if code else pickle.loads(told)
@@ -162,7 +186,7 @@ class Supervised(NamedTuple):
             return outcome
         processes.end_descendants(kill=True)
         self.on_recovery(recover(plan.root, Undoing(plan.root)))
-        raise outcome or InspectError(f"The script's supervisor {isolation.how_it_ended(code)}.")
+        raise outcome or InspectError(f"The script's supervisor {processes.how_it_ended(code)}.")
 
 
 def _be_the_script(plan: Plan, work: Callable[[], Any], results: int) -> NoReturn:
@@ -221,22 +245,19 @@ class _Supervisor:
         self._calls[0].register(descriptor, select.POLLIN)
 
     def outcome(self) -> Outcome:
-        with _on_signals(self._pass_on):
-            return self._outcome()
-
-    def _outcome(self) -> Outcome:
         self._reader.start()
-        try:
-            while (code := self._poll()) is None and not self._is_orphaned():
-                self._work_for_a_moment()
-                self._hurry()
-        finally:
-            self._end_the_rest()
-            left = self._session.leave()
+        with _on_signals(self._pass_on):
+            try:
+                while (code := self._poll()) is None and not self._is_orphaned():
+                    self._work_for_a_moment()
+                    self._hurry()
+            finally:
+                self._end_the_rest()
+                left = self._session.leave()
+            self._reader.join(0 if code is None else 1)
         if code is None or self._is_orphaned():
             os._exit(1)
-        self._reader.join(1)
-        early = f"The script's process {isolation.how_it_ended(code)} before there was a report."
+        early = f"The script's process {processes.how_it_ended(code)} before there was a report."
         return Outcome((self._result or [InspectError(early)])[0], *left, tuple(self._ended))
 
     def _receive(self, results: IO[bytes]) -> None:
@@ -245,12 +266,14 @@ class _Supervisor:
             self._result_at = time.monotonic()
 
     def _is_orphaned(self) -> bool:
-        return self._front is not None and os.getppid() != self._front
+        return self._front is not None and processes.is_orphan_of(self._front)
 
     def _pass_on(self, number: int) -> None:
         self._signalled_at = self._signalled_at or time.monotonic()
         if os.name != "nt":  # there, the console has told the script
-            _signal(self._script, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+            processes.send(
+                self._script, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+            )
 
     def _work_for_a_moment(self) -> None:
         events = self._calls[0].poll(_SECONDS_A_TICK * 1000) if self._calls else []
@@ -278,9 +301,7 @@ class _Supervisor:
 
     def _cut_off(self, what: str, *, kill: bool) -> None:
         self._ended += [what] * (what not in self._ended)
-        with suppress(psutil.Error):
-            script = psutil.Process(self._script)
-            script.kill() if kill else script.send_signal(signal.SIGINT)
+        processes.send(self._script, processes.KILL if kill else signal.SIGINT)
 
     def _end_the_rest(self) -> None:
         """They may still write as they end, so their calls are answered meanwhile."""
@@ -313,27 +334,8 @@ def _reaper(script: int) -> Callable[[], int | None]:
     return poll
 
 
-def _signal(pid: int, number: int) -> None:
-    with suppress(ProcessLookupError):
-        os.kill(pid, number)
-
-
-def _command_of(process: psutil.Process) -> str:
-    with suppress(psutil.Error):
-        return " ".join(process.cmdline())
-    return ""
-
-
-def _exit_with_parent() -> None:
-    if parent := psutil.Process().parent():
-        while processes.runs(parent):
-            time.sleep(0.1)
-        processes.end_descendants(kill=True)
-        os._exit(1)
-
-
 if __name__ == "__main__":  # where the script's process cannot be forked
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    processes.exit_with(int(sys.argv[2]))
     results = os.dup(1)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
