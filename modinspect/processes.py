@@ -123,7 +123,8 @@ def end(
     find: Callable[[], Iterable[psutil.Process]], *, grace: float = 0.0, kill: bool = False
 ) -> list[str]:
     """The names of those that outlived `grace` seconds. Without `kill`, they are asked first."""
-    started, names = time.monotonic(), dict[psutil.Process, str]()
+    started = time.monotonic()
+    names: dict[psutil.Process, str] = {}
     while left := list(filter(runs, find())):
         import psutil
 

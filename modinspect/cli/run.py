@@ -1,6 +1,7 @@
 """`modinspect run`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +17,6 @@ from modinspect.report.effects import Files
 from modinspect.report.loop import RunReport
 from modinspect.settings.length import Length
 from modinspect.settings.options import Typed, checked_options
-
-_REPEATING = "The script failed, perhaps for want of batches. Starting again with --steps {}."
 
 
 @command("causal", "stats", "timeout", *SHOWING, "names", joins_ranks=False)
@@ -67,7 +66,7 @@ def run(
     """
     from modinspect.jobs.batch_file import batch_destination
     from modinspect.jobs.lint import Linter
-    from modinspect.jobs.run import Run
+    from modinspect.jobs.run import RunRequest
     from modinspect.jobs.supervising import Outcome, Supervised
 
     linter = Linter(strict=strict, select=select or (), ignore=ignore or (), fail_on=fail_on)
@@ -75,7 +74,7 @@ def run(
     options, length = checked_options(typed), Length.of(steps, epochs)
     batch_file = save_batch and batch_destination(save_batch)
 
-    asked = Run(
+    asked = RunRequest(
         name=script,
         arguments=arguments or [],
         is_module=module,
@@ -95,14 +94,10 @@ def run(
 
         if keep:
             raise InspectError("--keep would show the resumed run later files. Leave one out.")
-        report, files, not_sent, ended = run_and_resume(asked, resume_args, supervise)
+        outcome = run_and_resume(asked, resume_args, supervise)
     else:
-        # With --epochs, the length must not depend on the clock.
-        outcome = supervise(replace(asked, length=length._replace(may_repeat=not epochs)).report)
-        if isinstance(outcome.result, Length):
-            complain(_REPEATING.format(outcome.result.steps), label="modinspect")
-            outcome = supervise(replace(asked, length=outcome.result).report)
-        report, files, not_sent, ended = outcome
+        outcome = asked.outcome(supervise, partial(complain, label="modinspect"))
+    report, files, not_sent, ended = outcome
     has_room = False
     if isinstance(report, RunReport):
         output.show(replace(report, files=files, not_sent=not_sent, ended=ended))

@@ -1,7 +1,7 @@
 """`diff --runs`: two trainings, one after the other, and where they first part."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,8 +13,8 @@ from modinspect.facts.records import Record, Take
 from modinspect.guard import captures
 from modinspect.jobs import takes
 from modinspect.jobs.lint import Linter
-from modinspect.jobs.run import Run, script_file
-from modinspect.jobs.supervising import Outcome
+from modinspect.jobs.run import RunRequest, script_file
+from modinspect.jobs.supervising import Supervise
 from modinspect.report.changes import DiffReport
 from modinspect.report.runs import Parting, Runs
 from modinspect.settings.length import Length
@@ -24,7 +24,7 @@ from modinspect.text import plural, some
 _SEED = 20_240_229  # no script's own
 
 
-def asked_run(command: str, steps: int | None) -> Run:
+def asked_run(command: str, steps: int | None) -> RunRequest:
     """From `[NAME=VALUE]... [python] [-m] SCRIPT [ARGS]...`."""
     words, variables = takes.words_of(command, "--runs"), {}
     while words and (assigned := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0], re.DOTALL)):
@@ -37,7 +37,7 @@ def asked_run(command: str, steps: int | None) -> Run:
         raise InspectError('--runs takes a script with its arguments, as in "train.py --lr 0.1".')
     if not is_module:
         script_file(words[0])
-    return Run(
+    return RunRequest(
         name=words[0],
         arguments=words[1:],
         is_module=is_module,
@@ -50,8 +50,8 @@ def asked_run(command: str, steps: int | None) -> Run:
 
 def diff_runs(
     commands: list[str],
-    runs: list[Run],
-    supervise: Callable[[Callable[[], object]], Outcome],
+    runs: list[RunRequest],
+    supervise: Supervise,
     *,
     rtol: float | None,
     atol: float | None,
@@ -81,17 +81,13 @@ def diff_runs(
     )
 
 
-def _record(
-    run: Run, supervise: Callable[[Callable[[], object]], Outcome], **changes: object
-) -> Record:
+def _record(run: RunRequest, supervise: Supervise, **changes: object) -> Record:
     assert run.take is not None
     take = replace(run.take, **changes)
-    result = supervise(replace(run, take=take).report).result
-    errors = [str(result)] if isinstance(result, InspectError) else [m.error for m in result.models]
+    error = replace(run, take=take).outcome(supervise).error
     record: Record | None = takes.left(take)
-    if any(errors) or record is None or not record.steps:
-        error = "\n".join(filter(None, errors)) or takes.NO_STEP
-        raise InspectError(f"{take.role}, {run.name}: {error}")
+    if error or record is None or not record.steps:
+        raise InspectError(f"{take.role}, {run.name}: {error or takes.NO_STEP}")
     return record
 
 

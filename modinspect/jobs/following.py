@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from modinspect.facts import Place
     from modinspect.report.loop import RunReport
     from modinspect.runtime.watching.script import Script
-    from modinspect.settings.length import Length
 
 _MAILBOX = "MODINSPECT_MAILBOX"
 _AGAIN = "from modinspect.jobs.following import follow_script; follow_script{!a}"
@@ -47,7 +46,7 @@ class Post(NamedTuple):
     report: RunReport | None
     error: str | None
     trained: bool
-    repeat: Length | None = None
+    uncut_steps: int | None = None  # that would soon show whether a cut made it fail
 
 
 class Task(Protocol):

@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from modinspect import paths, processes, progress
+from modinspect import paths, progress
 from modinspect.errors import InspectError, describe
 
 Result = TypeVar("Result")
@@ -63,6 +63,8 @@ def result_apart(work: Callable[[], Result], timeout: float | None = None) -> Re
 def _as_they_end(tasks: Sequence[Task], jobs: int) -> Iterator[tuple[int, Any]]:
     from multiprocessing import connection, get_context
 
+    from modinspect import processes
+
     if wanted:  # what a model starts is ours to end, even if the model's process crashes
         processes.adopt_orphans()
     spared = processes.descendants()
@@ -111,14 +113,17 @@ class _Child:
             if self.results.poll():
                 return self.results.recv()  # type: ignore[no-any-return]
         if code is not None:
-            ended = processes.how_it_ended(code)
-            return _Ending(InspectError(f"Its process {ended} before it was done."))
+            from modinspect.processes import how_it_ended
+
+            return _Ending(InspectError(f"Its process {how_it_ended(code)} before it was done."))
         if self._timeout and time.monotonic() - self._started > self._timeout:
             late = f"It did not finish in {self._timeout:g} s. If it is only slow, raise --timeout."
             return _Ending(InspectError(late))
         return None
 
     def end(self) -> None:
+        from modinspect import processes
+
         started = processes.descendants(self._process.pid) if self._process.is_alive() else []
         self._process.kill()
         self._process.join()
@@ -129,6 +134,8 @@ class _Child:
 def _work_and_exit(
     work: Callable[[], Any], results: Any, alone: bool, level: int, parent: int
 ) -> NoReturn:
+    from modinspect import processes
+
     processes.exit_with(parent)
     progress.muted = not alone
     # A stream of its own, since a model may close it or wrap it anew.

@@ -2,8 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,8 +9,8 @@ from modinspect.errors import InspectError
 from modinspect.facts.records import Restart, Take
 from modinspect.guard import captures
 from modinspect.jobs import takes
-from modinspect.jobs.run import Run
-from modinspect.jobs.supervising import Outcome
+from modinspect.jobs.run import RunRequest, with_error
+from modinspect.jobs.supervising import Outcome, Supervise
 from modinspect.paths import shown
 from modinspect.report.findings import LEVELS
 from modinspect.report.loop import RunReport
@@ -20,9 +18,7 @@ from modinspect.report.runs import Resume
 from modinspect.settings.length import Length
 
 
-def run_and_resume(
-    asked: Run, typed: str | None, supervise: Callable[[Callable[[], object]], Outcome]
-) -> Outcome:
+def run_and_resume(asked: RunRequest, typed: str | None, supervise: Supervise) -> Outcome:
     """`typed` is what `--resume-args` was given."""
     takes.refuse_under_launcher("--resume")
     if not any(rule.name == "resume-differs" for rule in asked.linter.rules):
@@ -30,38 +26,24 @@ def run_and_resume(
     given = None if typed is None else takes.words_of(typed, "--resume-args")
     with captures.capture_folder() as folder:
         take = Take(role="straight", folder=folder)
-        first = supervise(replace(asked, take=take).report)
-        report = first.result
-        if not isinstance(report, RunReport) or any(model.error for model in report.models):
+        first = replace(asked, take=take).outcome(supervise)
+        if (report := first.result) is None or first.error:
             return first
         straight: Restart | None = takes.left(take)
         if first.files.failed or not (straight and straight.checkpoint and straight.record.steps):
-            return first._replace(result=_failed(report, _why_not(report)))
+            return first._replace(result=with_error(report, _why_not(report)))
         checkpoint = shown(straight.checkpoint)
         path = checkpoint if os.path.abspath(checkpoint) == straight.checkpoint else None
         added = [w.replace("{}", path or straight.checkpoint) for w in given or _own(straight)]
-        again = replace(
+        second = replace(
             asked,
             arguments=[*asked.arguments, *added],
             length=Length.of(epochs=1),
             batch_file=None,
             take=replace(take, role="resumed"),
-        )
-        second = supervise(partial(_from_the_save, again))
+        ).outcome(supervise)
     told = Resume(checkpoint=checkpoint, lost=(), arguments=tuple(added))
-    failed = first.files.failed | second.files.failed
-    return Outcome(
-        _joined(report, second.result, told),
-        replace(first.files, failed=failed),
-        tuple(dict.fromkeys((*first.not_sent, *second.not_sent))),
-        tuple(dict.fromkeys((*first.ended, *second.ended))),
-    )
-
-
-def _from_the_save(again: Run) -> object:
-    assert again.take is not None
-    captures.replay(again.take.folder)
-    return again.report()
+    return first.beside(second)._replace(result=_joined(report, second, told))
 
 
 def _own(straight: Restart) -> list[str]:
@@ -85,12 +67,12 @@ def _why_not(report: RunReport) -> str:
     )
 
 
-def _joined(report: RunReport, second: RunReport | InspectError, told: Resume) -> RunReport:
-    errors = [str(second)] if isinstance(second, InspectError) else [m.error for m in second.models]
-    if isinstance(second, InspectError) or second.resume is None or any(errors):
+def _joined(report: RunReport, outcome: Outcome, told: Resume) -> RunReport:
+    second = outcome.result
+    if outcome.error or second.resume is None:
         how = f"with {shlex.join(told.arguments)}" if told.arguments else "with the same arguments"
-        error = "\n".join(filter(None, errors))
-        return _failed(report, f"Started again {how}, after saving {told.checkpoint}:\n{error}")
+        when = f"Started again {how}, after saving {told.checkpoint}:"
+        return with_error(report, when, outcome.error)
     main, *rest = report.models
     findings = [*(f for model in second.models for f in model.findings), *main.findings]
     main = replace(
@@ -100,7 +82,3 @@ def _joined(report: RunReport, second: RunReport | InspectError, told: Resume) -
     )
     told = replace(told, lost=second.resume.lost, steps=second.resume.steps)
     return replace(report, models=(main, *rest), resume=told)
-
-
-def _failed(report: RunReport, error: str) -> RunReport:
-    return replace(report, models=(replace(report.models[0], error=error), *report.models[1:]))

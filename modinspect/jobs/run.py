@@ -16,6 +16,7 @@ from modinspect import guard
 from modinspect.errors import InspectError, OwnFault
 from modinspect.facts import CannotCheck
 from modinspect.facts.records import Resumption, Take
+from modinspect.guard import captures
 from modinspect.guard.programs import is_python_script
 from modinspect.jobs import takes
 from modinspect.jobs.batch_file import with_batch_saved
@@ -33,15 +34,17 @@ from modinspect.tensors.summary import summarize
 
 if TYPE_CHECKING:
     from modinspect.jobs.lint import Linter
+    from modinspect.jobs.supervising import Outcome, Supervise
     from modinspect.runtime.watching.results import Results, SeenModel
     from modinspect.runtime.watching.script import Script
     from modinspect.runtime.watching.watcher import Watcher
 
 _NO_MODEL = "No model was called, so nothing was checked. A model is an nn.Module with parameters."
+_REPEATING = "The script failed, perhaps for want of batches. Starting again with --steps {}."
 _SECONDS_FOR_RANKS = 10.0  # the others may not be watching at all
 
 
-class Run(Struct, frozen=True, kw_only=True):
+class RunRequest(Struct, frozen=True, kw_only=True):
     """What `run` was asked to do. It goes to each process that is watched."""
 
     name: str
@@ -53,11 +56,25 @@ class Run(Struct, frozen=True, kw_only=True):
     batch_file: Path | None = None
     take: Take | None = None
 
-    def report(self) -> RunReport | Length | None:
-        """In the script's own process. None on a rank that has handed its part over to rank 0.
+    def outcome(self, supervise: Supervise, tell: Callable[[str], None] | None = None) -> Outcome:
+        """Its result is a report or an error, or None on a rank that leaves those to rank 0.
 
-        A `Length` asks for a second run, to see whether the script fails with no loader cut too.
+        With `tell`, a rehearsal that failed may be run again, to see whether a cut was the cause.
         """
+        first = supervise(self._led)
+        if not isinstance(post := first.result, Post):
+            return first
+        # With --epochs, the length must not depend on the clock.
+        if not (tell and post.uncut_steps) or self.length.epochs or first.files.failed:
+            return first._replace(result=post.report)
+        tell(_REPEATING.format(post.uncut_steps))
+        uncut = Length.of(post.uncut_steps)._replace(is_repeat=True)
+        return replace(self, length=uncut).outcome(supervise).beside(first)
+
+    def _led(self) -> Post:
+        """In the script's own process: what it and its followers saw."""
+        if self.take and self.take.role == "resumed":
+            captures.replay(self.take.folder)
         file = self.name if self.is_module else script_file(self.name)
         from modinspect.runtime.watching.script import Script
 
@@ -67,9 +84,11 @@ class Run(Struct, frozen=True, kw_only=True):
             own = self.watched(script)
         if own.report is None and own.error:
             raise InspectError(own.error)
-        if repeats := [post.repeat for post in (own, *leader.posts()) if post.repeat]:
-            return repeats[0]
-        return own.report and _most_telling(own, leader.posts(), is_late=script.is_late)
+        others = leader.posts()
+        return own._replace(
+            report=own.report and _most_telling(own, others, is_late=script.is_late),
+            uncut_steps=next(filter(None, (post.uncut_steps for post in (own, *others))), None),
+        )
 
     def watched(self, script: Script) -> Post:
         from modinspect.runtime import collectors
@@ -89,8 +108,6 @@ class Run(Struct, frozen=True, kw_only=True):
         if script.rank:
             error = results.error and f"On rank {script.rank}: {results.error}"
             return Post(None, error, script.trains)
-        if script.repeat:
-            return Post(RunReport(models=(), steps=0, optimizers=()), None, True, script.repeat)
         record = takes.leave(take, results) if take and results.models and script.trains else None
         if take and only_records:
             return Post(self._recorded(take, record, results), results.error, script.trains)
@@ -102,7 +119,9 @@ class Run(Struct, frozen=True, kw_only=True):
             results = experiments.experimented(results, options, again)
         # With `--resume`, the second run answers for its rule.
         rules = [rule for rule in linter.rules if not (take and Resumption in rule.required)]
-        return Post(_judged(self.name, results, linter, rules), results.error, script.trains)
+        report, steps = _judged(self.name, results, linter, rules), script.uncut_steps
+        # Also before any training, a follower that may be run again has to stop the script.
+        return Post(report, results.error, script.trains or bool(steps), steps)
 
     def _recorded(self, take: Take, record: Any, results: Results) -> RunReport:
         """It says only whether the script failed, and what a resumed run has lost."""
@@ -115,7 +134,7 @@ class Run(Struct, frozen=True, kw_only=True):
         try:
             found = takes.resumption_of(take, record)
         except InspectError as error:
-            return replace(report, models=(replace(model, error=str(error)),))
+            return with_error(report, str(error))
         main = results.models[0]
         main = replace(main, seen=replace(main.seen, found={Resumption: found}))
         rules = [rule for rule in self.linter.rules if Resumption in rule.required]
@@ -151,10 +170,13 @@ def _most_telling(own: Post, others: list[Post], *, is_late: bool) -> RunReport:
     # The launcher's own failure is the follower's, which is told already.
     failed = [post for post in others if post.report is None] + [own] * (is_late or not best.error)
     errors = [post.error for post in failed if post.error and post.error not in told]
-    if not errors:
-        return report
+    return with_error(report, *errors)
+
+
+def with_error(report: RunReport, *errors: str) -> RunReport:
+    """They follow any that its main model has."""
     main, *rest = report.models
-    error = "\n".join(filter(None, (main.error, *errors)))
+    error = "\n".join(filter(None, (main.error, *errors))) or None
     return replace(report, models=(replace(main, error=error), *rest))
 
 

@@ -9,8 +9,7 @@ class Length(NamedTuple):
     steps: int  # in all, or in each epoch of a rehearsal
     epochs: int | None  # None leaves the number to the rehearsal
     rehearses: bool
-    may_repeat: bool = False  # if the script fails for want of batches, with no loader cut
-    is_repeat: bool = False
+    is_repeat: bool = False  # of a rehearsal that failed, perhaps for want of batches
 
     @classmethod
     def of(cls, steps: int | None = None, epochs: int | None = None) -> Self:

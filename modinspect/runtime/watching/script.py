@@ -86,7 +86,7 @@ class Script:
         self.trains = False
         # Each of srun's tasks may train alone, and report, unless they form a process group.
         self.rank = given_rank(or_task=False) or 0
-        self.repeat: Length | None = None  # that would show whether a cut made it fail
+        self.uncut_steps: int | None = None  # that would soon show whether a cut made it fail
         self._ending: BaseException | None = None
         self._main = ModuleType("__main__")
         self._stopper = Stopper()
@@ -210,8 +210,7 @@ class Script:
             self._stopped = "Loaders had been cut short. If that is why it failed, use --steps."
             return failure
         steps = blame.steps_to_settle(cuts, passes)
-        if steps and self._length.may_repeat and self._is_quick_uncut(cuts):
-            self.repeat = Length.of(steps)._replace(is_repeat=True)
+        self.uncut_steps = steps if self._is_quick_uncut(cuts) else None
         line = user_line(traceback.extract_tb(failure.__traceback__))
         what = f"{f' at {line}' if line else ''} ({describe(failure)})"
         if not (passes.steps.taken and blame.is_due_to(cuts, failure)):

@@ -6,7 +6,6 @@ again would make epochs that the script does not have.
 
 import ast
 import dis
-import linecache
 import re
 from bisect import bisect_right
 from functools import lru_cache
@@ -19,7 +18,7 @@ import torch.distributed as dist
 from modinspect.runtime.model.session import has_group
 from modinspect.runtime.model.source import OWN_FOLDER
 from modinspect.runtime.watching import stack
-from modinspect.source import nodes_around
+from modinspect.source import nodes_around, text_at
 
 # The loops around a `for` and a `yield from` that go through a loader once.
 _LOOPS = {"FOR_ITER": 1, "SEND": 0}
@@ -69,7 +68,7 @@ def is_given_to_cycle() -> bool:
     """Call from `iter(loader)`. `itertools.cycle` has no frame, and would replay a short pass."""
     caller = askers()[0]
     where = _at(caller).positions
-    line = linecache.getline(caller.code.co_filename, caller.line).encode()
+    line = text_at(caller.code.co_filename, caller.line).encode()
     is_call = _at(caller).opname.endswith("CALL")
     return bool(is_call and where and re.match(rb"[\w.]*cycle\(", line[where.col_offset :]))
 

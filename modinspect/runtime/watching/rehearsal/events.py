@@ -1,13 +1,12 @@
 """What is told of a script's loaders, epochs and checkpoints."""
 
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 from torch.utils.data import DataLoader
 
 from modinspect.facts import Place
-
-Role = Literal["training", "validation", "other"]
+from modinspect.facts.data import Role
 
 
 class LoaderPass(Struct, kw_only=True, eq=False, weakref=True):
