@@ -244,11 +244,12 @@ def _may_train(name: str, *, is_module: bool) -> bool:
 def _follow(script: Script, mailbox: Mailbox, then: Callable[[], None] = lambda: None) -> None:
     """The process ends as it would have, unless it trains."""
     run, leader, folder = pickle.loads((mailbox.folder / "task").read_bytes())
-    with paths.pinned(folder), script.as_main():
-        post = run.watched(script)
-    then()
-    if post.trained or (post.report and post.report.models[0].totals) or script.rank:
-        mailbox.own("post").write_bytes(pickle.dumps(post))
+    with _until_it_has_posted(script):
+        with paths.pinned(folder), script.as_main():
+            post = run.watched(script)
+        then()
+        if post.trained or (post.report and post.report.models[0].totals) or script.rank:
+            mailbox.own("post").write_bytes(pickle.dumps(post))
     if not post.trained or (script.rank and post.error):
         script.end_as_it_did()
         return
@@ -259,6 +260,22 @@ def _follow(script: Script, mailbox: Mailbox, then: Callable[[], None] = lambda:
         _end_those_between(leader)
     for child in _children():
         child.terminate()
+
+
+@contextmanager
+def _until_it_has_posted(script: Script) -> Iterator[None]:
+    """When one rank fails, its launcher ends the others, which may be making their reports."""
+
+    def end_unless_it_trains(number: int, _: object) -> None:
+        if not script.trains or os.getpid() != process:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    process, before = os.getpid(), signal.signal(signal.SIGTERM, end_unless_it_trains)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _end_those_between(leader: int) -> None:

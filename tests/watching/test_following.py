@@ -108,6 +108,18 @@ def test_a_rank_that_dies_is_named(run, address, death, words):
     assert (result.json["steps"], bool(result.model["calls"])) == (2, True)
 
 
+def test_a_follower_that_is_ended_as_it_reports_still_does(run):
+    ended = """
+    def train_and_be_ended():
+        from modinspect.jobs import run
+        judged = run._judged
+        run._judged = lambda *given: (os.kill(os.getpid(), signal.SIGTERM), judged(*given))[1]
+        train()
+    mp.start_processes(lambda _: train_and_be_ended(), start_method="fork")
+    """
+    assert rules_of(run(STALE + ended).out) == ["stale-gradient"]
+
+
 def test_a_timeout_reports_what_the_child_saw(run):
     slow = TRAIN.replace('torch.save(step, "best.pt")', "signal.pause()")
     start = "    mp.start_processes(train, nprocs=1, start_method='fork')"
