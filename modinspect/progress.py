@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from modinspect.launchers import given_rank
 from modinspect.text import printable
 
 muted = False  # in a process that shares the terminal with others
@@ -13,6 +12,8 @@ muted = False  # in a process that shares the terminal with others
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Yield a function that advances the bar. Without a total, the bar pulses."""
+    from modinspect.launchers import given_rank
+
     if muted or not sys.stderr.isatty() or given_rank():
         yield lambda amount: None
         return
