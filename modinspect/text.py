@@ -15,6 +15,11 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {some([str(rank) for rank in ranks])}"
 
 
+def at_place(place: tuple[str, int] | None) -> str:
+    """` at train.py:12`, or nothing."""
+    return " at {}:{}".format(*place) if place else ""
+
+
 def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -22,18 +22,19 @@ class Clip(Struct, frozen=True, kw_only=True):
     scale: float | None  # the GradScaler's factor, if the gradients still had it
 
 
-class Jump(Struct, frozen=True, kw_only=True):
+class Jump(Struct, frozen=True):
     """Weights that changed between a step and the next backward pass. All is of samples."""
 
     after_step: int
     place: Place | None  # the last line that wrote over them
-    share: float  # of the values
-    undone: float  # how much of their way since the first step it took back, from 0 to 1
-    cosine: float  # between the jump and that way
     then: Literal["saved", "validated"] | None  # what the script did with them next
+    share: float = 0.0  # of the values
+    undone: float = 0.0  # how much of their way since the first step it took back, from 0 to 1
+    cosine: float = 0.0  # between the jump and that way
 
 
 class Moves(Struct, frozen=True, kw_only=True):
-    sizes: dict[int, tuple[float, ...]]  # by optimizer: each step's update over the weights' size
+    # By the optimizer's number: each step's update over the weights' size.
+    sizes: dict[int | None, tuple[float, ...]]
     jumps: tuple[Jump, ...]
     has_clients: bool  # one line has built several of the optimizers that step

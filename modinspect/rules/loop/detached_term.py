@@ -1,9 +1,7 @@
-from collections.abc import Iterator
-
 from modinspect.facts.losses import Term
 from modinspect.names import grouped
-from modinspect.rules.rule import Fault, rule
-from modinspect.text import figure
+from modinspect.rules.rule import Fault, Faults, rule
+from modinspect.text import at_place, figure
 
 _KEEP_TENSOR = "Keep it a tensor, and compute it with torch's functions alone."
 _FIXES = {
@@ -18,7 +16,7 @@ _SMOOTH = "Compute it from the probabilities or scores, with no argmax, threshol
 
 
 @rule("warning", yields_to=("no-update", "detached-parameter"))
-def detached_term(terms: tuple[Term, ...]) -> Iterator[Fault]:
+def detached_term(terms: tuple[Term, ...]) -> Faults:
     """A term of the loss was computed from trainable tensors, and carries no gradient.
 
     It shows in the logged loss and trains nothing. The usual causes are `.item()`, `.data`,
@@ -42,11 +40,8 @@ def detached_term(terms: tuple[Term, ...]) -> Iterator[Fault]:
     """
     real = [t for t in terms if any(t.values) and (t.is_sure or len(set(t.values)) > 2)]
     for term, *_ in grouped(real, lambda each: each.cut_at):
-        file, line = term.added_at or ("", 0)
-        is_apart = term.added_at and term.cut_at and term.cut_at != term.added_at
-        where = f" at {file}:{line}" if is_apart else ""
+        where = at_place(term.added_at) if term.cut_at not in (None, term.added_at) else ""
         yield Fault(
-            subjects=(),
             message=f"A term of {figure(next(filter(None, term.values)))} is added to the loss"
             f"{where} and trains nothing: {term.cut_by.strip('_')} on this line cuts it off from "
             "the weights.",

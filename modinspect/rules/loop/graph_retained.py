@@ -1,6 +1,4 @@
-from modinspect.facts.training import (
-    Retained,
-)
+from modinspect.facts.training import Retained
 from modinspect.rules.rule import Fault, Faults, rule
 
 
@@ -32,7 +30,6 @@ def graph_retained(found: Retained | None) -> Faults:
     if found:
         holder = f"`{found.variable}`" if found.variable else "Something"
         yield Fault(
-            subjects=(),
             message=f"{holder} keeps the autograd graph of every earlier step alive, so memory "
             "grows with each step.",
             fix="Keep loss.item() or tensor.detach(), and not the tensor itself.",

@@ -1,12 +1,10 @@
-from collections.abc import Iterator
-
 from modinspect.facts.schedules import IdleSchedule
-from modinspect.rules.rule import Fault, Unchecked, rule
+from modinspect.rules.rule import Fault, Faults, Unchecked, rule
 from modinspect.text import figure, plural
 
 
 @rule("warning")
-def idle_schedule(found: tuple[IdleSchedule, ...]) -> Iterator[Fault | Unchecked]:
+def idle_schedule(found: tuple[IdleSchedule, ...]) -> Faults:
     """A scheduler that never moves the rate.
 
     Nothing steps it, or only a line after the loop does. Or it holds an optimizer that has since
@@ -47,7 +45,6 @@ def idle_schedule(found: tuple[IdleSchedule, ...]) -> Iterator[Fault | Unchecked
             cause = "is never stepped"
             fix = "Call its step() after the optimizer's, or after each epoch if it counts epochs."
         yield Fault(
-            subjects=(),
             message=f"{each.type} {cause}, so the rate stays at {figure(each.rate)}, as it has "
             f"for {plural(each.steps, 'step')}.",
             fix=fix,

@@ -1,17 +1,16 @@
-from collections.abc import Iterator
 from itertools import islice
 from math import prod
 
 from modinspect.facts.data import Call, Round, Values, pooled
 from modinspect.names import grouped
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _NARROW = 0.02  # 1/255, after a Normalize that divides by 0.2
 _LARGE, _HUGE = 100, 1_000
 
 
 @rule("warning")
-def input_scale(rounds: tuple[Round, ...]) -> Iterator[Fault]:
+def input_scale(rounds: tuple[Round, ...]) -> Faults:
     """Training inputs that are constant, scaled twice, or never scaled.
 
     `ToTensor` divides by 255 already, so a second division leaves an image almost flat. Pixels from
@@ -52,7 +51,6 @@ def _constant(calls: list[Call]) -> Fault | None:
         return None  # a benchmark
     what = f"{whole.min:.3g} everywhere" if whole.min == whole.max else "one sample, repeated,"
     return Fault(
-        subjects=(),
         message=f"The input of {calls[0].callee} is {what} in all {len(calls)} calls seen, so it "
         "cannot tell the samples apart.",
         fix="Look for where the values are lost: a cast or an integer division after scaling, a "
@@ -81,7 +79,6 @@ def _off_scale(line: list[Call]) -> Fault | None:
     else:
         return None
     return Fault(
-        subjects=(),
         message=f"The first layer of {line[0].callee} gets values from {given.min:.3g} to "
         f"{given.max:.4g}. {cause}",
         fix=fix,

@@ -1,14 +1,12 @@
-from collections.abc import Iterator
-
 from modinspect.facts.data import Tokens
 from modinspect.names import grouped
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _PADDING = 0.05  # of the targets that count
 
 
 @rule("warning")
-def label_mask(tokens: tuple[Tokens, ...]) -> Iterator[Fault]:
+def label_mask(tokens: tuple[Tokens, ...]) -> Faults:
     """Padding that counts in the loss, an end token that never does, or no label that counts.
 
     Padding is easy to predict, so it makes the loss look good and thins the gradient. If the end
@@ -32,7 +30,6 @@ def label_mask(tokens: tuple[Tokens, ...]) -> Iterator[Fault]:
     """
     if len(tokens) > 1 and not any(each.counted for each in tokens):
         yield Fault(
-            subjects=(),
             message=f"Every label is ignored in all {len(tokens)} batches seen, so this loss "
             "teaches nothing.",
             fix="Check the mask and ignore_index, and that truncation leaves the answer in.",
@@ -51,7 +48,6 @@ def _padding(batches: list[Tokens]) -> Fault | None:
     if len(padded) < 2 or len({each.pad for each in padded}) > 1 or pads < _PADDING * counted:
         return None
     return Fault(
-        subjects=(),
         message=f"{pads:,} of the {counted:,} targets that count in this loss stand where the "
         f"input is padding (id {padded[0].pad}).",
         fix="Set the labels to -100 where the input is padding, or pass the padding's label as "
@@ -70,7 +66,6 @@ def _no_end(batches: list[Tokens]) -> Fault | None:
     targets = f"none of the {sum(each.counted for each in batches):,} targets that count"
     if "attended" in evidence or (is_last and len({each.width for each in ended}) > 1):
         return Fault(
-            subjects=(),
             message=f"Token {end} ends the rows, but is {targets}, so the model never learns to "
             "stop.",
             fix="Mask the padding by position and not by id, or pad with a token of its own.",
@@ -78,7 +73,6 @@ def _no_end(batches: list[Tokens]) -> Fault | None:
         )
     if (is_last or evidence == {"declared"}) and not any(each.has_other_end for each in ended):
         return Fault(
-            subjects=(),
             message=f"The rows are padded, but an end token is {targets}, so the model does not "
             "learn to stop.",
             fix="If it should, end each text with the end token, and mask the padding by position.",
@@ -93,7 +87,6 @@ def _empty_rows(batches: list[Tokens]) -> Fault | None:
     if rows < 8 or 2 * empty < rows or not any(each.offsets == {1} for each in batches):
         return None
     return Fault(
-        subjects=(),
         message=f"No label counts in {empty:,} of the {rows:,} rows seen.",
         fix="Check that truncation leaves the answer in, and that the mask finds where it starts.",
         place=batches[0].place,

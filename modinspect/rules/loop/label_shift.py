@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from modinspect.facts.data import Tokens
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _ONCE = (
     "Shift once, so that position t is scored against token t + 1. A transformers model shifts "
@@ -10,7 +8,7 @@ _ONCE = (
 
 
 @rule("warning")
-def label_shift(tokens: tuple[Tokens, ...]) -> Iterator[Fault]:
+def label_shift(tokens: tuple[Tokens, ...]) -> Faults:
     """A causal model whose target is not the next token.
 
     With no shift it learns to copy its input, and the loss falls to zero. With two, as when shifted
@@ -44,7 +42,6 @@ def label_shift(tokens: tuple[Tokens, ...]) -> Iterator[Fault]:
         2: "the token after next, so the labels were shifted twice",
     }.get(offset, f"the input at t {'+' if offset > 0 else '-'} {abs(offset)}")
     yield Fault(
-        subjects=(),
         message=f"In {sum(each.counted for each in matched):,} targets, that of position t is "
         f"{what}.",
         fix=_ONCE,

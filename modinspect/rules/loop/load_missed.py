@@ -57,7 +57,6 @@ def load_missed(loads: tuple[Load, ...]) -> Faults:
         if is_sure or len(matrices) > 1 or is_mostly_lost:
             total = len(load.filled) + len(load.missing)
             yield Fault(
-                subjects=(),
                 message=f"{_OPENINGS[load.how]} filled {len(load.filled):,} of the {total:,} "
                 f"parameters of {load.module}. Not filled: {some([*(renamed or load.missing)], 2)}."
                 f" Unused in the checkpoint: {some([*(pairs or spare)], 2)}.",

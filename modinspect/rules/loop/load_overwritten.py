@@ -1,5 +1,6 @@
 from modinspect.facts.loads import Overwrite
 from modinspect.rules.rule import Fault, Faults, rule
+from modinspect.text import at_place
 
 
 @rule("warning", reads=("values",))
@@ -37,11 +38,10 @@ def load_overwritten(overwrites: tuple[Overwrite, ...]) -> Faults:
             )
         elif 2 * count > total or (each.is_blanket and count > 1 and not is_tail):
             is_sure = each.is_blanket or not is_tail or 4 * count > 3 * total
-            where = " at {}:{}".format(*each.loaded_at) if each.loaded_at else ""
             yield Fault(
                 subjects=each.overwritten,
                 message=f"This initialises {count:,} of the {total:,} weight matrices that were "
-                f"loaded{where}, before any forward has read them.",
+                f"loaded{at_place(each.loaded_at)}, before any forward has read them.",
                 fix="Initialise only the new layers, or load after initialising.",
                 place=each.place,
                 model=each.model,

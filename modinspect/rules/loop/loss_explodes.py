@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from itertools import pairwise
 from math import inf, isfinite
 
@@ -6,7 +5,7 @@ from modinspect.facts.training import Training
 from modinspect.facts.updates import Moves
 from modinspect.names import grouped
 from modinspect.report.training import Update
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 from modinspect.text import figure
 
 _GROWTH = 100
@@ -15,7 +14,7 @@ _LEAST_UPDATE = 0.02
 
 
 @rule("warning")
-def loss_explodes(history: tuple[Update, ...], moves: Moves, training: Training) -> Iterator[Fault]:
+def loss_explodes(history: tuple[Update, ...], moves: Moves, training: Training) -> Faults:
     """The loss grows a hundredfold or more, and stays there for two steps.
 
     The updates are too large. The finding gives their size against that of the weights.
@@ -52,9 +51,7 @@ def loss_explodes(history: tuple[Update, ...], moves: Moves, training: Training)
         peak = max(filter(isfinite, losses))
         message = f"The loss grows from {figure(losses[0])} to {figure(peak)}"
         message += f" by step {losses.index(peak) + 1}."
-        if sizes := list(
-            filter(isfinite, moves.sizes.get(number, ()) if number is not None else ())
-        ):
+        if sizes := [size for size in moves.sizes.get(number, ()) if isfinite(size)]:
             if max(sizes) < _LEAST_UPDATE:
                 continue  # the data has changed, and not the model
             size = next(size for size in sizes if size >= _LEAST_UPDATE)
@@ -62,7 +59,6 @@ def loss_explodes(history: tuple[Update, ...], moves: Moves, training: Training)
         rate = max((update.lr or 0 for update in updates), default=0)
         own = (each for each in training.stepping if rate in each.rates or not has_rivals)
         yield Fault(
-            subjects=(),
             message=message,
             fix=f"Lower the rate{f' from {figure(rate)}' if rate else ''}, or warm it up. Check "
             "the scale of the inputs and the targets.",

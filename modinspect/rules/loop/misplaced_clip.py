@@ -1,7 +1,5 @@
-from collections.abc import Iterator
-
 from modinspect.facts.updates import Clip
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 from modinspect.text import figure
 
 _ONLY_MEASURES = 1e6
@@ -9,7 +7,7 @@ _BETWEEN = "Move it between backward() and step()."
 
 
 @rule("error", reads=("gradients",))
-def misplaced_clip(clips: tuple[Clip, ...]) -> Iterator[Fault]:
+def misplaced_clip(clips: tuple[Clip, ...]) -> Faults:
     """Gradients are clipped before `unscale_`, before backward, or after the step.
 
     Under a GradScaler they are still thousands of times too large, so the clip shrinks every update
@@ -37,7 +35,6 @@ def misplaced_clip(clips: tuple[Clip, ...]) -> Iterator[Fault]:
     for clip in clips:
         if clip.scale and clip.scale > 1 and clip.limit < clip.scale / 100:
             yield Fault(
-                subjects=(),
                 message=f"This line clips gradients that are still multiplied by the GradScaler's "
                 f"{clip.scale:,.0f}, so the true limit is {figure(clip.limit / clip.scale)} and "
                 f"not {figure(clip.limit)}.",
@@ -60,7 +57,6 @@ def _without_effect(clip: Clip) -> Fault:
     else:
         what, fix = "clips before backward() has made the step's gradients", _BETWEEN
     return Fault(
-        subjects=(),
         message=f"This line {what}, so none of {clip.steps} steps kept to {figure(clip.limit)}.",
         fix=fix,
         place=clip.place,

@@ -1,8 +1,5 @@
 from modinspect.facts import Place
-from modinspect.facts.training import (
-    Optimizer,
-    Training,
-)
+from modinspect.facts.training import Optimizer, Training
 from modinspect.rules.loop.not_in_optimizer import misdirected, names_of
 from modinspect.rules.rule import Facts, Fault, Faults, Unchecked, rule
 
@@ -117,9 +114,8 @@ def no_update(training: Training, facts: Facts) -> Faults:
 
 def _fault(cause: str, place: Place | None, each: Optimizer, training: Training) -> Fault:
     (model, names), (message, fix) = names_of(each.weights), _WORDS[cause]
-    by = (
-        f": {training.zeroed_by[0]} on this line passes on only zeros" if training.zeroed_by else ""
-    )
+    zeroed_by = training.zeroed_by
+    by = f": {zeroed_by[0]} on this line passes on only zeros" if zeroed_by else ""
     return Fault(
         subjects=names,
         message=message.format(about=each.type, by=by),
@@ -150,9 +146,9 @@ def _of_stepping(each: Optimizer, training: Training, *, holds_wrong_tensors: bo
         return "had no gradient to apply in these steps", None
     if "frozen" in each.outcomes:
         return "frozen", each.place
-    return (
-        ("unreached", training.backward_at) if training.passes else ("no-backward", each.stepped_at)
-    )
+    if training.passes:
+        return "unreached", training.backward_at
+    return "no-backward", each.stepped_at
 
 
 def _of_unmoved(each: Optimizer) -> str:

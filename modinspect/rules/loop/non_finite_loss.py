@@ -47,7 +47,6 @@ def non_finite_loss(
     if found is None:
         for each in distances:
             yield Fault(
-                subjects=(),
                 message=f"This line takes the sqrt of {each.pairs:,} squared distances between "
                 "learned vectors, with no epsilon. The first pair that coincides, as a sample does "
                 "with itself, makes every gradient NaN.",

@@ -1,11 +1,6 @@
 from collections.abc import Iterable, Iterator
 
-from modinspect.facts.training import (
-    Network,
-    Optimizer,
-    Training,
-    Weight,
-)
+from modinspect.facts.training import Network, Optimizer, Training, Weight
 from modinspect.names import common_start, grouped, names_a_copy
 from modinspect.rules.rule import Fault, Faults, rule
 

@@ -1,14 +1,13 @@
-from collections.abc import Iterator
 from math import prod
 
 from modinspect.facts.data import Round, Values, pooled
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _FEWEST = 64  # values
 
 
 @rule("warning")
-def preprocessing_differs(rounds: tuple[Round, ...]) -> Iterator[Fault]:
+def preprocessing_differs(rounds: tuple[Round, ...]) -> Faults:
     """Validation's inputs are on another scale than training's.
 
     Usually one of two pipelines lacks its `Normalize` or its division by 255, or a scaler was
@@ -40,7 +39,6 @@ def preprocessing_differs(rounds: tuple[Round, ...]) -> Iterator[Fault]:
             usual = trained.get(key)
             if usual and (level := _difference(usual, held_out, is_sampled=is_sampled)):
                 yield Fault(
-                    subjects=(),
                     message=f"In validation {key[0]} gets values {_range(held_out)}, but in "
                     f"training {_range(usual)}.",
                     fix="Scale and normalise both in the same way, with the training set's "

@@ -1,18 +1,17 @@
-from collections.abc import Iterator
 from itertools import pairwise
 from math import prod
 
 from modinspect.facts import Place
 from modinspect.facts.data import Call, Round, SameDraws, varies
 from modinspect.names import grouped
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _STEPS = 3
 _INDICES = 12  # that two shuffles do not share by chance
 
 
 @rule("warning")
-def repeated_batch(rounds: tuple[Round, ...], draws: tuple[SameDraws, ...]) -> Iterator[Fault]:
+def repeated_batch(rounds: tuple[Round, ...], draws: tuple[SameDraws, ...]) -> Faults:
     """The same batch, order or augmentations again and again.
 
     `next(iter(loader))` starts the loader anew at each call, and a loop may pass the model a
@@ -107,7 +106,7 @@ def _without_loader(training: list[Round]) -> Fault | None:
 
 def _repeated(role: str, line: list[Call], cause: str, fix: str, place: Place | None) -> Fault:
     message = f"In {role}, {line[0].callee} got the same batch in all {len(line)} calls seen."
-    return Fault(subjects=(), message=f"{message} {cause}", fix=fix, place=place)
+    return Fault(message=f"{message} {cause}", fix=fix, place=place)
 
 
 def _from_workers(first: Round) -> Fault | None:
@@ -117,7 +116,6 @@ def _from_workers(first: Round) -> Fault | None:
     for one, two, *_ in (line for line in _lines([first]) if len(line) > 1):
         if _drawn(one) and _drawn(one) == _drawn(two) and one.batch != two.batch:
             return Fault(
-                subjects=(),
                 message=f"The first two of this loader's {loader.workers} workers gave the same "
                 "batch, so each sample comes once from every worker.",
                 fix="Give each worker its own shard or seed, from get_worker_info().",
@@ -141,7 +139,6 @@ def _same_order(rounds: list[Round]) -> Fault | None:
         is_epoch = loader.length != 1 and not one.is_peek
         if is_epoch and is_next and is_same and is_random and not is_held_back:
             return Fault(
-                subjects=(),
                 message=f"{loader.sampler} is meant to shuffle, but epochs {one.epoch} and "
                 f"{two.epoch} begin with the same {count} samples in the same order.",
                 fix="Call the sampler's set_epoch(epoch) before each epoch."
@@ -154,7 +151,6 @@ def _same_order(rounds: list[Round]) -> Fault | None:
 
 def _same_draws(draws: SameDraws) -> Fault:
     return Fault(
-        subjects=(),
         message=f"The first two of this loader's {draws.workers} workers drew the same numbers "
         f"from {draws.generator}, so they give the same augmentations.",
         fix="Seed it in each worker from torch.utils.data.get_worker_info().seed.",

@@ -1,6 +1,4 @@
-from modinspect.facts.training import (
-    Replica,
-)
+from modinspect.facts.training import Replica
 from modinspect.rules.rule import Fault, Faults, Unchecked, rule
 
 UNLIKE = "the ranks start from different weights, and no DDP or FSDP joins them"

@@ -1,6 +1,4 @@
-from modinspect.facts.training import (
-    Replica,
-)
+from modinspect.facts.training import Replica
 from modinspect.rules.loop.replicas_differ import UNLIKE
 from modinspect.rules.rule import CannotCheck, Fault, Faults, rule
 
@@ -34,7 +32,6 @@ def same_batch(replicas: tuple[Replica, ...]) -> Faults:
     fed = [each for each in replicas if each.comparable and each.same_batches is not None]
     if fed and all(each.same_batches for each in fed):
         yield Fault(
-            subjects=(),
             message="Every rank of the data-parallel group gets the same inputs in every step, so "
             "the other ranks add cost and no data.",
             fix="Give the DataLoader a DistributedSampler, or seed each rank's data differently.",

@@ -1,10 +1,9 @@
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from modinspect.facts.schedules import Schedule, Shape
 from modinspect.report.findings import Severity
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 from modinspect.text import figure, plural
 
 
@@ -15,7 +14,7 @@ class _Verdict(NamedTuple):
 
 
 @rule("warning")
-def schedule_pace(schedules: tuple[Schedule, ...]) -> Iterator[Fault]:
+def schedule_pace(schedules: tuple[Schedule, ...]) -> Faults:
     """A schedule that is stepped faster or slower than it was sized for.
 
     A copy of the scheduler is taken through the whole run, at the pace that was seen. That shows an
@@ -50,7 +49,6 @@ def schedule_pace(schedules: tuple[Schedule, ...]) -> Iterator[Fault]:
         if verdict:
             message = f"{each.type} {verdict.what}."
             yield Fault(
-                subjects=(),
                 message=message,
                 fix=verdict.fix,
                 place=each.place,

@@ -1,16 +1,7 @@
-from modinspect.facts.training import (
-    Training,
-)
+from modinspect.facts.training import Training
 from modinspect.names import grouped
 from modinspect.rules.loop.not_in_optimizer import misdirected, names_of
-from modinspect.rules.rule import (
-    NEEDS_A_LOOP,
-    CannotCheck,
-    Fault,
-    Faults,
-    NotAsked,
-    rule,
-)
+from modinspect.rules.rule import NEEDS_A_LOOP, CannotCheck, Fault, Faults, NotAsked, rule
 
 
 @rule("error", reads=("gradients",))

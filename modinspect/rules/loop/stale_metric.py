@@ -1,13 +1,12 @@
-from collections.abc import Iterator
 from itertools import islice, pairwise
 
 from modinspect.facts.data import Tally
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 from modinspect.text import plural
 
 
 @rule("warning")
-def stale_metric(tallies: tuple[Tally, ...]) -> Iterator[Fault]:
+def stale_metric(tallies: tuple[Tally, ...]) -> Faults:
     """A metric enters a validation with earlier batches still in it.
 
     Each score is then an average over all epochs so far, or over training too. It lags behind the
@@ -47,7 +46,6 @@ def _fault(tally: Tally) -> Fault | None:
     if not held:
         return None
     return Fault(
-        subjects=(),
         message=f"{tally.name} begins a validation with {held[0]} from earlier batches, and goes "
         "on adding to that.",
         fix=fix,

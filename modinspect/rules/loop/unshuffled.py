@@ -1,14 +1,12 @@
-from collections.abc import Iterator
-
 from modinspect.facts.data import Likeness, Round, pooled, varies
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 _TRIALS, _NEARER = 24, 0.85  # by chance it is half
 _SAMPLES = 32
 
 
 @rule("warning", yields_to=("validation-leak", "repeated-batch"))
-def unshuffled(rounds: tuple[Round, ...]) -> Iterator[Fault]:
+def unshuffled(rounds: tuple[Round, ...]) -> Faults:
     """Training in stored order, where neighbouring samples are alike.
 
     If the data is stored by class, source or time, each step pulls the weights towards one part of
@@ -42,7 +40,6 @@ def unshuffled(rounds: tuple[Round, ...]) -> Iterator[Fault]:
         if is_in_order and (evidence := _alike(each) or (loader and _one_class(each))):
             place = loader.place if loader else each.place
             faults[place] = Fault(
-                subjects=(),
                 message=f"Training takes the samples in stored order, and {evidence}.",
                 fix="Give this DataLoader shuffle=True, or a sampler that shuffles."
                 if loader

@@ -1,8 +1,7 @@
-from collections.abc import Iterator
 from itertools import islice
 
 from modinspect.facts.data import Learning, Loader, Round
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 # The share of a validation's samples. Two sets may hold a few duplicates by accident.
 _SAME_INDEX, _SAME_CONTENT = 0.02, 0.1
@@ -10,7 +9,7 @@ _NO_BACKWARD = "Run validation under torch.no_grad(), with no backward() and no 
 
 
 @rule("warning")
-def validation_leak(rounds: tuple[Round, ...], learning: tuple[Learning, ...]) -> Iterator[Fault]:
+def validation_leak(rounds: tuple[Round, ...], learning: tuple[Learning, ...]) -> Faults:
     """The weights train on the samples that validate them.
 
     The score then says nothing of new data. Both loaders may read one data set or overlapping parts
@@ -81,7 +80,6 @@ def _learns(seen: Learning, rounds: tuple[Round, ...]) -> Fault | None:
         return None
     how = "the optimizer steps on them" if seen.steps else "the next step of training uses them"
     return Fault(
-        subjects=(),
         message=f"This looks like validation, in eval mode and on other data, but it computes "
         f"gradients and {how}.",
         fix=_NO_BACKWARD,
@@ -109,7 +107,6 @@ def _trains_on_both(rounds: tuple[Round, ...]) -> Fault | None:
     ):
         return None
     return Fault(
-        subjects=(),
         message=f"After an epoch on {large.size:,} shuffled samples, the weights also train on "
         f"{small.size:,} others in stored order. This looks like the only validation.",
         fix=_NO_BACKWARD,
@@ -134,7 +131,6 @@ def _across_folds(rounds: tuple[Round, ...]) -> Fault | None:
         if earlier and not _shared(each.loader, latest.loader) and any(swapped):
             for count, of in filter(None, (_shared(each.loader, old.loader) for old in earlier)):
                 return Fault(
-                    subjects=(),
                     message=f"These weights were kept from an earlier split, in which they trained "
                     f"on {count:,} of the {of:,} validation samples compared.",
                     fix="Build a new model and optimizer for each fold, or split only once.",
@@ -161,7 +157,6 @@ def _on_training_set(rounds: tuple[Round, ...]) -> Fault | None:
         is_split = trained.samples.is_whole and count < 0.9 * min(of, trained.size or of)
         is_sure = each.is_declared or (is_scored and not each.more_follows) or is_split
         return Fault(
-            subjects=(),
             message=f"The only validation seen runs on samples that the weights train on: "
             f"{count:,} of the {of:,} compared.",
             fix="Split the data once, and build this loader from what training leaves out.",

@@ -1,11 +1,9 @@
-from collections.abc import Iterator
-
 from modinspect.facts.updates import Moves
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 
 @rule("warning", reads=("values",))
-def weights_replaced(moves: Moves) -> Iterator[Fault]:
+def weights_replaced(moves: Moves) -> Faults:
     """Older weights are put into the model to save or validate them, and training goes on there.
 
     It happens when averaged weights are swapped in and never swapped back. Each save then undoes
@@ -40,7 +38,6 @@ def weights_replaced(moves: Moves) -> Iterator[Fault]:
     back = [j for j in jumps if j.cosine < -0.3 and j.undone > 1e-3 and abs(j.undone - 1) > 1e-4]
     for jump in back[:1]:
         yield Fault(
-            subjects=(),
             message=f"After step {jump.after_step}, this line writes other weights into the model. "
             f"They are {jump.then} and never put back, which undoes {min(jump.undone, 1):.0%} of "
             "the training so far.",

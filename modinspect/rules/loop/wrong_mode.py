@@ -1,15 +1,11 @@
-from collections.abc import Iterator
-
 from modinspect.facts.modes import Modes
-from modinspect.facts.training import (
-    Training,
-)
+from modinspect.facts.training import Training
 from modinspect.names import grouped, join
-from modinspect.rules.rule import Fault, Remark, rule
+from modinspect.rules.rule import Fault, Faults, Remark, rule
 
 
 @rule("warning", yields_to=("validation-leak",))
-def wrong_mode(modes: Modes, training: Training) -> Iterator[Fault | Remark]:
+def wrong_mode(modes: Modes, training: Training) -> Faults:
     """Dropout or BatchNorm in eval mode for training, or in train mode to validate or infer.
 
     `from_pretrained` and validation leave a model in eval mode, where it trains without dropout and
@@ -64,7 +60,6 @@ def wrong_mode(modes: Modes, training: Training) -> Iterator[Fault | Remark]:
         return
     for site in [site for site in scored if site.graphs > 1 and site.after_training][:1]:
         yield Fault(
-            subjects=(),
             message="This looks like validation, but it builds a graph that no backward pass uses, "
             "which takes a training step's memory.",
             fix="Run it under torch.no_grad().",

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from modinspect.facts import Place
 from modinspect.facts.updates import Clip, Found
-from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.collectors.scaling import Scaling
 from modinspect.runtime.events import FunctionRan
@@ -42,7 +41,7 @@ class Clipping(LoopCollector):
         # Since the last backward pass: the ids of the gradients that were clipped, and unscaled.
         self._clipped: dict[_Line, set[int]] = {}
         self._unscaled: set[int] = set()
-        patches, note = self.bus.undo.enter_context(Patches()), self.guarded(self._note)
+        patches, note = self.loop.patches, self.guarded(self._note)
 
         def clip(original: Callable[..., Any], parameters: Any, *args: Any, **named: Any) -> Any:
             parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
@@ -105,7 +104,7 @@ def clips(seen: Clipping) -> tuple[Clip, ...]:
     stepping = seen.loop.optimizers.stepping()
 
     def steps_of(line: _Line) -> int:
-        own = (t for t in stepping if not line.tensors or line.tensors & set(map(id, t.tensors())))
+        own = (t for t in stepping if not line.tensors or line.tensors & t.ids)
         return max((tracked.steps for tracked in own), default=0)
 
     applied = [line for line in seen.lines.values() if line.applied]

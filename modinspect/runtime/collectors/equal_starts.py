@@ -33,19 +33,15 @@ class _Starts(LoopCollector):
 def equal_starts(seen: _Starts) -> tuple[EqualStart, ...]:
     seen.loop.require_backward()
     trained = seen.loop.optimizers.held()
-    homes = {
-        id(tensor): (title, name, id(tensor) in seen.loads.ever_filled)
-        for model, title in reversed(seen.loop.titles.items())
-        for name, tensor in model.parameters().items()
-    }
+    homes = seen.loop.homes()
     keys = [key for key in homes if key in seen.samples and key in trained]
     keys = list({seen.samples[key][1]: key for key in keys}.values())  # one for each memory
     values = dict(zip(keys, on_host(seen.samples[key][2] for key in keys), strict=True))
     found = []
     for same in grouped(keys, lambda key: (seen.samples[key][0], values[key].numpy().tobytes())):
         if same[1:] and len(values[same[0]].unique()) > max(_FEW_VALUES, len(values[same[0]]) / 4):
-            titles, names, were_loaded = zip(*(homes[key] for key in same), strict=True)
+            titles, names = zip(*(homes[key] for key in same), strict=True)
             if len(set(titles)) > 1:
                 names = tuple(f"{title}.{name}" for title, name in zip(titles, names, strict=True))
-            found += [] if any(were_loaded) else [EqualStart(titles[-1], names)]
+            found += [EqualStart(titles[-1], names)] * seen.loads.ever_filled.isdisjoint(same)
     return tuple(found)

@@ -9,6 +9,7 @@ from torch.nn.utils import get_total_norm
 
 from modinspect.report.training import Update
 from modinspect.runtime.collectors.clips import BeforeClip, Clipping
+from modinspect.runtime.collectors.losses import BINARY, OVER_CLASSES
 from modinspect.runtime.collectors.scaling import Scaling
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
@@ -17,10 +18,9 @@ from modinspect.runtime.probes.nodes import inputs_of, kind
 from modinspect.runtime.watching.events import AfterBackward, BeforeUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.optimizers import Tracked
-from modinspect.runtime.watching.readings import Reading, Readings, has_values
+from modinspect.runtime.watching.parameters import gradients_of
+from modinspect.runtime.watching.readings import Reading, has_values
 
-_OVER_CLASSES = ("cross_entropy", "nll_loss")
-_BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 _LARGE = 1 << 14  # from here on, a CPU's dot product is faster than its norm, and rounds less
 
 
@@ -49,42 +49,40 @@ class History(LoopCollector):
         self._scaling = self.using(Scaling)
         self.using(Clipping)
         self._unclipped: dict[frozenset[int], Tensor | None] = {}  # the norm before a clip
-        self.readings = Readings()
         self.steps: list[_Step] = []
         self.passes: list[_Step] = []  # each is a step, in a loop that has no optimizer
         self._losses: list[_Loss] = []
         self._waiting: list[tuple[list[_Loss], set[int]]] = []  # with the tensors that they reach
         self._has_stepped = False
 
-    @on(FunctionRan, *_OVER_CLASSES, *_BINARY)
+    @on(FunctionRan, *OVER_CLASSES, *BINARY)
     def classified(self, ran: FunctionRan) -> None:
         loss, named = ran.result, ran.kwargs
         if loss.grad_fn is None or len(ran.args) != 2 or not all(map(has_values, ran.args)):
             return
         (scores, target), is_mean = ran.args, named.get("reduction", "mean") == "mean"
         is_weighted = named.get("weight") is not None or named.get("pos_weight") is not None
-        if is_weighted and (ran.name in _BINARY or not is_mean or target.is_floating_point()):
+        if is_weighted and (ran.name in BINARY or not is_mean or target.is_floating_point()):
             return
-        classes = 2 if ran.name in _BINARY else scores.shape[min(1, scores.dim() - 1)]
-        count: Any = target.numel() // (1 if ran.name in _BINARY else classes)
+        classes = 2 if ran.name in BINARY else scores.shape[min(1, scores.dim() - 1)]
+        count: Any = target.numel() // (1 if ran.name in BINARY else classes)
         if is_mean:
             count = 1
-        elif ran.name in _OVER_CLASSES and not target.is_floating_point():
+        elif ran.name in OVER_CLASSES and not target.is_floating_point():
             count = (target != named.get("ignore_index", -100)).sum()
-        later = self.readings.later
         total = loss.detach().sum() if loss.dim() else loss
-        loss.grad_fn.metadata[_Classified] = _Classified(later(total), later(count * log(classes)))
+        chance = count * log(classes)
+        loss.grad_fn.metadata[_Classified] = _Classified(Reading(total), Reading(chance))
 
     @on(BeforeBackward)
     def passing(self, event: BeforeBackward) -> None:
         # An attack, an overflow or a line search has its gradients cleared before any step.
-        if self._has_stepped or not any(e.waiting for e in self.loop.ledger.entries.values()):
+        if self._has_stepped or not self.loop.ledger.any_waiting():
             self._waiting, self._has_stepped = [], False
-        factor, self._losses = self._scaling.factor, []
+        self._losses = []
         for root in event.roots:
-            value = root if factor is None else root / factor.to(root.device)
-            reading = self.readings.later(value if root.numel() == 1 else None)
-            self._losses.append(_Loss(reading, _terms(root.grad_fn)))
+            value = _unscaled(root if root.numel() == 1 else None, self._scaling.factor)
+            self._losses.append(_Loss(Reading(value), _terms(root.grad_fn)))
 
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:
@@ -92,8 +90,8 @@ class History(LoopCollector):
         reached = set(map(id, tensors))
         self._waiting.append((self._losses, reached))
         self._unclipped = {k: n for k, n in self._unclipped.items() if k.isdisjoint(reached)}
-        if not self.loop.optimizers.stepping() and not self.loop.steps.awaited():
-            self.passes.append(self._step(None, self._losses, None, self._norm(tensors)))
+        if self.loop.steps.are_passes:
+            self.passes.append(self._step(None, self._losses, self._norm(tensors)))
 
     @on(BeforeClip)
     def clipping(self, event: BeforeClip) -> None:
@@ -106,24 +104,21 @@ class History(LoopCollector):
     @on(BeforeUpdate)
     def updating(self, event: BeforeUpdate) -> None:
         tracked, tensors = event.tracked, event.tracked.tensors()
-        own = [each for each in self._waiting if not each[1].isdisjoint(map(id, tensors))]
+        own = [each for each in self._waiting if not each[1].isdisjoint(tracked.ids)]
         losses = [loss for each, _ in own or self._waiting for loss in each]
         if (norm := self._unclipped.pop(_key(tensors), None)) is None:
             # A fused step unscales by itself.
             norm = _unscaled(self._norm(tensors), getattr(event.optimizer, "grad_scale", None))
-        rate = max((group.lr for group in tracked.groups if group.lr is not None), default=None)
-        self.steps.append(self._step(tracked, losses, rate, norm))
+        self.steps.append(self._step(tracked, losses, norm))
         self._has_stepped = True
 
-    def _step(
-        self, tracked: Tracked | None, losses: list[_Loss], rate: float | None, norm: Tensor | None
-    ) -> _Step:
-        epoch = max(1, self.loop.passes.epoch)
-        return _Step(epoch, tracked, losses, rate, self.readings.later(norm))
+    def _step(self, tracked: Tracked | None, losses: list[_Loss], norm: Tensor | None) -> _Step:
+        rate = tracked.rate if tracked else None
+        return _Step(max(1, self.loop.passes.epoch), tracked, losses, rate, Reading(norm))
 
     def _norm(self, tensors: list[Tensor]) -> Tensor | None:
         """None for shards, whose whole norm only a collective could give."""
-        found = [gradient for tensor in tensors if (gradient := tensor.grad) is not None]
+        found = gradients_of(tensors)
         hidden = (model.hidden for model in self.loop.models.all if model.has_backward)
         if not found or any(hidden) or any(type(each) is not Tensor for each in found):
             return None
@@ -134,8 +129,8 @@ def _key(tensors: list[Tensor]) -> frozenset[int]:
     return frozenset(id(tensor) for tensor in tensors if tensor.grad is not None)
 
 
-def _unscaled(norm: Tensor | None, factor: Tensor | None) -> Tensor | None:
-    return norm if norm is None or factor is None else norm / factor.to(norm.device)
+def _unscaled(value: Tensor | None, factor: Tensor | None) -> Tensor | None:
+    return value if value is None or factor is None else value / factor.to(value.device)
 
 
 def _shortened(gradient: Tensor) -> Tensor:
@@ -176,7 +171,6 @@ def _chance(loss: _Loss) -> float | None:
 
 @from_loop
 def updates(history: History) -> tuple[Update, ...]:
-    history.readings.read()
     numbers = {tracked: at for at, tracked in enumerate(history.loop.optimizers.distinct())}
     return tuple(
         Update(

@@ -1,19 +1,14 @@
 """State dicts that a script still holds when an update changes their tensors."""
 
-import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from modinspect.facts import Place
 from modinspect.facts.loads import KeptState
-from modinspect.patching import Patches
 from modinspect.paths import shown
-from modinspect.runtime import private
 from modinspect.runtime.collectors.loads import Loads, WeightsLoaded
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
@@ -22,6 +17,7 @@ from modinspect.runtime.watching import keeping, stack
 from modinspect.runtime.watching.events import AfterUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.memory import address
+from modinspect.runtime.watching.wrapped import WrappedRan
 
 _MOST_READ = 3  # a line whose state is read so often is followed no more
 _PASSING_ON = {"detach", "data", "cpu", "to", "float", "contiguous"}  # these may make no copy
@@ -47,21 +43,16 @@ class _Keeping(LoopCollector):
         self.loads_at: set[Place | None] = set()
         self._fresh: list[_Taken] = []
         self._reads: Counter[Place | None] = Counter()
-        self.bus.undo.enter_context(Patches()).around(nn.Module, "state_dict", self._taking)
 
-    def _taking(self, state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        state = state_dict(*args, **kwargs)
-        if kwargs.get("destination") is None and not args[1:]:
-            with private.unwatched():
-                self.guarded(self._took)(state, sys._getframe())
-        return state
-
-    def _took(self, state: dict[str, Any], start: FrameType) -> None:
-        users = list(stack.user_frames(start))
-        if users and _caller(start) is users[0] and self._reads[stack.user_place()] < _MOST_READ:
+    @on(WrappedRan, "torch.nn:Module.state_dict")
+    def took(self, ran: WrappedRan) -> None:
+        if ran.raised or ran.kwargs.get("destination") is not None or ran.args[1:]:
+            return  # a module fills in its part of another's
+        users = list(stack.user_frames())
+        if users and _caller() is users[0] and self._reads[stack.user_place()] < _MOST_READ:
             lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in users]
             taken = _Taken(lines, self.loop.steps.taken)
-            taken.tensors.update({id(t): t for t in state.values() if type(t) is Tensor})
+            taken.tensors.update({id(t): t for t in ran.result.values() if type(t) is Tensor})
             self._fresh = [*(each for each in self._fresh if each.tensors), taken]
 
     @on(FunctionRan)
@@ -99,9 +90,9 @@ class _Keeping(LoopCollector):
                 taken.restored_at = event.place
 
 
-def _caller(start: FrameType) -> FrameType | None:
+def _caller() -> FrameType | None:
     """A trainer that takes a state for its checkpoint is not the script."""
-    for frame in stack.frames(start):
+    for frame in stack.frames():
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _WRAPPERS:
             return frame
     return None

@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from modinspect.facts import Place
 from modinspect.facts.loads import How, Load, Shapes
 from modinspect.names import join
-from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
@@ -23,7 +22,8 @@ from modinspect.runtime.model.tree import type_name
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import AfterUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
-from modinspect.runtime.watching.memory import ByMemory, Slot, address, slots_of
+from modinspect.runtime.watching.memory import MOVING, ByMemory, Slot, address, slots_of
+from modinspect.runtime.watching.wrapped import LOADING, READING, WrappedRan
 
 # These fill a model without `load_state_dict`.
 _PRETRAINED = {
@@ -31,6 +31,7 @@ _PRETRAINED = {
     "diffusers.models.modeling_utils": "ModelMixin",
 }
 _MOST_ITEMS = 10_000  # a larger dict is data
+_FILLING = LOADING.partition(":")[2]
 _LOOKING = ("size", "shape", "dim", "numel", "dtype", "device")
 
 
@@ -72,27 +73,23 @@ class Loads(LoopCollector):
         self._offers = WeakIdKeyDictionary()
         self._last_file: _Sections = {}
         self._read_at: Place | None = None
-        self._is_loading = False
-        patches = self.bus.undo.enter_context(Patches())
-        patches.around(nn.Module, "load_state_dict", self._loading)
-        for name, function in ("torch", "load"), ("safetensors.torch", "load_file"):
-            patches.on_import(name, partial(patches.around, name=function, wrapper=self._reading))
         for name, base in _PRETRAINED.items():
-            patches.on_import(name, partial(self._follow_pretrained, patches, base))
+            self.loop.patches.on_import(name, partial(self._follow_pretrained, base))
 
     @on(FunctionRan, "copy_", "set data")
     def copied(self, ran: FunctionRan) -> None:
         """A script may fill by hand what the load has left."""
-        if self._waiting and not (ran.name == "set data" and stack.is_moving_a_module()):
+        if self._waiting and not (ran.name == "set data" and stack.is_running(MOVING)):
             for missing, name in self._waiting.pop(ran.args[0]):
                 missing.pop(name, None)
 
     @on(FunctionRan)
     def ran(self, ran: FunctionRan) -> None:
         """What a script does with a file's tensors by hand cannot be followed."""
-        if self._last_file and not (self._is_loading or ran.name in _LOOKING):
+        if self._last_file and ran.name not in _LOOKING:
             given = tensors_among(*ran.args, *ran.kwargs.values())
-            self._last_file = {} if any(t in self._offers for t in given) else self._last_file
+            if any(t in self._offers for t in given) and not stack.is_running(_FILLING):
+                self._last_file = {}
 
     @on(BeforeBackward)
     def passing(self, event: BeforeBackward) -> None:
@@ -111,18 +108,9 @@ class Loads(LoopCollector):
         for tensor in event.tracked.tensors() if self._waiting and event.tracked.steps == 1 else ():
             self._waiting.pop(tensor)
 
-    def _note(self, function: Callable[..., None], *args: Any) -> None:
-        if "bus" in vars(self):  # `from torch import load` keeps the wrapper after the watch
-            with private.unwatched():
-                self.guarded(function)(*args)
-
-    def _reading(self, read: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        content = read(*args, **kwargs)
-        self._note(self._read, content)
-        return content
-
-    def _read(self, content: Any) -> None:
-        sections = self._sections(content)
+    @on(WrappedRan, *READING)
+    def read(self, ran: WrappedRan) -> None:
+        sections = self._sections(ran.result)
         if any("weight" in key for section in sections.values() for key in section):
             self._last_file, self._read_at = sections, stack.user_place()
 
@@ -135,20 +123,12 @@ class Loads(LoopCollector):
             found.setdefault(section, {})[key] = offer
         return found
 
-    def _loading(self, load: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        state = args[0] if args else kwargs.get("state_dict")
-        self._is_loading = True
-        try:
-            result = load(module, *args, **kwargs)
-        except RuntimeError:
-            self._note(self._loaded, module, state, None)
-            raise
-        finally:
-            self._is_loading = False
-        self._note(self._loaded, module, state, result)
-        return result
-
-    def _loaded(self, module: nn.Module, state: Mapping[str, Any], result: Any) -> None:
+    @on(WrappedRan, LOADING)
+    def loaded(self, ran: WrappedRan) -> None:
+        if ran.raised and not issubclass(ran.raised, RuntimeError):
+            return  # it was given no state dict
+        module, result = ran.args[0], ran.result
+        state = ran.args[1] if ran.args[1:] else ran.kwargs["state_dict"]
         parameters = _parameters(module)
         given = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         # As after `own = model.state_dict(); own.update(those that match)`.
@@ -182,12 +162,13 @@ class Loads(LoopCollector):
             self._last_file = self._last_file if offered[""] else {}
         self._record(module, left, offered, list(own.values()), "loaded" if result else "raised")
 
-    def _follow_pretrained(self, patches: Patches, base: str, library: ModuleType) -> None:
-        patches.around(getattr(library, base), "from_pretrained", self._building)
+    def _follow_pretrained(self, base: str, library: ModuleType) -> None:
+        self.loop.patches.around(getattr(library, base), "from_pretrained", self._building)
 
     def _building(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model, report = build(*args, **kwargs | {"output_loading_info": True})
-        self._note(self._built, model, report)
+        with private.unwatched():
+            self.guarded(self._built)(model, report)
         return (model, report) if kwargs.get("output_loading_info") else model
 
     def _built(self, model: nn.Module, report: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from modinspect.facts import Place
 from modinspect.facts.losses import LossSite, LossValues
 from modinspect.runtime import private
-from modinspect.runtime.collectors.losses import Losses
+from modinspect.runtime.collectors.losses import BINARY, OVER_CLASSES, Losses
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector, on
 from modinspect.runtime.probes.nodes import inputs_of, kind, moves_behind, producer
@@ -20,14 +20,12 @@ from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop
 from modinspect.runtime.watching.models import Model
-from modinspect.runtime.watching.readings import Reading, Readings, has_values
+from modinspect.runtime.watching.readings import Reading, has_values
 
-_OVER_CLASSES = ("cross_entropy", "nll_loss", "kl_div")
+_OVER_CLASSES = (*OVER_CLASSES, "kl_div")
 _OF_PAIRS = ("cosine_embedding_loss", "margin_ranking_loss")
-_OTHERS = (
-    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "mse_loss", "l1_loss"),
-    *("smooth_l1_loss", "huber_loss", "soft_margin_loss", "hinge_embedding_loss"),
-)
+_OF_DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+_OTHERS = (*BINARY, *_OF_DISTANCES, "soft_margin_loss", "hinge_embedding_loss")
 _KEEPING_ALL = {"View", "UnsafeView", "Reshape", "ReshapeAlias", "Permute", "Transpose", "T"}
 _KEEPING_ALL |= {"Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias"}
 _PICKING = {"Slice", "Select", "Index", "IndexSelect"}
@@ -47,7 +45,7 @@ class _Line:
 
 class _Arguments(Collector):
     def start(self) -> None:
-        self._losses, self._readings = self.using(Losses), Readings()
+        self._losses = self.using(Losses)
         self._lines: dict[tuple[str, Place | None, bool], _Line] = {}
         self._constants = WeakIdKeyDictionary()  # of a log_softmax with no gradient, its input
 
@@ -70,10 +68,8 @@ class _Arguments(Collector):
         if not all(has_values(each) and each.numel() for each in (first, target)):
             return
         is_reversed = target.requires_grad and not first.requires_grad
-        prediction, key = (
-            target if is_reversed else first,
-            (name, stack.user_place(), is_reversed),
-        )
+        prediction = target if is_reversed else first
+        key = name, stack.user_place(), is_reversed
         if (line := self._lines.get(key)) is None:
             site, made_by = self._losses.site(name, prediction), producer(prediction.grad_fn)
             is_fixed = not target.requires_grad
@@ -91,7 +87,6 @@ class _Arguments(Collector):
             self._constants[ran.result] = ran.args[0]
 
     def described(self) -> Iterator[LossValues]:
-        self._readings.read()
         for line in self._lines.values():
             worst = max((each.value or 0.0 for each in line.log_sums), key=abs, default=0.0)
             yield LossValues(
@@ -106,18 +101,18 @@ class _Arguments(Collector):
             )
 
     def _measure(self, line: _Line, first: Tensor, target: Tensor, *, is_reversed: bool) -> None:
-        name, later = line.site.function, self._readings.later
+        name = line.site.function
         if target.is_floating_point() or name not in _OVER_CLASSES:
-            line.target += map(later, target.detach().aminmax())
+            line.target += map(Reading, target.detach().aminmax())
         if is_reversed:
-            line.first += map(later, first.aminmax())
+            line.first += map(Reading, first.aminmax())
         elif name in _OVER_CLASSES and first.dim() > 1 and (name != "kl_div" or first.dim() == 2):
             softmax, moves = _softmax_behind(first)
             if softmax is not None and moves <= _KEEPING_ALL | _PICKING:
                 line.softmax_at = softmax.metadata.get(_Arguments)
                 is_exact = first.itemsize >= 4 and kind(softmax) == "LogSoftmax"
                 slack = 1e-3 if is_exact and "ToCopy" not in moves else 0.1
-                line.log_sums.append(later(_wrong_log_sum(first, target.detach(), moves, slack)))
+                line.log_sums.append(Reading(_wrong_log_sum(first, target.detach(), moves, slack)))
 
 
 def _softmax_behind(scores: Tensor) -> tuple[Any, set[str]]:

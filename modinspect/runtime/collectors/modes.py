@@ -69,7 +69,7 @@ class Layers(LoopCollector):
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:
         for use in filter(self._inactive.__contains__, event.uses):
-            modules, inactive = dict(use.model.tree.named), self._inactive[use]
+            modules, inactive = use.model.tree.by_name, self._inactive[use]
             reached = set(event.reached)
             for name, entry in self.loop.entries_of(use.model).items():
                 # A norm that alone is kept in eval mode is so on purpose.
@@ -97,7 +97,7 @@ class Layers(LoopCollector):
         if module.training:
             self.active.setdefault(use, {})[fqn] = None
         elif use.with_grad and _is_in_training(module, args):
-            modules = dict(use.model.tree.named)
+            modules = use.model.tree.by_name
             around = (name for name in ("", *lineage(fqn)) if name in modules)
             outermost = next(name for name in around if not modules[name].training)
             self._inactive.setdefault(use, {}).setdefault(outermost, {})[fqn] = None
@@ -143,7 +143,7 @@ class Sites(LoopCollector):
             site.layers |= active
             site.calls += 1
             if active and site.only_dropout:
-                modules = dict(use.model.tree.named)
+                modules = use.model.tree.by_name
                 has_norm = any(isinstance(modules.get(name), BatchNorm) for name in active)
                 site.only_dropout = not (use.training or has_norm)
             if not (use.training or self._needs_graph):

@@ -1,9 +1,10 @@
 """How far the weights move in each step, and between two steps, from samples of a few."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from modinspect.facts import Place
@@ -16,7 +17,7 @@ from modinspect.runtime.watching.events import AfterUpdate, ModelCalled
 from modinspect.runtime.watching.fingerprints import sample
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.optimizers import Tracked
-from modinspect.runtime.watching.readings import Reading, Readings, has_values
+from modinspect.runtime.watching.readings import Reading, has_values
 from modinspect.runtime.watching.rehearsal.events import CheckpointSaved, PassEnded
 
 _SAMPLED = 4  # of an optimizer's tensors
@@ -47,18 +48,10 @@ class _Probe:
         return any(has_values(tensor) and tensor.data_ptr() in own for tensor in tensors)
 
 
-class _Jumped(NamedTuple):
-    after_step: int
-    place: Place | None
-    then: Any
-    numbers: list[Reading]  # the share, what was undone, and the cosine
-
-
 class _Moving(LoopCollector):
     def start(self) -> None:
-        self.readings = Readings()
         self.sizes: defaultdict[Tracked, list[Reading]] = defaultdict(list)
-        self.jumps: list[_Jumped] = []
+        self.jumps: list[tuple[Jump, list[Reading]]] = []  # each with its three measures
         self._probes: dict[Tracked, _Probe] = {}
 
     @on(BeforeBackward)
@@ -77,7 +70,7 @@ class _Moving(LoopCollector):
             probe.is_written, probe.then = False, None
             if (before.shape, before.device) == (probe.last.shape, probe.last.device):
                 size = torch.dist(probe.last, before) / torch.linalg.vector_norm(before)
-                self.sizes[event.tracked].append(self.readings.later(size))
+                self.sizes[event.tracked].append(Reading(size))
 
     @on(FunctionRan, *_REPLACING)
     def ran(self, ran: FunctionRan) -> None:
@@ -86,10 +79,8 @@ class _Moving(LoopCollector):
         for probe in self._probes.values():
             if probe.is_among(tensors_among(ran.args[0])):
                 # A wrapper such as Lookahead is an optimizer, whatever it inherits from.
-                owners = (type(each) for _, each in stack.selves())
-                is_own = any(
-                    hasattr(kind, "zero_grad") and hasattr(kind, "step") for kind in owners
-                )
+                kinds = map(type, stack.selves())
+                is_own = any(hasattr(kind, "zero_grad") and hasattr(kind, "step") for kind in kinds)
                 probe.is_written, probe.then = True, None
                 probe.written_at = None if is_own else stack.user_place()
 
@@ -97,7 +88,7 @@ class _Moving(LoopCollector):
     def called(self, event: ModelCalled) -> None:
         for probe in self._probes.values() if not event.use.with_grad else ():
             if probe.is_written and not probe.then:
-                own = set(map(id, event.use.model.parameters().values()))
+                own = event.use.model.parameter_ids()
                 probe.then = "validated" if id(probe.tensors[0]) in own else None
 
     @on(CheckpointSaved)
@@ -108,41 +99,29 @@ class _Moving(LoopCollector):
     @on(PassEnded)
     def ended(self, event: PassEnded) -> None:
         """What is written in an epoch's last step only seems to be for the validation after it."""
-        is_prompt = not event.of.ahead and not getattr(event.of, "is_trainers", False)
+        is_prompt = not event.of.ahead and not event.of.is_trainers
         for probe in self._probes.values() if event.of.role == "training" and is_prompt else ():
             probe.written_at = probe.written_at if probe.then else None
 
     def _compare(self, probe: _Probe, tracked: Tracked) -> None:
         before, probe.last, probe.is_written = probe.last, probe.values(), False
-        if any(
-            (t.shape, t.device) != (before.shape, before.device) for t in (probe.first, probe.last)
-        ):
+        if len({(t.shape, t.device) for t in (probe.first, before, probe.last)}) > 1:
             return
         jump, way = probe.last - before, before - probe.first
         along, share = jump.dot(way), ((jump != 0) & (probe.last != 0)).float().mean()
         numbers = share, -along / way.dot(way), along / (jump.norm() * way.norm())
         then = probe.then if probe.written_at else None
-        later = list(map(self.readings.later, numbers))
-        self.jumps.append(_Jumped(tracked.steps, probe.written_at, then, later))
+        self.jumps.append((Jump(tracked.steps, probe.written_at, then), [*map(Reading, numbers)]))
 
 
 @from_loop
 def moves(moving: _Moving) -> Moves:
     optimizers = moving.loop.optimizers
     moving.loop.require_backward()
-    moving.readings.read()
     jumps = []
-    for each in moving.jumps:
-        share, undone, cosine = (number.value or 0.0 for number in each.numbers)
-        jump = Jump(
-            after_step=each.after_step,
-            place=each.place,
-            share=share,
-            undone=undone,
-            cosine=cosine,
-            then=each.then,
-        )
-        jumps += [jump] if share else []
+    for jump, numbers in moving.jumps:
+        share, undone, cosine = (number.value or 0.0 for number in numbers)
+        jumps.append(replace(jump, share=share, undone=undone, cosine=cosine))
     places = [tracked.place for tracked in optimizers.all]
     return Moves(
         sizes={

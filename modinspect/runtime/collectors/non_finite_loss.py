@@ -32,6 +32,8 @@ from modinspect.runtime.watching.events import (
 )
 from modinspect.runtime.watching.fingerprints import are_finite, on_host, ranges, seem_finite
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
+from modinspect.runtime.watching.parameters import gradients_of
+from modinspect.runtime.watching.readings import has_values
 
 # These may well give an infinity that does no harm, as under a mask.
 _NAN_ONLY = ("softmax", "log_softmax", "logsumexp", "multi_head_attention_forward", "")
@@ -93,7 +95,7 @@ class _Values(LoopCollector):
 
     @on(BeforeBackward)
     def passing(self, event: BeforeBackward) -> None:
-        if self._waiting and not any(entry.waiting for entry in self.loop.ledger.entries.values()):
+        if self._waiting and not self.loop.ledger.any_waiting():
             self._waiting = None  # a GradScaler, or the script, has dropped those gradients
         self._in_loss = None
         losses = [r for r in event.roots if r.numel() == 1 and not private.is_inside_transform(r)]
@@ -105,7 +107,7 @@ class _Values(LoopCollector):
 
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:
-        gradients = [entry.tensor.grad for entry in event.reached if entry.tensor.grad is not None]
+        gradients = gradients_of(entry.tensor for entry in event.reached)
         found = self._in_loss
         if not (found or self.applied or seem_finite(gradients)):
             found = self._found("gradient", gradients, list(self._suspects))
@@ -117,9 +119,7 @@ class _Values(LoopCollector):
     def updating(self, event: BeforeUpdate) -> None:
         """The script may have cleared or mended the gradients."""
         if self._waiting and event.outcome in ("gradients", "zeros"):
-            gradients = [
-                tensor.grad for tensor in event.tracked.tensors() if tensor.grad is not None
-            ]
+            gradients = gradients_of(event.tracked.tensors())
             if self._waiting[0].of == "loss" or not seem_finite(gradients):
                 self.applied = self.applied or self._waiting
 
@@ -128,10 +128,8 @@ class _Values(LoopCollector):
         self.applied = self.applied or self._waiting
 
     def _note(self, tensor: Tensor, origin: str, name: str, frame: Any, place: Any) -> bool:
-        dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if not (dense and tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()):
-            return False
-        if tensor.is_meta or private.is_inside_transform(tensor):
+        is_real = type(tensor) is Tensor and tensor.is_floating_point() and tensor.itemsize > 1
+        if not (is_real and has_values(tensor) and tensor.numel()):
             return False
         node = private.sequence_number(node_of(tensor)) if node_of(tensor) else None
         self._suspects.append(_Suspect(tensor.detach().aminmax(), origin, name, frame, place, node))
@@ -142,9 +140,8 @@ class _Values(LoopCollector):
             self._note(gradient, "backward", name, frame, place)
 
     def _found(self, of: Any, bad: list[Tensor], suspects: list[_Suspect]) -> _Found:
-        value: Any = (
-            "NaN" if any(isnan(end) for ends in ranges(bad) for end in ends) else "infinite"
-        )
+        has_nan = any(isnan(end) for ends in ranges(bad) for end in ends)
+        value: Any = "NaN" if has_nan else "infinite"
         step, place = self.loop.steps.taken + 1, self.loop.backward_at
         found = NonFiniteLoss(value=value, of=of, step=step, applied=True, origin=None, place=place)
         if not are_finite(entry.tensor for entry in self.loop.ledger.entries.values()):
@@ -152,10 +149,8 @@ class _Values(LoopCollector):
         read = zip(suspects, on_host(torch.stack(each.ends) for each in suspects), strict=True)
         if (first := next((s for s, ends in read if s.is_bad(*ends.tolist())), None)) is None:
             return found, None
-        where = first.place or place
-        return replace(
-            found, origin=first.origin, function=first.function, place=where
-        ), first.frame
+        found = replace(found, origin=first.origin, function=first.function)
+        return replace(found, place=first.place or place), first.frame
 
 
 @from_loop

@@ -13,7 +13,7 @@ from modinspect.runtime.events.bus import on
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import ModelCalled
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
-from modinspect.runtime.watching.memory import ByMemory, Slot
+from modinspect.runtime.watching.memory import MOVING, ByMemory, Slot
 
 # The other functions of nn.init end in one of these, or in `copy_`.
 _INITIALISERS = ("normal_", "uniform_", "kaiming_uniform_", "constant_", "zero_", "fill_")
@@ -61,7 +61,7 @@ class _Overwriting(LoopCollector):
         """The values live on in a copy, and a copy into a weight may bring them back."""
         if not (self._unread or self._overwritten) or not ran.args:
             return
-        if ran.name == "set data" and stack.is_moving_a_module():
+        if ran.name == "set data" and stack.is_running(MOVING):
             return
         for matrix in self._unread.pop(ran.args[0] if ran.name == "clone" else ran.args[:2][-1]):
             matrix.was_read = True
@@ -77,7 +77,7 @@ class _Overwriting(LoopCollector):
     def called(self, event: ModelCalled) -> None:
         if self._unread and id(event.use.model) not in self._called:
             self._called.add(id(event.use.model))
-            own = set(map(id, event.use.model.parameters().values()))
+            own = event.use.model.parameter_ids()
             for *_, load in self.loads:
                 for matrix in load:
                     matrix.was_read |= id(matrix.tensor()) in own

@@ -22,6 +22,7 @@ from modinspect.runtime.model.nested import named_tensors
 from modinspect.runtime.model.tree import unwrap
 from modinspect.runtime.private.watching import is_compiled
 from modinspect.runtime.watching import stack
+from modinspect.runtime.watching.batches import autocast_dtype
 from modinspect.runtime.watching.digests import digest
 from modinspect.runtime.watching.events import (
     AfterBackward,
@@ -149,7 +150,7 @@ class Records(LoopCollector):
 
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:
-        if not self.loop.optimizers.stepping() and not self.loop.steps.awaited():
+        if self.loop.steps.are_passes:
             self._note_gradients(self._next, (entry.tensor for entry in event.reached))
             self._is_unsettled = True
 
@@ -167,7 +168,7 @@ class Records(LoopCollector):
             self._note_first(event.tracked.tensors())  # those that no loss has reached yet
         # A fused step unscales by itself.
         scale = None if event.has_closure else getattr(event.optimizer, "grad_scale", None)
-        self._note_gradients(step, event.tracked.tensors(), 1 / float(scale or 1))
+        self._note_gradients(step, event.tracked.tensors(), float(scale or 1))
 
     @on(AfterUpdate)
     def updated(self, event: AfterUpdate) -> None:
@@ -254,18 +255,18 @@ class Records(LoopCollector):
         self.first |= self._weights(fresh)
 
     def _note_precision(self, tensor: Tensor, made_by: str) -> None:
-        dtypes, device = [tensor.dtype] * tensor.is_floating_point(), tensor.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            dtypes.append(torch.get_autocast_dtype(device))
+        own = tensor.dtype if tensor.is_floating_point() else None
+        dtypes = filter(None, (own, autocast_dtype(tensor.device.type)))
         family = "conv" if "Conv" in made_by else "matmul"
         is_tf32 = float32_runs_as(tensor.device, family) != "float32"
         self.eps = max(self.eps, _TF32 * is_tf32, *(torch.finfo(each).eps for each in dtypes))
 
-    def _note_gradients(self, step: Step, tensors: Iterable[Tensor], factor: float = 1.0) -> None:
-        for tensor in tensors if self._is_deep else ():
-            if tensor.grad is not None and (found := digest(tensor.grad, sample=True)):
-                self._note_precision(tensor.grad, "")
-                step.gradients[self.name_of(tensor)] = _scaled(found, factor)
+    def _note_gradients(self, step: Step, tensors: Iterable[Tensor], scale: float = 1.0) -> None:
+        for tensor in (t for t in tensors if self._is_deep and t.grad is not None):
+            gradient: Any = tensor.grad
+            if found := digest(gradient if scale == 1 else gradient / scale, sample=True):
+                self._note_precision(gradient, "")
+                step.gradients[self.name_of(tensor)] = found
 
     def _weights(self, tensors: Iterable[Tensor]) -> dict[str, Digest]:
         found = ((t, digest(t, sample=True)) for t in (tensors if self._is_deep else ()))
@@ -324,13 +325,6 @@ def _merge(step: Step, later: Step) -> None:
     step.calls = step.calls | later.calls | step.calls
     step.indices += later.indices
     step.losses += later.losses
-
-
-def _scaled(found: Digest, factor: float) -> Digest:
-    if factor == 1:
-        return found
-    projection, sample = ([x * factor for x in each] for each in (found.projection, found.sample))
-    return replace(found, norm=found.norm * factor, projection=projection, sample=sample)
 
 
 @from_loop

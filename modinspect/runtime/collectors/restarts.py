@@ -1,7 +1,5 @@
 """What a training holds just after it has saved, or just after it has loaded."""
 
-import argparse
-import gc
 import os
 import re
 import weakref
@@ -17,8 +15,6 @@ from torch.utils.data import RandomSampler
 
 from modinspect.facts import NotAsked, Place
 from modinspect.facts.records import Digest, Moment, Restart, Resumption, Setting, Step
-from modinspect.patching import Patches
-from modinspect.runtime import private
 from modinspect.runtime.collectors.records import Records, as_setting, record
 from modinspect.runtime.events import BeforeBackward
 from modinspect.runtime.events.bus import on
@@ -28,13 +24,21 @@ from modinspect.runtime.watching.digests import digest
 from modinspect.runtime.watching.events import ModelCalled
 from modinspect.runtime.watching.holdings import holdings
 from modinspect.runtime.watching.loop import Loop, LoopCollector, from_loop
+from modinspect.runtime.watching.optimizers import tensors_in
 from modinspect.runtime.watching.rehearsal.events import CheckpointSaved, EpochBegan
 from modinspect.runtime.watching.run_length import lightning_trainer
+from modinspect.runtime.watching.scheduler_copy import schedulers_of
+from modinspect.runtime.watching.wrapped import (
+    LOADING,
+    READING,
+    SCALING,
+    WrappedRan,
+)
 from modinspect.settings.length import STEPS
 
 # Where a scheduler stands. The rest of its state is given to its constructor, or is the rate.
 _POSITION = ("last_epoch", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter")
-_IN_A_FOLDER = re.compile(r"(pytorch_|adapter_|diffusion_pytorch_)model.*|model.*\.safetensors")
+_IN_A_FOLDER = re.compile(r"optim.*|((diffusion_)?pytorch|adapter)_model.*|model.*\.safetensors")
 
 
 class Restarts(LoopCollector):
@@ -54,15 +58,6 @@ class Restarts(LoopCollector):
         self._called: list[nn.Module] = []
         self._begun: Moment | None = None
         self._scaler: Callable[[], Any] = lambda: None
-        self._patches = self.bus.undo.enter_context(Patches())
-        self._before(torch, "load", self._loading)
-        self._before(torch.amp.GradScaler, "scale", self._scaling)
-        self._before(nn.Module, "load_state_dict", lambda *_, **__: self._restoring("weights"))
-        self._before(Optimizer, "load_state_dict", lambda *_, **__: self._restoring("optimizer"))
-        self._before(argparse.ArgumentParser, "parse_known_args", self._parsing)
-        on_import = self._patches.on_import
-        on_import("safetensors.torch", lambda m: self._before(m, "load_file", self._loading))
-        on_import("click.core", lambda m: self._before(m.Command, "parse_args", self._clicking))
 
     @on(CheckpointSaved)
     def saved(self, event: CheckpointSaved) -> None:
@@ -126,7 +121,7 @@ class Restarts(LoopCollector):
     def _state_of(self, optimizers: list[Optimizer]) -> Iterator[tuple[str, Digest | Setting]]:
         for number, optimizer in enumerate(optimizers, start=1):
             owner = f"optimizer {number}" if optimizers[1:] else type(optimizer).__name__
-            for at, tensor in enumerate(t for g in optimizer.param_groups for t in g["params"]):
+            for at, tensor in enumerate(tensors_in(optimizer)):
                 state = getattr(optimizer, "state", {}).get(tensor, {})
                 name = self.records.name_of(tensor)
                 name = f"tensor {at + 1}" if name.startswith("<") else name.partition(".")[2]
@@ -135,43 +130,35 @@ class Restarts(LoopCollector):
                     if (found := digest(value) if is_many else as_setting(value)) is not None:
                         yield f"{owner}'s {key} of {name}", found
 
-    def _before(self, owner: Any, name: str, note: Callable[..., None]) -> None:
-        guarded = self.guarded(note)
-
-        def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with private.unwatched():
-                guarded(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        self._patches.around(owner, name, call)
-
-    def _loading(self, *args: Any, **kwargs: Any) -> None:
-        file = args[0] if args else kwargs.get("f", kwargs.get("filename"))
+    @on(WrappedRan, *READING)
+    def read(self, ran: WrappedRan) -> None:
+        file = ran.args[0] if ran.args else ran.kwargs.get("f", ran.kwargs.get("filename"))
         if not isinstance(file, str | os.PathLike):
             file = getattr(file, "name", None) or getattr(file, "path", None)
         if isinstance(file, str | os.PathLike) and not self.loop.steps.passes:
             self.loads.setdefault(os.path.realpath(file), stack.user_place())
 
-    def _restoring(self, part: str) -> None:
+    @on(WrappedRan, LOADING, "torch.optim:Optimizer.load_state_dict")
+    def restored(self, ran: WrappedRan) -> None:
         if not self.loop.steps.passes and (place := stack.user_place()):
             self._begun = None  # a model may have been tried before it was loaded
-            self.restores[part] = place
+            self.restores["weights" if isinstance(ran.args[0], nn.Module) else "optimizer"] = place
 
-    def _scaling(self, scaler: Any, *_: Any, **__: Any) -> None:
-        self._scaler = weakref.ref(scaler)
+    @on(WrappedRan, SCALING)
+    def scaled(self, ran: WrappedRan) -> None:
+        self._scaler = weakref.ref(ran.args[0])
 
-    def _parsing(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        for action in parser._actions:
-            is_text = (
-                action.type is None or "path" in repr(action.type).lower() or action.type is str
-            )
-            if (action.nargs == 0 and action.const is not False) or (
-                is_text and not action.choices
-            ):
+    @on(WrappedRan, "argparse:ArgumentParser.parse_known_args")
+    def parsed(self, ran: WrappedRan) -> None:
+        for action in ran.args[0]._actions:
+            is_text = action.type in (None, str) or "path" in repr(action.type).lower()
+            is_flag = action.nargs == 0 and action.const is not False
+            if is_flag or (is_text and not action.choices):
                 self._note_option(action.option_strings, takes_path=action.nargs != 0)
 
-    def _clicking(self, command: Any, *_: Any, **__: Any) -> None:
-        for option in command.params:
+    @on(WrappedRan, "click.core:Command.parse_args")
+    def clicked(self, ran: WrappedRan) -> None:
+        for option in ran.args[0].params:
             is_flag = getattr(option, "is_flag", False)
             if is_flag or option.type.name in ("text", "path", "file", "directory", "filename"):
                 self._note_option(option.opts, takes_path=not is_flag)
@@ -182,10 +169,8 @@ class Restarts(LoopCollector):
 
 
 def _positions(optimizers: list[Optimizer]) -> Iterator[tuple[str, Setting]]:
-    """Lightning and the Trainer keep their schedulers where no variable leads."""
-    found = [each for each in gc.get_objects() if issubclass(type(each), lr_scheduler.LRScheduler)]
     for number, optimizer in enumerate(optimizers):
-        own = [s for s in found if s.optimizer.param_groups is optimizer.param_groups]
+        own = schedulers_of(optimizer)
         parts = {id(part) for each in own for part in getattr(each, "_schedulers", ())}
         for scheduler in own:
             # The next rate of an ExponentialLR follows from the last, wherever it stands.
@@ -227,10 +212,7 @@ def _checkpoint_among(saves: dict[str, int | None], written: list[str]) -> str |
     file = min(full, key=lambda path: ("best" in (n := os.path.basename(path)), "last" not in n))
     folder = os.path.dirname(file)
     beside = [os.path.basename(path) for path in written if path.startswith(folder + os.sep)]
-    is_part = os.path.basename(file).startswith("optim") or _IN_A_FOLDER.fullmatch(
-        os.path.basename(file)
-    )
-    return folder if is_part and len(beside) > 1 else file
+    return folder if _IN_A_FOLDER.fullmatch(os.path.basename(file)) and len(beside) > 1 else file
 
 
 @from_loop

@@ -13,10 +13,7 @@ from modinspect.facts.training import Retained
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.autograd_graph import nodes_between
 from modinspect.runtime.watching import stack
-from modinspect.runtime.watching.events import (
-    AfterBackward,
-    AfterUpdate,
-)
+from modinspect.runtime.watching.events import AfterBackward, AfterUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.models import Model
 from modinspect.runtime.watching.uses import Use
@@ -38,7 +35,7 @@ class Retention(LoopCollector):
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:
         self._current += event.backward.uses
-        if not self.loop.optimizers.stepping() and self.loop.steps.taken:
+        if self.loop.steps.are_passes:
             self._step_ended()
 
     @on(AfterUpdate)

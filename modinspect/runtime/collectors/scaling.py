@@ -1,37 +1,25 @@
 """The factor by which a GradScaler has multiplied a loss, and so its gradients."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from modinspect.patching import Patches
-from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.watching.loop import LoopCollector
+from modinspect.runtime.watching.wrapped import SCALING, WrappedRan
 
 
 class Scaling(LoopCollector):
     def start(self) -> None:
         self.factor: Tensor | None = None  # of the last backward pass
         self._next: Tensor | None = None
-        note = self.guarded(self._note)
 
-        def scale(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            scaled = original(scaler, *args, **kwargs)
-            note(original, scaler, scaled)
-            return scaled
-
-        self.bus.undo.enter_context(Patches()).around(torch.amp.GradScaler, "scale", scale)
+    @on(WrappedRan, SCALING)
+    def scaled(self, ran: WrappedRan) -> None:
+        """`get_scale()` would wait for the device."""
+        if ran.args[0].is_enabled() and isinstance(ran.result, Tensor):
+            self._next = ran.function(ran.args[0], torch.ones((), device=ran.result.device))
 
     @on(BeforeBackward)
     def passing(self, event: BeforeBackward) -> None:
         self.factor, self._next = self._next, None
-
-    def _note(self, scale: Callable[..., Tensor], scaler: Any, scaled: Any) -> None:
-        """`get_scale()` would wait for the device."""
-        if scaler.is_enabled() and isinstance(scaled, Tensor):
-            with private.unwatched():
-                self._next = scale(scaler, torch.ones((), device=scaled.device))

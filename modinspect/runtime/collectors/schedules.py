@@ -1,13 +1,10 @@
 """The script's schedulers: when it steps them, and what their copies give for the whole run."""
 
 import ast
-import gc
-import io
 import re
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from math import isclose
@@ -19,7 +16,6 @@ from torch.optim import Optimizer, lr_scheduler
 
 from modinspect.facts import Place
 from modinspect.facts.schedules import IdleSchedule, Schedule
-from modinspect.patching import Patches
 from modinspect.paths import shown
 from modinspect.report.training import Forecast
 from modinspect.runtime import private
@@ -28,7 +24,7 @@ from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import BeforeUpdate
 from modinspect.runtime.watching.forecasting import Course, rates_at, shape_of, spread
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
-from modinspect.runtime.watching.optimizers import Tracked
+from modinspect.runtime.watching.optimizers import Tracked, ids_in
 from modinspect.runtime.watching.run_length import (
     is_timed,
     lightning_trainer,
@@ -40,10 +36,15 @@ from modinspect.runtime.watching.scheduler_copy import (
     NotCopyable,
     SchedulerCopy,
     parts_of,
-    scheduler_bases,
+    schedulers_of,
+    shares_groups,
 )
 from modinspect.runtime.watching.step_lines import imported_files, step_lines
+from modinspect.runtime.watching.wrapped import (
+    WrappedRan,
+)
 
+_BUILDING = [f"{lr_scheduler.__name__}:{k}.__init__" for k in ("LRScheduler", "ReduceLROnPlateau")]
 _HORIZON = 2.5  # times the run's batches, to see the end of a schedule that is too long
 
 
@@ -97,7 +98,7 @@ class _Scheduled:
     """An optimizer that has stepped, and has or had a scheduler."""
 
     def __init__(self, owner: "Schedulers", optimizer: Optimizer, schedulers: list[Any]) -> None:
-        built = [each for each in owner.built if _shares_groups(each.optimizer(), optimizer)]
+        built = _built_on(optimizer, owner.built)
         self.followed = [_Followed(each, owner.record_of(each)) for each in schedulers]
         self.dropped = [] if schedulers else built
         self.known = len(owner.built)  # the later ones were built during the training
@@ -125,16 +126,20 @@ class Schedulers(LoopCollector):
         self.outer_loops: set[ast.AST] = {loop for _, loop in running_loops()}
         self.scheduled: dict[Tracked, _Scheduled | None] = {}
         self.described = cache(self._described)
-        self._patches, self._patched = self.bus.undo.enter_context(Patches()), set[type]()
+        self._patched: set[type] = set()
         self._by_id: dict[int, _Followed] = {}
-        note = self.guarded(self._note_built)
 
-        def build(original: Callable[..., None], scheduler: Any, *args: Any, **named: Any) -> None:
-            original(scheduler, *args, **named)
-            note(scheduler)
-
-        for kind in (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau):
-            self._patches.around(kind, "__init__", build)
+    @on(WrappedRan, *_BUILDING)
+    def building(self, ran: WrappedRan) -> None:
+        if ran.raised:
+            return
+        scheduler, kind = ran.args[0], type(ran.args[0])
+        loops: set[ast.AST] = {loop for _, loop in running_loops()}
+        # A subclass's constructor is not where it is built.
+        own = f"{kind.__qualname__}.__init__"
+        frame = next((f for f in stack.user_frames() if f.f_code.co_qualname != own), None)
+        held = weakref.ref(scheduler), weakref.ref(scheduler.optimizer)
+        self.built.append(_Built(*held, kind.__name__, stack.user_place(frame), loops))
 
     def record_of(self, scheduler: Any) -> _Built | None:
         own = [scheduler, *parts_of(scheduler)]
@@ -146,41 +151,27 @@ class Schedulers(LoopCollector):
         if tracked not in self.scheduled:
             self.scheduled[tracked] = self._meet(event.optimizer, tracked)
         if scheduled := self.scheduled[tracked]:
-            rates = tuple(group.lr for group in tracked.groups)
-            scheduled.rates.add(rates)
-            rate, epoch = max(filter(None, rates), default=0.0), self.loop.passes.epoch
+            scheduled.rates.add(tuple(group.lr for group in tracked.groups))
+            rate, epoch = tracked.rate or 0.0, self.loop.passes.epoch
             for each in scheduled.followed:
                 each.moments.append(_Moment(epoch, each.calls, each.given, rate))
 
     def old_ones(self, tracked: Tracked) -> list[_Built]:
         """The schedulers of an optimizer that holds the same weights, and never steps."""
-        own, stepping = set(map(id, tracked.tensors())), self.loop.optimizers.stepping()
+        stepping = self.loop.optimizers.stepping()
         return [
             each
             for each in self.built
             if each.scheduler() is not None and (old := each.optimizer()) is not None
-            if not any(_shares_groups(old, t.optimizer()) for t in (tracked, *stepping))
-            if any(id(tensor) in own for group in old.param_groups for tensor in group["params"])
+            if not any(shares_groups(old, t.optimizer()) for t in (tracked, *stepping))
+            if tracked.ids & ids_in(old)
         ]
 
-    def _note_built(self, scheduler: Any) -> None:
-        loops: set[ast.AST] = {loop for _, loop in running_loops()}
-        frames = stack.user_frames()
-        # A subclass's constructor is not where it is built.
-        frame = next(
-            (each for each in frames if each.f_code.co_qualname != _init_of(scheduler)), None
-        )
-        held = weakref.ref(scheduler), weakref.ref(scheduler.optimizer)
-        self.built.append(_Built(*held, type(scheduler).__name__, stack.user_place(frame), loops))
-
     def _meet(self, optimizer: Optimizer, tracked: Tracked) -> _Scheduled | None:
-        was_built = any(_shares_groups(each.optimizer(), optimizer) for each in self.built)
-        if not (was_built or any("initial_lr" in group for group in optimizer.param_groups)):
+        is_marked = any("initial_lr" in group for group in optimizer.param_groups)
+        if not (is_marked or _built_on(optimizer, self.built)):
             return _Scheduled(self, optimizer, []) if self.old_ones(tracked) else None
-        bases = scheduler_bases()
-        kinds = {kind for base in bases for kind in _family(base)}
-        found = [each for each in gc.get_objects() if type(each) in kinds]
-        own = [s for s in found if _shares_groups(vars(s).get("optimizer"), optimizer)]
+        own = schedulers_of(optimizer)
         parts = {id(part) for each in own for part in parts_of(each)}
         schedulers = [each for each in own if id(each) not in parts]
         scheduled = _Scheduled(self, optimizer, schedulers)
@@ -205,7 +196,7 @@ class Schedulers(LoopCollector):
 
         if kind not in self._patched:
             self._patched.add(kind)
-            self._patches.around(kind, method, step)
+            self.loop.patches.around(kind, method, step)
 
     def _described(self) -> tuple[Schedule, ...]:
         found = []
@@ -215,32 +206,18 @@ class Schedulers(LoopCollector):
                 continue
             # The length of the run is known in steps of the optimizer that takes most.
             if tracked.steps >= self.loop.steps.taken - 1 and set(scheduled.configs) <= {1}:
-                with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-                    found.append(_schedule(scheduled, scheduled.followed[0], number))
+                found.append(_schedule(scheduled, scheduled.followed[0], number))
         return tuple(filter(None, found))
 
     def later_ones(self, tracked: Tracked) -> list[_Built]:
         scheduled, optimizer = self.scheduled[tracked], tracked.optimizer()
         later = self.built[scheduled.known :] if scheduled else []
         first = scheduled.followed[0].scheduler() if scheduled and scheduled.followed else None
-        optimizer = first.optimizer if first else optimizer
-        return [each for each in later if _shares_groups(each.optimizer(), optimizer)]
+        return _built_on(first.optimizer if first else optimizer, later)
 
 
-def _init_of(scheduler: Any) -> str:
-    return f"{type(scheduler).__qualname__}.__init__"
-
-
-def _family(base: Any) -> Iterator[type]:
-    yield base
-    for derived in base.__subclasses__():
-        yield from _family(derived)
-
-
-def _shares_groups(one: Any, other: Any) -> bool:
-    """A wrapper, such as Lookahead or Accelerate's, has the groups of the optimizer inside it."""
-    groups = [getattr(each, "param_groups", None) for each in (one, other)]
-    return bool(groups[0] and groups[1]) and groups[0][0] is groups[1][0]  # type: ignore[index]
+def _built_on(optimizer: Any, built: list[_Built]) -> list[_Built]:
+    return [each for each in built if shares_groups(each.optimizer(), optimizer)]
 
 
 def _pace(moments: list[_Moment]) -> tuple[int, int] | None:
@@ -261,17 +238,13 @@ def _schedule(scheduled: _Scheduled, followed: _Followed, optimizer: int) -> Sch
         return None
     given = followed.given
     is_metric = not pace[0] and given is not None and not given.is_integer()
-    is_trainers = scheduled.is_librarys
     schedule = Schedule(
         type=followed.type,
-        place=followed.place if is_trainers else followed.stepped_at,
+        place=followed.place if scheduled.is_librarys else followed.stepped_at,
         per_step=pace[0],
         per_epoch=pace[1],
         batches_per_step=scheduled.batches,
-        steps_in_epoch=length.steps_in_epoch,
-        epochs=length.epochs,
-        total_steps=length.total_steps,
-        may_stop_early=length.may_stop_early,
+        **length._asdict(),
         is_lightnings=bool(scheduled.configs),
         patience=followed.patience,
         optimizer=optimizer,
@@ -383,11 +356,10 @@ def _idle(owner: Schedulers, tracked: Tracked, scheduled: _Scheduled | None) -> 
     first = next(iter(known), None)
     if first is None or (followed and all(map(_is_flat, followed))):
         return None
-    rate = max(filter(None, next(iter(scheduled.rates))), default=0.0)
     idle = IdleSchedule(
         type=first.type,
         place=first.place,
-        rate=rate,
+        rate=max(filter(None, next(iter(scheduled.rates))), default=0.0),
         steps=tracked.steps,
         is_lightnings=scheduled.is_lightnings,
     )
@@ -410,7 +382,6 @@ def _is_flat(followed: _Followed) -> bool:
     """Such as transformers' constant schedule, which needs no step."""
     if (copy := followed.copy) is None or followed.method != "step" or followed.calls:
         return False
-    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-        positions = {0, *(2**power for power in range(24))}
-        rates, raises_at = rates_at(lambda at: copy.rate_at(at, is_given=True), positions)
+    positions = {0, *(2**power for power in range(24))}
+    rates, raises_at = rates_at(lambda at: copy.rate_at(at, is_given=True), positions)
     return raises_at is None and len(set(rates.values())) == 1

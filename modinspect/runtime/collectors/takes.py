@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from modinspect.facts.records import Take
-from modinspect.patching import Patches
 from modinspect.runtime.collectors.records import Records
 from modinspect.runtime.collectors.restarts import Restarts
 from modinspect.runtime.private.compiler import drawing_as_eager_does
@@ -18,8 +17,7 @@ from modinspect.settings.length import STEPS
 
 def prepare(take: Take, on_saved: Callable[[], list[str]], watcher: Watcher) -> None:
     """Call before it starts. `on_saved` notes the files as they are, and returns their paths."""
-    records, undo = watcher.bus.add(Records), watcher.bus.undo
-    patches = undo.enter_context(Patches())
+    records, undo, patches = watcher.bus.add(Records), watcher.bus.undo, watcher.loop.patches
     for name, value in take.variables.items():
         patches.set_variable(name, value)
     if take.seed is not None:

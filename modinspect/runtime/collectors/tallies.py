@@ -20,7 +20,7 @@ from modinspect.runtime.model.source import is_installed
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import ModelCalled
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
-from modinspect.runtime.watching.readings import Reading, Readings, has_values
+from modinspect.runtime.watching.readings import Reading, has_values
 from modinspect.source import parsed, text_of
 
 _VALIDATIONS, _BATCHES, _MOST_OBJECTS = 3, 3, 2_000
@@ -50,7 +50,7 @@ class _Validation(NamedTuple):
 
 class _Tallies(LoopCollector):
     def start(self) -> None:
-        self.feeds, self.readings = self.using(Feeds), Readings()
+        self.feeds = self.using(Feeds)
         # By the line that calls the model, and by the steps taken.
         self.all: defaultdict[Place | None, dict[int, _Validation]] = defaultdict(dict)
 
@@ -66,12 +66,11 @@ class _Tallies(LoopCollector):
         if this and this[:2] == (supply.number, use.frame.source) and len(this.looks) < _BATCHES:
             with private.unwatched():
                 amounts = _amounts(use.place[1] if use.place else 0)
-                this.looks.append({key: self.readings.later(each) for key, each in amounts})
+                this.looks.append({key: Reading(each) for key, each in amounts})
 
 
 @from_loop
 def tallies(seen: _Tallies) -> tuple[Tally, ...]:
-    seen.readings.read()
     rounds, found = seen.feeds.rounds(), []
     for by_step in seen.all.values():
         looks = [each.looks for each in by_step.values() if rounds[each.round].role == "validation"]

@@ -16,7 +16,7 @@ from modinspect.runtime.model.autograd_graph import node_of
 from modinspect.runtime.probes.nodes import inputs_of, is_move, kind
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
-from modinspect.runtime.watching.readings import Reading, Readings
+from modinspect.runtime.watching.readings import Reading
 
 _ADDING = ("add", "add_", "sub", "sub_", "subtract", "__rsub__", "__radd__", "__iadd__", "__isub__")
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "Mean", "Sum")
@@ -40,7 +40,6 @@ class _Seen(NamedTuple):
 class _Terms(LoopCollector):
     def start(self) -> None:
         self._learned = self.using(Learned)
-        self.readings = Readings()
         self.seen: defaultdict[tuple[Place | None, Place | None], list[_Seen]] = defaultdict(list)
         self._taken_out: dict[Cut, float | None] = {}
         self._put_back: Tags[bool] = Tags()
@@ -114,7 +113,7 @@ class _Terms(LoopCollector):
     def _note(self, node: Any, value: float | Tensor | None, cut: Cut | None) -> None:
         if value is not None and (cut or self._taken_out):
             with private.unwatched():
-                added = _Added(stack.user_place(), self.readings.later(value), cut)
+                added = _Added(stack.user_place(), Reading(value), cut)
             node.metadata.setdefault(_Added, []).append(added)
 
 
@@ -151,7 +150,6 @@ def _source_of(seen: list[_Seen], values: list[float]) -> Cut | None:
 @from_loop
 def terms(found: _Terms) -> tuple[Term, ...]:
     found.loop.require_backward()
-    found.readings.read()
     described = []
     for (place, _), seen in found.seen.items():
         values, known = [each.added.value.value or 0.0 for each in seen], seen[-1].added.cut

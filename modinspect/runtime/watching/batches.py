@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, map_tensors
+from modinspect.runtime.model.nested import map_tensors
 from modinspect.runtime.watching import stack
 
 _NEAREST_FRAMES = 12  # ours, and those of a function or two
@@ -56,12 +56,17 @@ def batch_of(
     frame = None if module is root else _running_forward(root)
     if frame and (outer := direct.given_to(root, frame)):
         module, given = root, outer
-    tensors = all_tensors((given.args, given.kwargs))
+    tensors = given.tensors()
     if any(map(private.is_inside_transform, tensors)):
         return None
     device = tensors[0].device.type if tensors else "cpu"
+    return Batch(module, _detached(given), autocast_dtype(device))
+
+
+def autocast_dtype(device: str) -> torch.dtype | None:
+    """None unless autocast is on for this kind of device."""
     is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return Batch(module, _detached(given), torch.get_autocast_dtype(device) if is_on else None)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def best_of(root: nn.Module, batches: list[Batch]) -> Batch | None:
@@ -82,7 +87,7 @@ def _detached(given: Inputs) -> Inputs:
 
 
 def _elements(batch: Batch) -> int:
-    return sum(tensor.numel() for tensor in all_tensors((batch.inputs.args, batch.inputs.kwargs)))
+    return sum(tensor.numel() for tensor in batch.inputs.tensors())
 
 
 def _is_layer(module: nn.Module) -> bool:

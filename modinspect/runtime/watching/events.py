@@ -13,17 +13,11 @@ from modinspect.runtime.watching.uses import Use
 
 
 class ModelCalled(Struct):
-    """The script calls a model, or a part of one, from outside every model."""
+    """The script calls a model or a part of one, from outside every model. `use` has the mode."""
 
     use: Use
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-class ModeChanged(Struct):
-    """Just before `ModelCalled`, if `training` or `with_grad` is not as in the model's last use."""
-
-    use: Use
 
 
 class ModelReturned(Struct):

@@ -1,6 +1,9 @@
 """From a scheduler's rate at each of its own steps to its shape, and to the rate over a run."""
 
+import io
+import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from math import isfinite
 
 from modinspect.facts.schedules import Shape
@@ -20,14 +23,16 @@ def spread(last: int, count: int = _POINTS) -> set[int]:
 def rates_at(course: Course, positions: set[int]) -> tuple[dict[int, float], int | None]:
     """As far as there are any, and the position at which the scheduler raises, if it does."""
     rates: dict[int, float] = {}
-    for position in sorted(positions):
-        try:
-            rate = course(position)
-        except Exception:
-            return rates, position
-        if rate is None or not isfinite(rate):
-            break
-        rates[position] = rate
+    # A copy warns and prints as its scheduler would.
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+        for position in sorted(positions):
+            try:
+                rate = course(position)
+            except Exception:
+                return rates, position
+            if rate is None or not isfinite(rate):
+                break
+            rates[position] = rate
     return rates, None
 
 

@@ -8,6 +8,7 @@ from modinspect.errors import InspectError
 from modinspect.facts.training import Network, Optimizer, Training, Weight
 from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.tree import Tree
+from modinspect.runtime.watching.optimizers import tensors_in
 
 
 def training_of(model: nn.Module, title: str, given: Any, without_gradient: set[str]) -> Training:
@@ -30,10 +31,7 @@ def training_of(model: nn.Module, title: str, given: Any, without_gradient: set[
         return next(mastered, Weight(model=None, name="", trainable=held.requires_grad))
 
     described = tuple(
-        Optimizer(
-            type=type(each).__name__,
-            weights=tuple(weight(t) for group in each.param_groups for t in group["params"]),
-        )
+        Optimizer(type=type(each).__name__, weights=tuple(map(weight, tensors_in(each))))
         for each in optimizers
     )
     return Training(

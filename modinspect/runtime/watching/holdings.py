@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from modinspect.facts.records import Digest, Held
 from modinspect.names import join, names_an_average
-from modinspect.runtime.model.tree import unwrap
+from modinspect.runtime.model.storages import is_ordinary
+from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.digests import digest
 
@@ -59,14 +60,14 @@ def holdings(called: list[nn.Module], optimized: set[int]) -> dict[str, Held]:
 
 def _memory_of(tensor: Tensor) -> object:
     """A state dict holds other tensors on the same memory."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
-    return (tensor.data_ptr(), tensor.shape) if is_plain else id(tensor)
+    return (tensor.data_ptr(), tensor.shape) if is_ordinary(tensor) else id(tensor)
 
 
 def _holders(called: list[nn.Module]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     named: list[tuple[str, Any]] = [(type(model).__name__, model) for model in called]
     named += [(name, value) for name, value in stack.variables() if name.isidentifier()]
-    named += [(type(held).__name__, held) for _, held in stack.selves() if _is_trainer(held)]
+    running = ((type(held).__name__, held) for held in stack.selves())
+    named += [(name, held) for name, held in running if name.endswith("Trainer")]
     waiting = deque((name, value, 0) for name, value in named)
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -78,7 +79,7 @@ def _holders(called: list[nn.Module]) -> Iterator[tuple[str, dict[str, Tensor]]]
         if issubclass(kind, nn.Module):
             if "_modules" in vars(value):
                 seen.update(map(id, value.modules()))
-                yield way, _stored(unwrap(value))
+                yield way, _stored(Tree(value))
         elif issubclass(kind, dict | list | tuple) and _are_tensors(members):
             # It is not marked as seen: under which name it is met first can differ between runs.
             yield way, {name: each for name, each in members if isinstance(each, Tensor)}
@@ -87,10 +88,6 @@ def _holders(called: list[nn.Module]) -> Iterator[tuple[str, dict[str, Tensor]]]
         if depth < _DEEPEST:
             most = _MOST_ITEMS if issubclass(kind, dict | list | tuple) else None
             waiting += ((join(way, name), each, depth + 1) for name, each in members[:most])
-
-
-def _is_trainer(value: Any) -> bool:
-    return type(value).__name__.endswith("Trainer")
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
@@ -109,11 +106,7 @@ def _are_tensors(members: list[tuple[str, Any]]) -> bool:
     return 2 * sum(issubclass(type(each), Tensor) for _, each in members) > len(members)
 
 
-def _stored(root: nn.Module) -> dict[str, Tensor]:
+def _stored(tree: Tree) -> dict[str, Tensor]:
     """What a state dict would hold. Asking for one runs hooks, and gathers shards."""
-    found: dict[str, Tensor] = dict(root.named_parameters())
-    for name, module in root.named_modules():
-        passing = vars(module).get("_non_persistent_buffers_set", ())
-        own = module.named_buffers(recurse=False)
-        found |= {join(name, key): tensor for key, tensor in own if key not in passing}
-    return {name: tensor for name, tensor in found.items() if not nn.parameter.is_lazy(tensor)}
+    saved = ((name, tensor) for name, _, tensor in tree.tensors() if name not in tree.unsaved)
+    return {name: tensor for name, tensor in saved if not nn.parameter.is_lazy(tensor)}

@@ -4,7 +4,7 @@ import ast
 import re
 
 from modinspect.facts import Place
-from modinspect.source import nodes_around, parsed, text_of
+from modinspect.source import nodes_around, tree_of
 
 _VERDICT = re.compile("best|better|improve", re.IGNORECASE)
 _ORDER = ast.Lt | ast.LtE | ast.Gt | ast.GtE
@@ -42,7 +42,7 @@ def restoring_lines(file: str, line: int) -> list[int]:
     if not taken:
         return []
     kept, model = taken[0]
-    nodes = list(ast.walk(parsed(text_of(file))))
+    nodes = list(ast.walk(tree_of(file)))
     values = (v for node in nodes for t, v in _assignments(node) if ast.unparse(t) == kept)
     if any(re.search("load|copy|clone", ast.unparse(v).replace(".copy()", "")) for v in values):
         return []  # by then it may hold something else

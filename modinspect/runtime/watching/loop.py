@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from modinspect.facts import CannotCheck, Need, Place, types_of
 from modinspect.facts.training import NO_BACKWARD
+from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, Entered, Exited, FunctionRan
 from modinspect.runtime.events.bus import Bus, Collector
@@ -25,7 +26,6 @@ from modinspect.runtime.watching.events import (
     AfterBackward,
     AfterUpdate,
     BeforeUpdate,
-    ModeChanged,
     ModelCalled,
     ModelReturned,
     UpdatedByHand,
@@ -36,6 +36,9 @@ from modinspect.runtime.watching.parameters import Entry, Ledger
 from modinspect.runtime.watching.rehearsal.passes import Passes
 from modinspect.runtime.watching.steps import Steps
 from modinspect.runtime.watching.uses import Use, Uses
+from modinspect.runtime.watching.wrapped import (
+    WrappedRan,
+)
 
 
 class Loop:
@@ -56,10 +59,11 @@ class Loop:
         self._recomputing: dict[Frame, int] = {}
         self._recomputed: list[Use] = []
         bus = self.bus = Bus(self.recorder, recording.names, self)
+        self.patches = bus.undo.enter_context(Patches())
         bus.subscribe(Entered, self._entered)
         bus.subscribe(Exited, self._exited)
         bus.subscribe(FunctionRan, self._look_for_direct_call)
-        bus.subscribe(FunctionRan, self._look_for_constructor, "is_leaf")
+        bus.subscribe(WrappedRan, self._building, "torch.optim:Optimizer.add_param_group")
         bus.subscribe(FunctionRan, self._unscaled, CHECK_FOR_OVERFLOW.__name__)
         self.passes = Passes(bus, self.steps, self.optimizers)
 
@@ -74,6 +78,14 @@ class Loop:
 
     def title_of(self, model: Model) -> str:
         return self.titles.get(model) or self.titles[self.home_of(id(model.root))]
+
+    def homes(self) -> dict[int, tuple[str, str]]:
+        """At the end, by the id of each parameter: its first model's title, and its name there."""
+        return {
+            id(tensor): (title, name)
+            for model, title in reversed(self.titles.items())
+            for name, tensor in model.parameters().items()
+        }
 
     def entries_of(self, model: Model) -> dict[str, Entry]:
         entries = self.ledger.entries
@@ -181,9 +193,6 @@ class Loop:
             for earlier in self.uses.behind(nodes_between(inputs)):
                 earlier.model.feeds.add(model)
         if not call.frame.recompute:
-            before, model.mode = model.mode, (use.training, use.with_grad)
-            if before not in (None, model.mode):
-                self.bus.send(ModeChanged(use))
             self.bus.send(ModelCalled(use, call.args, call.kwargs))
         return use
 
@@ -204,7 +213,7 @@ class Loop:
         strangers = {id(leaf): leaf for leaf in fresh if isinstance(leaf, nn.Parameter)}
         for model in self.models.all if strangers else ():
             self.models.refresh(model)
-            for key in (*map(id, model.parameters().values()), *stand_ins(model.tree)):
+            for key in (*model.parameter_ids(), *stand_ins(model.tree)):
                 strangers.pop(key, None)
         for model in self.models.add_owners(list(strangers.values())) if strangers else ():
             self.uses.keep_unseen(model, backward.place)
@@ -217,12 +226,8 @@ class Loop:
         if not self.tried_backward and self.recorder.open_frame() is None:
             self.uses.direct.note_caller()
 
-    def _look_for_constructor(self, ran: FunctionRan) -> None:
-        """An optimizer asks each tensor that it is given whether it is a leaf."""
-        for _, frame in zip(range(10), stack.frames(), strict=False):
-            if frame.f_code.co_qualname == "Optimizer.add_param_group":
-                optimizer: Optimizer = frame.f_locals["self"]
-                self.optimizers.building(optimizer)
+    def _building(self, ran: WrappedRan) -> None:
+        self.optimizers.building(ran.args[0])
 
 
 class LoopCollector(Collector):

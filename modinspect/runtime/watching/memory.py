@@ -12,6 +12,8 @@ from modinspect.runtime.watching.readings import has_values
 
 Note = TypeVar("Note")
 
+MOVING = "Module._apply"  # `to` and `half` run it, and it gives each parameter new data
+
 
 def address(tensor: Tensor) -> int:
     """0 if it has no memory of its own."""

@@ -47,7 +47,6 @@ class Model:
         self.called: set[int] = set()  # the ids of modules that ran
         self.trace: Trace | None = None
         self.batch: Batch | None = None  # of a call in training, if there was one
-        self.mode: tuple[bool, bool] | None = None  # of its last use: training, and with grad
         self.inventory: Inventory | None = None  # taken early if it needs the process group
         self.used_with_grad = False
         self.called_at: Place | None = None  # in training, if it was
@@ -85,6 +84,9 @@ class Model:
         named = self.tree.parameters().items()
         return {name: sharded.get(id(t), t) for name, t in named if not nn.parameter.is_lazy(t)}
 
+    def parameter_ids(self) -> set[int]:
+        return set(map(id, self.parameters().values()))
+
 
 class Models:
     """`being_trained` gives the ids of the tensors that an optimizer holds now."""
@@ -115,9 +117,8 @@ class Models:
 
     def add_owners(self, tensors: list[Tensor]) -> list[Model]:
         """The models of these parameters, which ran with no call, as in `model.forward(x)`."""
-        running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
         named = [held for _, held in module_variables()]
-        holders = [m for m in map(unwrap, running + named) if id(m) not in self._of]
+        holders = [m for m in map(unwrap, _running() + named) if id(m) not in self._of]
         missing, added = set(map(id, tensors)), []
         for holder in sorted(holders, key=lambda holder: -len(Tree(holder).modules)):
             own = {id(tensor) for _, _, tensor in Tree(holder).tensors()}
@@ -146,15 +147,14 @@ class Models:
     def _add(self, root: nn.Module) -> Model:
         variables = module_variables()
         holding = [(name, held) for name, held in variables if unwrap(held) is root]
-        running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
-        outer = [held for _, held in holding] + [m for m in running if unwrap(m) is root]
+        outer = [held for _, held in holding] + [m for m in _running() if unwrap(m) is root]
         wrappers = [wrapper for held in outer for wrapper in Tree(held).wrappers]
         model = Model(root, holding[0][0] if holding else None, wrappers)
         # A script may make a copy for each task or client. The latest then stands for them all.
         named = {id(unwrap(held)) for _, held in variables}
         for earlier in [m for m in self.all if m.variable and id(m.root) not in named]:
             same = (earlier.variable, earlier.type) == (model.variable, model.type)
-            if same and self._being_trained().isdisjoint(map(id, earlier.parameters().values())):
+            if same and self._being_trained().isdisjoint(earlier.parameter_ids()):
                 self.all.remove(earlier)
                 self.replaced.append(earlier)
                 self._of = {key: m for key, m in self._of.items() if m is not earlier}
@@ -192,8 +192,7 @@ def is_criterion(module: Any) -> bool:
 
 def _owner(module: nn.Module) -> nn.Module | None:
     """Lightning, and a script that calls `model.encode(x)`, never call the model itself."""
-    running = [held for _, held in stack.selves() if issubclass(type(held), nn.Module)]
-    for holder in map(unwrap, reversed(running)):
+    for holder in map(unwrap, reversed(_running())):
         is_outer = holder is not module and private.is_initialised(holder)
         if is_outer and _is_model(holder) and _holds(holder, module):
             return holder
@@ -216,6 +215,11 @@ def module_variables(*, parts: bool = True) -> list[tuple[str, nn.Module]]:
         and name != "self"
         and (parts or "[" not in name)
     ]
+
+
+def _running() -> list[nn.Module]:
+    """The modules whose methods are running, from the innermost outward."""
+    return [held for held in stack.selves() if issubclass(type(held), nn.Module)]
 
 
 def _holds(holder: nn.Module, module: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """The script's optimizers, and what each of their steps had to work with."""
 
-import gc
 import re
 import weakref
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from torch.optim import Optimizer
 
 from modinspect.facts import Place
 from modinspect.facts.training import Outcome
+from modinspect.runtime.model.optimizers import instances_of
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.fingerprints import sample
 from modinspect.runtime.watching.parameters import Entry, Ledger, with_nonzero_gradient
@@ -33,6 +33,7 @@ class Tracked:
         self.type, self.place = type(optimizer).__name__, place
         self.is_torchs = type(optimizer).__module__.startswith("torch.optim.")
         self.groups: list[Group] = []
+        self.ids: set[int] = set()  # of their tensors
         self.stands_for: list[list[Tensor]] | None = None  # if its groups hold a wrapper's copies
         self.is_scheduled = False
         self.steps = 0
@@ -50,9 +51,13 @@ class Tracked:
 
     def read(self) -> None:
         if (optimizer := self.optimizer()) is not None:
-            self.groups = groups_of(optimizer)
+            self.groups = [
+                Group(_number(g.get("lr")), _number(g.get("weight_decay")), list(g["params"]))
+                for g in optimizer.param_groups
+            ]
             for number, tensors in enumerate(self.stands_for or ()):
                 self.groups[number] = self.groups[number]._replace(tensors=tensors)
+            self.ids = set(map(id, self.tensors()))
             # A script may set the rate by hand, which then differs from the one that it gave.
             given = _number(getattr(optimizer, "defaults", {}).get("lr"))
             self.is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
@@ -60,6 +65,11 @@ class Tracked:
 
     def tensors(self) -> list[Tensor]:
         return [tensor for group in self.groups for tensor in group.tensors]
+
+    @property
+    def rate(self) -> float | None:
+        """The highest of its groups'."""
+        return max((group.lr for group in self.groups if group.lr is not None), default=None)
 
     def take_gradients(self, ledger: Ledger) -> Outcome:
         """Call when the gradients are as the step will read them."""
@@ -94,8 +104,7 @@ class Tracked:
         self.outcomes.add(outcome)
         if found:
             self.without_gradient |= without
-        rates = [group.lr for group in self.groups if group.lr is not None]
-        self.rates[1:] = [max(rates)] if rates else []
+        self.rates[1:] = [] if self.rate is None else [self.rate]
         return outcome
 
     def lines_that_step(self) -> list[Place]:
@@ -103,8 +112,7 @@ class Tracked:
         names = {
             name.rpartition(".")[2]
             for name, value in stack.variables()
-            if issubclass(type(value), Optimizer)
-            if {id(t) for group in groups_of(value) for t in group.tensors} == _ids(self)
+            if issubclass(type(value), Optimizer) and ids_in(value) == self.ids
         }
         name = "|".join(map(re.escape, names))
         call = rf"\b({name})\.step\(|\.step\((\w+\.)*({name})\b"
@@ -142,15 +150,13 @@ class Optimizers:
         if self._has_searched or self.held_now().issuperset(trainable):
             return
         self._has_searched = True
-        kinds = set(_subclasses(Optimizer))
-        for found in [each for each in gc.get_objects() if type(each) in kinds]:
+        for found in instances_of(Optimizer):
             self._built.setdefault(found, None)
 
     def adopt(self, in_use: set[int]) -> None:
         """Track each optimizer that holds one of these tensors."""
         for optimizer in list(self._built):
-            groups = vars(optimizer).get("param_groups") or ()  # a wrapper has none of its own
-            if any(id(tensor) in in_use for group in groups for tensor in group["params"]):
+            if not in_use.isdisjoint(_own_ids(optimizer)):
                 tracked = self.of(optimizer)
                 if not tracked.steps:  # each step reads it, before a scheduler moves the rate on
                     tracked.read()
@@ -162,36 +168,34 @@ class Optimizers:
         fresh = Tracked(optimizer, self._built.get(optimizer) or _built_at(optimizer))
         for tracked in self.all:
             # A script may build its optimizer anew in every step, or for each copy of a model.
-            same = _ids(tracked) == _ids(fresh) or (tracked.steps and tracked.place == fresh.place)
+            same = tracked.ids == fresh.ids or (tracked.steps and tracked.place == fresh.place)
             if same and tracked.optimizer() is None:
                 tracked.optimizer = fresh.optimizer
-                if _ids(tracked) != _ids(fresh):
+                if tracked.ids != fresh.ids:
                     tracked.with_gradient, tracked.without_gradient = set(), set()
                 return tracked
         self.all.append(fresh)
         return fresh
 
     def held(self) -> set[int]:
-        return set().union(*map(_ids, self.all))
+        return _held_by(self.all)
 
     def held_now(self) -> set[int]:
         """By any optimizer that is still alive, whether it has stepped or not."""
         alive = [*self._built, *filter(None, (tracked.optimizer() for tracked in self.all))]
-        groups = (group for each in alive for group in vars(each).get("param_groups", ()))
-        behind = (_ids(tracked) for tracked in self.all if tracked.stands_for)
-        return {id(tensor) for group in groups for tensor in group["params"]}.union(*behind)
+        return _held_by(t for t in self.all if t.stands_for).union(*map(_own_ids, alive))
 
     def stepping(self) -> list[Tracked]:
         return [tracked for tracked in self.all if tracked.steps]
 
     def distinct(self) -> list[Tracked]:
         """Without one that only wraps, or is wrapped by, another that steps."""
-        stepped = set().union(*map(_ids, self.stepping()))
-        return [tracked for tracked in self.all if tracked.steps or not _ids(tracked) <= stepped]
+        stepped = _held_by(self.stepping())
+        return [tracked for tracked in self.all if tracked.steps or not tracked.ids <= stepped]
 
     def idle(self) -> list[Tracked]:
         """Those that have not stepped, and have a trainable tensor that no other has stepped."""
-        stepped = set().union(*map(_ids, self.stepping()))
+        stepped = _held_by(self.stepping())
         return [
             tracked
             for tracked in self.all
@@ -201,25 +205,25 @@ class Optimizers:
         ]
 
 
-def groups_of(optimizer: Optimizer) -> list[Group]:
-    return [
-        Group(_number(group.get("lr")), _number(group.get("weight_decay")), list(group["params"]))
-        for group in optimizer.param_groups
-    ]
+def tensors_in(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
-def _ids(tracked: Tracked) -> set[int]:
-    return set(map(id, tracked.tensors()))
+def ids_in(optimizer: Optimizer) -> set[int]:
+    return set(map(id, tensors_in(optimizer)))
+
+
+def _own_ids(optimizer: Optimizer) -> set[int]:
+    """A wrapper has no groups of its own."""
+    return ids_in(optimizer) if vars(optimizer).get("param_groups") else set()
+
+
+def _held_by(optimizers: Iterable[Tracked]) -> set[int]:
+    return set().union(*(tracked.ids for tracked in optimizers))
 
 
 def _number(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float | Tensor) else None
-
-
-def _subclasses(base: type[Optimizer]) -> Iterable[type[Optimizer]]:
-    for derived in base.__subclasses__():
-        yield derived
-        yield from _subclasses(derived)
 
 
 def _built_at(optimizer: Optimizer) -> Place | None:

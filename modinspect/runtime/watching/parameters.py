@@ -93,6 +93,10 @@ class Entry:
         return self.moved
 
 
+def gradients_of(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for tensor in tensors if (gradient := tensor.grad) is not None]
+
+
 def with_nonzero_gradient(entries: Collection[Entry]) -> set[Entry]:
     return set(compress(entries, are_nonzero(entry.tensor.grad for entry in entries)))
 
@@ -107,6 +111,10 @@ class Ledger:
         if id(tensor) not in self.entries:
             self.entries[id(tensor)] = Entry(tensor)
         return self.entries[id(tensor)]
+
+    def any_waiting(self) -> bool:
+        """Whether there are gradients that no step has used yet."""
+        return any(entry.waiting for entry in self.entries.values())
 
     def note_values(self, tensors: Iterable[Tensor]) -> None:
         """Of those that were not seen before."""

@@ -18,11 +18,7 @@ from modinspect.runtime.model.nested import all_tensors
 from modinspect.runtime.model.session import has_group
 from modinspect.runtime.private.distributed import default_store, fsdp_mesh, is_dtensor, is_fsdp
 from modinspect.runtime.watching import stack
-from modinspect.runtime.watching.events import (
-    AfterBackward,
-    BeforeUpdate,
-    ModelCalled,
-)
+from modinspect.runtime.watching.events import AfterBackward, BeforeUpdate, ModelCalled
 from modinspect.runtime.watching.fingerprints import checksums
 from modinspect.runtime.watching.loop import LoopCollector
 from modinspect.runtime.watching.models import Model
@@ -76,8 +72,7 @@ class Replicas(LoopCollector):
         if use.with_grad and not awaits_backward:
             wanted = len(self._batches[model]) < _BATCHES_COMPARED
             sums = tuple(checksums(t for t in inputs if wanted and not t.requires_grad))
-            callers = (frame.f_code.co_qualname for frame in stack.frames())
-            self._inputs[model] = use, sums, "DistributedDataParallel.forward" in callers
+            self._inputs[model] = use, sums, stack.is_running("DistributedDataParallel.forward")
 
     @on(AfterBackward)
     def passed(self, event: AfterBackward) -> None:

@@ -187,11 +187,7 @@ def _failure(
     if not isinstance(failure, BaseException):
         return failure, None
     log.debug("", exc_info=failure)
-    chain, link = set(), failure
-    while link is not None and id(link) not in chain:
-        chain.add(id(link))
-        link = link.__cause__ or link.__context__  # type: ignore[assignment]
-    frame = next((f for raised, f in watcher.recorder.failures if id(raised) in chain), None)
+    frame = watcher.recorder.failed_call(failure)
     order = watcher.failed_pass.owners if watcher.failed_pass else []
     how = "failed in backward" if order else "failed"
     frame, cause = frame or (order[-1] if order else None), describe(failure)
@@ -204,18 +200,13 @@ def _failure(
 
 
 def _optimizers(loop: Loop) -> tuple[OptimizerInfo, ...]:
-    return tuple(_described(each, loop.titles) for each in loop.optimizers.distinct())
+    homes = loop.homes()
+    return tuple(_described(each, homes) for each in loop.optimizers.distinct())
 
 
-def _described(tracked: Tracked, named: dict[Model, str]) -> OptimizerInfo:
-    homes: dict[int, tuple[str, str]] = {}
-    for model, title in named.items():
-        for name, tensor in model.parameters().items():
-            homes.setdefault(id(tensor), (title, name))
+def _described(tracked: Tracked, homes: dict[int, tuple[str, str]]) -> OptimizerInfo:
     models = dict.fromkeys(homes[id(t)][0] for t in tracked.tensors() if id(t) in homes)
-    variables: dict[int, str] = {}
-    if not homes.keys() >= set(map(id, tracked.tensors())):
-        variables = stack.variable_names()
+    variables = {} if tracked.ids <= homes.keys() else stack.variable_names()
 
     def name_of(tensor: Tensor) -> str:
         if id(tensor) not in homes:

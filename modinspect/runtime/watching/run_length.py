@@ -87,8 +87,8 @@ def run_length(passes: Passes, outside: set[ast.AST], batches_per_step: int) -> 
 
 
 def _running_object(*modules: str) -> Any:
-    found = (each for _, each in stack.selves())
-    return next((o for o in found if any(b.__module__ in modules for b in type(o).__mro__)), None)
+    found = (o for o in stack.selves() if any(b.__module__ in modules for b in type(o).__mro__))
+    return next(found, None)
 
 
 def _of_lightning(trainer: Any) -> RunLength:

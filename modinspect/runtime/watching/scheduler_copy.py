@@ -6,12 +6,13 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
 from math import isnan, nan
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor
 from torch.optim import lr_scheduler
 
+from modinspect.runtime.model.optimizers import instances_of
 from modinspect.runtime.model.source import is_installed, is_users_file
 
 _MOST_STEPS = 100_000  # of one that can only be taken step by step
@@ -29,12 +30,35 @@ def scheduler_bases() -> tuple[type, ...]:
     return (lr_scheduler.LRScheduler, *([timm] if timm else []))
 
 
+def schedulers_of(optimizer: Any) -> list[Any]:
+    """Lightning and the Trainer keep theirs where no variable leads."""
+    found = instances_of(*scheduler_bases())
+    return [each for each in found if shares_groups(vars(each).get("optimizer"), optimizer)]
+
+
+def shares_groups(one: Any, other: Any) -> bool:
+    """A wrapper, such as Lookahead or Accelerate's, has the groups of the optimizer inside it."""
+    groups = [getattr(each, "param_groups", None) for each in (one, other)]
+    return bool(groups[0] and groups[1]) and groups[0][0] is groups[1][0]  # type: ignore[index]
+
+
 def parts_of(scheduler: Any) -> Iterator[Any]:
     """The schedulers that this one steps itself."""
     for value in vars(scheduler).values():
         for part in value if type(value) in (list, tuple) else [value]:
             if issubclass(type(part), scheduler_bases()):
                 yield part
+
+
+class _StandIn:
+    """As much of an optimizer as a scheduler needs."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        self.param_groups, self.defaults, self.step = groups, dict[str, Any](), None
+
+    @property
+    def rate(self) -> float:
+        return max(float(group["lr"]) for group in self.param_groups)
 
 
 class SchedulerCopy:
@@ -45,11 +69,11 @@ class SchedulerCopy:
             {key: _copied(value, {}) for key, value in group.items() if key != "params"}
             for group in scheduler.optimizer.param_groups
         ]
-        self._optimizer = SimpleNamespace(param_groups=groups, defaults={}, step=None)
+        self._optimizer = _StandIn(groups)
         known = {id(each.optimizer): self._optimizer for each in (scheduler, *parts_of(scheduler))}
         self._scheduler, self._method = _copied(scheduler, known), method
         self.start: int = getattr(scheduler, "last_epoch", 0)
-        self._rates = [self._rate()]
+        self._rates = [self._optimizer.rate]
 
     def rate_at(self, position: float, *, is_given: bool) -> float | None:
         """With `is_given`, the script tells `step` the position. None if that is too far ahead.
@@ -58,17 +82,14 @@ class SchedulerCopy:
         """
         if is_given:
             getattr(self._scheduler, self._method)(position)
-            return self._rate()
+            return self._optimizer.rate
         if len(self._rates) == 1 and (rate := _in_one_go(self._scheduler, position)) is not None:
             return rate
         steps = max(0, int(position - self.start))
         while len(self._rates) <= steps <= _MOST_STEPS:
             self._scheduler.step()
-            self._rates.append(self._rate())
+            self._rates.append(self._optimizer.rate)
         return self._rates[steps] if steps < len(self._rates) else None
-
-    def _rate(self) -> float:
-        return max(float(group["lr"]) for group in self._optimizer.param_groups)
 
 
 def _in_one_go(scheduler: Any, position: float) -> float | None:
@@ -81,10 +102,9 @@ def _in_one_go(scheduler: Any, position: float) -> float | None:
     if not _has_formula(scheduler):
         return None
     twin = _copied(scheduler, {id(scheduler.optimizer): scheduler.optimizer}, deep=False)
-    twin.optimizer = _with_rates(scheduler.optimizer, nan)
+    twin.optimizer = _StandIn([group | {"lr": nan} for group in scheduler.optimizer.param_groups])
     twin.step(position)
-    rate = max(float(group["lr"]) for group in twin.optimizer.param_groups)
-    return None if isnan(rate) else rate
+    return None if isnan(rate := twin.optimizer.rate) else rate
 
 
 def _has_formula(scheduler: Any) -> bool:
@@ -94,11 +114,6 @@ def _has_formula(scheduler: Any) -> bool:
     is_plain = set(kind.__bases__) <= _BASES and "step" not in vars(kind)
     is_product = kind is lr_scheduler.MultiplicativeLR
     return (is_torchs or is_plain) and not is_product and next(parts_of(scheduler), None) is None
-
-
-def _with_rates(optimizer: Any, rate: float) -> Any:
-    groups = [group | {"lr": rate} for group in optimizer.param_groups]
-    return SimpleNamespace(param_groups=groups, defaults={}, step=None)
 
 
 def _copied(value: Any, known: dict[int, Any], *, deep: bool = True) -> Any:

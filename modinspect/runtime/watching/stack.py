@@ -1,6 +1,5 @@
 """What the Python stack tells of the user's script: its lines, and its variables."""
 
-import linecache
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from torch import nn
 from modinspect.facts import Place
 from modinspect.paths import shown
 from modinspect.runtime.model.source import OWN_FOLDER, PASSING_ON, is_installed, is_users_file
+from modinspect.source import lines_of
 
 _MOST_ITEMS = 16  # a larger container is data
 
@@ -64,13 +64,13 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def selves() -> Iterator[tuple[FrameType, Any]]:
+def selves() -> Iterator[Any]:
     """The object of each method that is running, from the innermost outward."""
     for frame in frames():
         code = frame.f_code
         is_method = code.co_argcount and "." in code.co_qualname
         if is_method and not code.co_filename.startswith(OWN_FOLDER):
-            yield frame, local_variables(frame).get(code.co_varnames[0])
+            yield local_variables(frame).get(code.co_varnames[0])
 
 
 def is_building_a_module() -> bool:
@@ -80,9 +80,9 @@ def is_building_a_module() -> bool:
     )
 
 
-def is_moving_a_module() -> bool:
-    """As `to` and `half` do, which give each parameter new data."""
-    return any(frame.f_code.co_qualname == "Module._apply" for frame in frames())
+def is_running(function: str) -> bool:
+    """By its qualified name, such as `Module.apply`."""
+    return any(frame.f_code.co_qualname == function for frame in frames())
 
 
 def variable_names() -> dict[int, str]:
@@ -132,6 +132,6 @@ def matching_lines(pattern: str, files: Iterable[str] = ()) -> list[Place]:
     return [
         (shown(file), number)
         for file in dict.fromkeys([*running_files(), *files])
-        for number, line in enumerate(linecache.getlines(file), start=1)
+        for number, line in enumerate(lines_of(file), start=1)
         if re.search(pattern, line.partition("#")[0])
     ]

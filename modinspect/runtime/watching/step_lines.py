@@ -17,7 +17,7 @@ from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.rehearsal.cadence import value_of
 from modinspect.runtime.watching.run_length import running_loops
 from modinspect.runtime.watching.scheduler_copy import scheduler_bases
-from modinspect.source import nodes_around, parsed, text_of
+from modinspect.source import nodes_around, tree_of
 
 _NO_SCHEDULER = re.compile(
     r"(?i)(.*[._])?(\w*opt|\w*optim\w*|\w*scaler|envs?|super\(\))(_\w+|\d|\[.*)?"
@@ -56,7 +56,7 @@ def step_lines(schedulers: list[Any], files: Iterable[str]) -> Iterator[StepLine
 
 
 def _step_calls(file: str) -> Iterator[ast.Attribute]:
-    for node in ast.walk(parsed(text_of(file))):
+    for node in ast.walk(tree_of(file)):
         called = node.func if isinstance(node, ast.Call) else None
         if isinstance(called, ast.Attribute) and called.attr.startswith("step"):
             yield called
@@ -77,20 +77,18 @@ def _is_switched_off(
     frame: FrameType, file: str, around: list[ast.AST], *, is_running: bool
 ) -> bool:
     """Whether it stands under an `if` on a setting, in the branch that is not taken."""
-    loops = (n for n in ast.walk(parsed(text_of(file))) if isinstance(n, ast.For | ast.While))
-    changing = {name for loop in loops for name in _stored_in(loop)}
-    shared = (
-        n for n in ast.walk(parsed(text_of(file))) if isinstance(n, ast.Global | ast.Nonlocal)
-    )
-    changing.update(name for statement in shared for name in statement.names)
+    changing: set[str] = set()
+    for node in ast.walk(tree_of(file)):
+        if isinstance(node, ast.For | ast.While):
+            changing.update(_stored_in(node))
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            changing.update(node.names)
     if not is_running:
         changing |= set(_stored_in(around[-1]))
-    for inner, node in pairwise(around):
-        if isinstance(node, ast.If) and _truth(frame, node.test, changing) is (
-            inner in node.orelse
-        ):
-            return True
-    return False
+    return any(
+        isinstance(node, ast.If) and _truth(frame, node.test, changing) is (inner in node.orelse)
+        for inner, node in pairwise(around)
+    )
 
 
 def _stored_in(node: ast.AST) -> Iterator[str]:

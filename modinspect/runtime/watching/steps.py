@@ -37,19 +37,20 @@ class Steps:
 
     @property
     def taken(self) -> int:
-        """By the optimizer that is furthest ahead. Without one, each backward pass is a step."""
-        if stepping := self._optimizers.stepping():
-            return max(tracked.steps for tracked in stepping)
-        return 0 if self.awaited() else self.passes
+        """By the optimizer that is furthest ahead."""
+        steps = (tracked.steps for tracked in self._optimizers.all)
+        return self.passes if self.are_passes else max(steps)
+
+    @property
+    def are_passes(self) -> bool:
+        """Whether each backward pass is a step, since no optimizer takes or owes one."""
+        return not self._optimizers.stepping() and not self.awaited()
 
     def awaited(self) -> list[Tracked]:
         """The optimizers that have yet to step, unless the script moves their tensors itself."""
-
-        def moves(tracked: Tracked) -> bool:
-            entries = (self._ledger.entries.get(id(tensor)) for tensor in tracked.tensors())
-            return any(entry and entry.moved for entry in entries)
-
-        return [tracked for tracked in self._optimizers.idle() if not moves(tracked)]
+        idle = self._optimizers.idle()
+        moved = {key for key, entry in self._ledger.entries.items() if entry.moved} if idle else ()
+        return [tracked for tracked in idle if tracked.ids.isdisjoint(moved)]
 
     def before_pass(self) -> None:
         """Until an optimizer steps, look for updates by hand."""

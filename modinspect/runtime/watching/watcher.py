@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from modinspect.patching import Patches
 from modinspect.runtime import private
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector
@@ -33,10 +32,11 @@ from modinspect.runtime.watching.backward import Pass
 from modinspect.runtime.watching.children import NeverFollowed, Starts, noting_children
 from modinspect.runtime.watching.events import ModelCalled
 from modinspect.runtime.watching.loop import Loop, LoopSource
-from modinspect.runtime.watching.optimizers import Tracked
+from modinspect.runtime.watching.optimizers import Tracked, ids_in
 from modinspect.runtime.watching.rehearsal.director import Director
 from modinspect.runtime.watching.rehearsal.reach import Ending
 from modinspect.runtime.watching.replicas import Replicas
+from modinspect.runtime.watching.wrapped import wrap_subscribed
 
 Result = TypeVar("Result")
 
@@ -93,6 +93,7 @@ class Watcher:
                 self.bus.add(kind)
         self._hooks.push(self.bus.undo)
         self.bus.subscribe(ModelCalled, self._meet_engine)
+        wrap_subscribed(self.bus, self.loop.patches)
         if not _watching:
             if not self.lets_compile:
                 _shared.enter_context(torch.compiler.set_stance("force_eager"))
@@ -108,20 +109,14 @@ class Watcher:
     def _follow_compiled(self) -> None:
         """The compiler would trace into a function mode, and into an optimizer's hooks."""
         self._functions.paused_for = self
-        patches = self._hooks.enter_context(Patches())
         for hook in (Watcher._before_step, Watcher._after_step, _weakly(self._after_step)):
             private.never_compile(hook)
 
         def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
             return self._backward(original, args, kwargs)
 
-        def building(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            self.attempt(self.loop.optimizers.building, optimizer)
-            return original(optimizer, *args, **kwargs)
-
-        patches.around(Optimizer, "add_param_group", building)
         for name in ("backward", "grad"):
-            patches.around(torch.autograd, name, torch.compiler.disable(backward))
+            self.loop.patches.around(torch.autograd, name, torch.compiler.disable(backward))
 
     def end(self) -> Callable[[], None]:
         """Take the hooks off. Return what to call later, for one that cannot come off yet."""
@@ -208,7 +203,7 @@ class Watcher:
                 tracked.stands_for = groups
                 tracked.read()
                 step = partial(self._engine_step, engine.optimizer, engine.basic_optimizer)
-                self._hooks.enter_context(Patches()).around(engine.optimizer, "step", step)
+                self.loop.patches.around(engine.optimizer, "step", step)
 
     def _engine_step(
         self, outer: Any, inner: Optimizer, step: Any, *args: Any, **kwargs: Any
@@ -254,8 +249,7 @@ class Watcher:
 
     def _begin_step(self, optimizer: Optimizer, frame: FrameType, *, has_closure: bool) -> None:
         self._forget_failed_steps()
-        own = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        if any(id(t) in own for step in self._stepping for t in step.tracked.tensors()):
+        if any(step.tracked.ids & ids_in(optimizer) for step in self._stepping):
             return  # it is the inner part of another, as in Lookahead or ZeRO
         if bool(getattr(optimizer, "found_inf", False)):
             return  # a GradScaler tells a fused optimizer to skip this step
