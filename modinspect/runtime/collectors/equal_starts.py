@@ -43,5 +43,6 @@ def equal_starts(seen: _Starts) -> tuple[EqualStart, ...]:
             titles, names = zip(*(homes[key] for key in same), strict=True)
             if len(set(titles)) > 1:
                 names = tuple(f"{title}.{name}" for title, name in zip(titles, names, strict=True))
-            found += [EqualStart(titles[-1], names)] * seen.loads.ever_filled.isdisjoint(same)
+            if seen.loads.ever_filled.isdisjoint(same):
+                found.append(EqualStart(titles[-1], names))
     return tuple(found)

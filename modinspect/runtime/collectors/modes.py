@@ -55,11 +55,8 @@ class Layers(LoopCollector):
     @on(FunctionRan, *_DROPOUTS)
     def dropped(self, ran: FunctionRan) -> None:
         module = self.bus.module_of(self.recorder.open_frame())
-        if (
-            module is not None
-            and ran.kwargs.get("p")
-            and ran.kwargs.get("training") == module.training
-        ):
+        rate, training = ran.kwargs.get("p"), ran.kwargs.get("training")
+        if module is not None and rate and training == module.training:
             self._note(module, ran.args)
 
     @on(BeforeBackward)
@@ -78,14 +75,8 @@ class Layers(LoopCollector):
                         self._gradients[entry] = use.model, fqn, tuple(inactive[fqn]), use.place
 
     @on(BeforeUpdate)
-    def updating(self, event: BeforeUpdate) -> None:
-        self._note_used()
-
     @on(UpdatedByHand)
-    def updated(self, event: UpdatedByHand) -> None:
-        self._note_used()
-
-    def _note_used(self) -> None:
+    def updating(self, event: object) -> None:
         self.trained_in_eval |= {why: None for entry, why in self._gradients.items() if entry.used}
         self._gradients = {entry: why for entry, why in self._gradients.items() if entry.waiting}
 

@@ -28,12 +28,7 @@ from modinspect.runtime.watching.optimizers import tensors_in
 from modinspect.runtime.watching.rehearsal.events import CheckpointSaved, EpochBegan
 from modinspect.runtime.watching.run_length import lightning_trainer
 from modinspect.runtime.watching.scheduler_copy import schedulers_of
-from modinspect.runtime.watching.wrapped import (
-    LOADING,
-    READING,
-    SCALING,
-    WrappedRan,
-)
+from modinspect.runtime.watching.wrapped import LOADING, READING, SCALING, WrappedRan
 from modinspect.settings.length import STEPS
 
 # Where a scheduler stands. The rest of its state is given to its constructor, or is the rate.

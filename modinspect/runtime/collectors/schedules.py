@@ -40,9 +40,7 @@ from modinspect.runtime.watching.scheduler_copy import (
     shares_groups,
 )
 from modinspect.runtime.watching.step_lines import imported_files, step_lines
-from modinspect.runtime.watching.wrapped import (
-    WrappedRan,
-)
+from modinspect.runtime.watching.wrapped import WrappedRan
 
 _BUILDING = [f"{lr_scheduler.__name__}:{k}.__init__" for k in ("LRScheduler", "ReduceLROnPlateau")]
 _HORIZON = 2.5  # times the run's batches, to see the end of a schedule that is too long

@@ -23,11 +23,11 @@ Handler = Callable[[Any, Event], None]
 log = logging.getLogger("modinspect")
 
 
-def on(event: type[Event], *names: str) -> Callable[[Handler[Event]], Handler[Event]]:
+def on(event: type[Event], *names: str) -> Callable[[Handler[Event]], Handler[Any]]:
     """Subscribe a collector's method. For `FunctionRan`, `names` choose the functions."""
 
     def subscribe(method: Handler[Event]) -> Handler[Event]:
-        vars(method)["topics"] = names or (event,)
+        vars(method).setdefault("topics", []).extend(names or [event])
         return method
 
     return subscribe

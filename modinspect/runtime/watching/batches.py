@@ -7,12 +7,12 @@ from types import FrameType
 from typing import Any, NamedTuple, cast
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modinspect.runtime import private
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import map_tensors
 from modinspect.runtime.watching import stack
 
 _NEAREST_FRAMES = 12  # ours, and those of a function or two
@@ -82,8 +82,7 @@ def best_of(root: nn.Module, batches: list[Batch]) -> Batch | None:
 
 
 def _detached(given: Inputs) -> Inputs:
-    args, kwargs = map_tensors(Tensor.detach, (given.args, given.kwargs))
-    return Inputs(args=args, kwargs=kwargs, movable=False)
+    return replace(given.mapped(Tensor.detach), movable=False)
 
 
 def _elements(batch: Batch) -> int:

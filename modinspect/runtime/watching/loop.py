@@ -36,9 +36,7 @@ from modinspect.runtime.watching.parameters import Entry, Ledger
 from modinspect.runtime.watching.rehearsal.passes import Passes
 from modinspect.runtime.watching.steps import Steps
 from modinspect.runtime.watching.uses import Use, Uses
-from modinspect.runtime.watching.wrapped import (
-    WrappedRan,
-)
+from modinspect.runtime.watching.wrapped import WrappedRan
 
 
 class Loop:
