@@ -16,7 +16,7 @@ import transformers
 
 import modinspect
 from benchmarks.shipping import forms, models
-from modinspect.render.terminal.outputs_text import fidelity
+from modinspect.render.outputs_facts import fidelity
 
 SOUND, RUINED = 0.1, 0.2
 SPEECH = ("torchao int8 weights", "dynamic int8, all", "bitsandbytes nf4", "torchao int4, by row")

@@ -17,7 +17,6 @@ from modinspect.jobs.ranks import launch
 from modinspect.jobs.writing import refuse_to_destroy, write_atomically
 from modinspect.masking import masked
 from modinspect.render import Display, render
-from modinspect.render.lint_facts import verdict
 from modinspect.report.model import Report
 from modinspect.report.printable import Printable
 from modinspect.subject import Subject
@@ -77,6 +76,8 @@ class Output(Struct, frozen=True, kw_only=True):
         for error in () if advice_first else errors:
             complain(error)
         if self.format == "concise" and isinstance(report, Report):
+            from modinspect.render.lint_facts import verdict
+
             complain(verdict(report), label=report.command)  # no line does not mean all checked
 
     def write(self, text: str) -> None:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from statistics import median_low
 
-from modinspect.render.folding import Run, runs
+from modinspect.render.folding import Repeats, runs
 from modinspect.render.parameters import CallParameters
 from modinspect.render.traits import traits
 from modinspect.render.trends import condition, odd_values, slow, stats_in
@@ -55,7 +55,7 @@ class CallTree:
         for ids in self.children.values():
             ids[:] = [id for id in ids if id in self._only]
 
-    def runs(self, parent: int | None) -> list[Run]:
+    def runs(self, parent: int | None) -> list[Repeats]:
         """The children of a call, with identical ones together."""
         work = self._work_before(parent)
         found = []
@@ -66,7 +66,7 @@ class CallTree:
             return [part for run in found for part in self._split(run)]
         return found
 
-    def _split(self, run: Run) -> list[Run]:
+    def _split(self, run: Repeats) -> list[Repeats]:
         """Each block that holds an outlier stands alone."""
         odd: dict[int | None, Hashable] = {}
         for lane in run.lanes() if len(run.ids) > 1 else ():
@@ -83,7 +83,7 @@ class CallTree:
                 pending += zip(*(self._all_children.get(id, ()) for id in like), strict=True)
         return self._runs(run.ids, odd) if odd else [run]
 
-    def _runs(self, ids: Sequence[int], work: Mapping[int | None, Hashable]) -> list[Run]:
+    def _runs(self, ids: Sequence[int], work: Mapping[int | None, Hashable]) -> list[Repeats]:
         names = [self.calls[id].fqn for id in ids]
         return runs(ids, names, [(self._kinds[id], work.get(id)) for id in ids], self._pairs)
 

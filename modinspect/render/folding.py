@@ -19,7 +19,7 @@ _INDEX = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
 _ENDING = re.compile(r"(?<![0-9])[0-9]{1,9}(?=[._]|$)")
 
 
-class Run(Struct, frozen=True):
+class Repeats(Struct, frozen=True):
     """Neighbours that repeat every `period` items. One item alone is a run too."""
 
     ids: Sequence[int]
@@ -32,7 +32,7 @@ class Run(Struct, frozen=True):
 
 def runs(
     ids: Sequence[int], names: Sequence[str], keys: Sequence[Hashable], pairs: Container[int] = ()
-) -> list[Run]:
+) -> list[Repeats]:
     """Split `ids` where their keys repeat, and their names repeat or count evenly.
 
     It takes three to make a run, or two for the ids in `pairs`.
@@ -49,7 +49,7 @@ def runs(
                 length, period = repeats * tried, tried
                 if repeats > _LONGEST_PERIOD or start + length == len(ids):
                     break
-        found.append(Run(ids[start : start + length], period))
+        found.append(Repeats(ids[start : start + length], period))
         start += length
     return found
 

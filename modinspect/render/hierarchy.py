@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from modinspect.names import parent
 from modinspect.render import Display
-from modinspect.render.folding import Run, runs
+from modinspect.render.folding import Repeats, runs
 from modinspect.render.names import matcher
 from modinspect.render.tensor_rows import natural
 from modinspect.render.traits import traits
@@ -43,7 +43,7 @@ class Hierarchy:
             self.children[name].append(child)
             self.children[child], name = [], child
 
-    def runs(self, names: list[str]) -> list[Run]:
+    def runs(self, names: list[str]) -> list[Repeats]:
         """The runs of identical siblings, as indices into `names`."""
         return runs(range(len(names)), names, [self.kinds[name] for name in names])
 

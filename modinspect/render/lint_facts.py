@@ -1,27 +1,19 @@
 """What every format says of a lint report in the same words."""
 
-import linecache
-import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable
-from typing import Protocol
+from collections.abc import Hashable, Iterable
 
 from msgspec import Struct
 
 from modinspect.masking import masked
-from modinspect.paths import start_folder
-from modinspect.report.findings import Finding
+from modinspect.report.findings import LEVELS, Finding, Severity
+from modinspect.report.loop import OptimizerInfo
 from modinspect.report.model import ModelReport, Report
+from modinspect.report.training import DataSource
+from modinspect.source import text_at
 from modinspect.text import plural, some
 
 SHOWN_SUBJECTS = 6
-
-
-class Placed(Protocol):
-    @property
-    def file(self) -> str | None: ...
-    @property
-    def line(self) -> int | None: ...
 
 
 class Fault(Struct, frozen=True):
@@ -92,17 +84,14 @@ def whole_text(targets: str, finding: Finding) -> str:
     return "\n".join(filter(None, (where, finding.message, finding.fix and f"Fix: {finding.fix}")))
 
 
-def source_line(placed: Placed) -> str:
+def source_line(placed: Finding | OptimizerInfo | DataSource) -> str:
     return ":".join(str(part) for part in (placed.file, placed.line) if placed.file and part)
 
 
 def source_code(finding: Finding) -> str:
     """The line's text. A library's file is named from its package on, and so is not found."""
-    if not (finding.file and finding.line):
-        return ""
-    file = os.path.join(start_folder(), finding.file)
-    linecache.checkcache(file)
-    return masked(linecache.getline(file, finding.line).strip().expandtabs(1))
+    line = text_at(finding.file, finding.line) if finding.file and finding.line else ""
+    return masked(line.strip().expandtabs(1))
 
 
 def skipped_by_reason(model: ModelReport) -> dict[str, list[str]]:
@@ -117,13 +106,16 @@ def was_read(model: ModelReport) -> bool:
     return model.totals is not None or bool(model.findings)
 
 
+def by_level(findings: Iterable[Finding]) -> dict[Severity, str]:
+    """Such as `2 errors`, with the gravest first."""
+    counts = Counter(finding.severity for finding in findings)
+    return {level: plural(counts[level], level) for level in LEVELS if counts[level]}
+
+
 def verdict(report: Report) -> str:
     """One line that never says "no findings" without saying what was not checked."""
     models = report.models
-    counts = Counter(fault.finding.severity for fault in faults(report))
-    found = [
-        plural(counts[level], level) for level in ("error", "warning", "note") if counts[level]
-    ]
+    found = by_level(fault.finding for fault in faults(report)).values()
     checked = sum(bool(m.findings) or (was_read(m) and not m.error) for m in models)
     sentences = []
     if checked:

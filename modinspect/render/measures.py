@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from modinspect.render import numbers
 from modinspect.report.calls import Call
+from modinspect.report.cost import StepCost
 from modinspect.report.model import ModelReport
 from modinspect.text import size_text
 
@@ -30,10 +31,11 @@ class Measure(Struct, frozen=True):
     own: list[float]
     whole: float  # of all the calls
 
-    def spell(self, amount: float) -> str:
-        if self.unit == "time":
-            return numbers.seconds(amount)
-        return (numbers.rough if self.unit == "FLOPs" else size_text)(round(amount))
+
+def spelled(amount: float, unit: str) -> str:
+    if unit == "time":
+        return numbers.seconds(amount)
+    return (size_text if unit == "bytes" else numbers.rough)(round(amount))
 
 
 def measures(model: ModelReport) -> list[Measure]:
@@ -48,6 +50,11 @@ def measures(model: ModelReport) -> list[Measure]:
             total, own = recorded(record, field), recorded(f"self_{record}", field)
             found.append(Measure(name, title, unit, total, own, _whole(calls, total)))
     return found + _times(calls)
+
+
+def uncounted(cost: StepCost) -> list[str]:
+    names = ", ".join(cost.uncounted)
+    return [f"Not counted, for want of a FLOP formula: {names}"] if names else []
 
 
 def _times(calls: Sequence[Call]) -> list[Measure]:

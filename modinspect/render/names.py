@@ -14,6 +14,19 @@ def root_class(model: ModelReport) -> str:
     return known or (model.calls[0].type if model.calls else "")
 
 
+def facts(model: ModelReport) -> list[str]:
+    """What the model is and how it ran, in a few words each."""
+    run = model.run
+    found = [
+        root_class(model) != model.target.partition(" ")[0] and root_class(model),
+        model.format,
+        model.section and f"section {model.section}",
+        run and run.mode and f"{run.mode} mode",
+        run and run.fake and "fake tensors",
+    ]
+    return [fact for fact in found if isinstance(fact, str) and fact]
+
+
 def common_owner(names: Iterable[str]) -> str:
     """What a heading can say for all these tensors. They keep the last part that they share."""
     return ".".join(common_start(name.split(".")[:-1] for name in names)[:-1])

@@ -29,11 +29,15 @@ def seconds(duration: float) -> str:
     return scaled(round(duration * 1e6), (" µs", " ms", " s"))
 
 
+def precise(number: float) -> str:
+    return f"{number:.4g}"
+
+
 def stats(of: Stats | None) -> list[str]:
     """One cell for each title in `STATS`."""
     if of is None:
         return [""] * len(STATS)
-    spread = ["–" if x is None else f"{x:.4g}" for x in (of.min, of.max, of.mean, of.std)]
+    spread = ["–" if x is None else precise(x) for x in (of.min, of.max, of.mean, of.std)]
     return spread + [f"{number:,}" for number in (of.zeros, of.nan, of.inf)]
 
 

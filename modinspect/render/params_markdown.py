@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from modinspect.render import Display, markdown, numbers
+from msgspec.structs import replace
+
+from modinspect.render import Display, markdown, model_tables, numbers
 from modinspect.render.hierarchy import Hierarchy
 from modinspect.render.markdown import code, text
 from modinspect.render.names import root_class
@@ -12,9 +14,8 @@ from modinspect.text import plural, shape_text, size_text
 
 
 def render(report: Report, display: Display) -> str:
-    return "\n".join(
-        block + "\n" for model in report.models if model.totals for block in _blocks(model, display)
-    )
+    read = (model for model in report.models if model.totals)
+    return markdown.joined(block for model in read for block in _blocks(model, display))
 
 
 def _blocks(model: ModelReport, display: Display) -> Iterator[str]:
@@ -24,35 +25,17 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[str]:
     yield from map(text, model.headlines)
     counts = [f"{count:,}" for count in (totals.named, totals.unique, totals.buffers, totals.bytes)]
     yield markdown.table(("Named", "Unique", "Buffers", "Bytes"), [counts], left=0)
-    if model.sections:
-        yield _sections(model)
+    sections = replace(model_tables.sections(model, "shown below"), title="Section")
+    yield markdown.drawn(sections, "Value", "Tensors", "Bytes")
     tree = display.tree or display.depth is not None
     if tree:
         yield _subtrees(model, display)
     if display.dedupe or not tree:
         yield from _tensors(model, display)
-    if model.shared:
-        groups = (
-            (", ".join(map(code, group.names)), group.relation, f"{group.saved:,}")
-            for group in model.shared
-        )
-        yield markdown.table(("Shared tensors", "Relation", "Saves"), groups, left=2)
+    yield markdown.drawn(model_tables.shared(model.shared), "Relation", "Saves")
     if model.unused:
-        yield "Stored, but not used by the model: " + ", ".join(map(code, model.unused))
+        yield f"{model_tables.UNUSED}: " + ", ".join(map(code, model.unused))
     yield from (f"Note: {text(note)}" for note in model.notes)
-
-
-def _sections(model: ModelReport) -> str:
-    rows = (
-        (
-            code(section.key),
-            "shown below" if section.key == model.section else text(section.value or ""),
-            f"{section.tensors:,}",
-            size_text(section.bytes),
-        )
-        for section in model.sections
-    )
-    return markdown.table(("Section", "Value", "Tensors", "Bytes"), rows, left=2)
 
 
 def _subtrees(model: ModelReport, display: Display) -> str:

@@ -10,10 +10,12 @@ from modinspect.render import effects
 from modinspect.render.folding import starred
 from modinspect.render.lint_facts import source_line
 from modinspect.render.numbers import percent
+from modinspect.render.view import Row, Table
 from modinspect.report.loop import OptimizerInfo, RunReport
 from modinspect.report.training import DataSource, Feed, Forecast, Update
 from modinspect.text import figure, plural, shape_text, some
 
+ROUTINE = ("Reached", "Files", "Resumed", "Checkpoint")  # the headings that warn of nothing
 _SPIKE = 2  # times the larger of the first value and the last
 
 
@@ -50,14 +52,6 @@ class Training(Struct, frozen=True, kw_only=True):
     series: list[Series]
     optimizer: OptimizerInfo | None = None
     groups: list[Group] = []
-
-
-class Source(Struct, frozen=True, kw_only=True):
-    """A loader. Each of `feeds` is a name, a shape, and the values in words."""
-
-    role: str
-    facts: list[str]
-    feeds: list[tuple[str, str, str]]
 
 
 def reach(report: RunReport) -> list[tuple[str, str]]:
@@ -166,11 +160,12 @@ def _groups(report: RunReport, optimizer: OptimizerInfo) -> list[Group]:
     return found
 
 
-def sources(report: RunReport) -> list[Source]:
+def sources(report: RunReport) -> list[Table]:
+    """A table for each loader, of its batches as they reach the model and the loss."""
     return [_source(source) for source in report.data]
 
 
-def _source(source: DataSource) -> Source:
+def _source(source: DataSource) -> Table:
     length = source.length
     facts = [
         None if length is None else f"{length:,} batch{'es' * (length != 1)}",
@@ -182,10 +177,11 @@ def _source(source: DataSource) -> Source:
     inputs = [feed for feed in source.inputs if feed.shape] or source.inputs
     feeds = [_feed("input", feed) for feed in inputs]
     feeds += [_feed("label", feed) for feed in dict.fromkeys(source.labels)]
-    return Source(role=source.role, facts=list(filter(None, facts)), feeds=feeds)
+    about = " · ".join(filter(None, facts))
+    return Table(f"{source.role.capitalize()} data", feeds, {about: "dim"})
 
 
-def _feed(kind: str, feed: Feed) -> tuple[str, str, str]:
+def _feed(kind: str, feed: Feed) -> Row:
     is_float, values = "float" in feed.dtype, []
     if feed.min is not None and feed.max is not None:
         least, most = (figure(n) if is_float else f"{n:,.0f}" for n in (feed.min, feed.max))
@@ -197,4 +193,4 @@ def _feed(kind: str, feed: Feed) -> tuple[str, str, str]:
     name = feed.name or kind
     name += " (label)" * (kind == "label" and "label" not in name)
     shape = shape_text(feed.shape) + f":{feed.dtype}" * (feed.dtype != "float32")
-    return name, shape, ", ".join(values)
+    return {"Tensor": name, "Shape": shape, "Values": ", ".join(values)}

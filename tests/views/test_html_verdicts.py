@@ -84,8 +84,9 @@ def test_outputs_that_differ_show_where_and_why(visit):
         Pair(before="b", after="y", verdict="differs", max_abs=1, relative=0.1, cause="Its eps."),
         Pair(before="", after="", verdict="inherits", max_abs=2, relative=0.2),
     )
-    settings = {"mode": "eval", "guess": None, "precision": "float32", "atol": None, "rtol": 1e-4}
-    outputs = Outputs(agree=False, returned=pairs[2:], calls=pairs, **settings)
+    settings = {"mode": "eval", "guess": None, "precision": "float32", "rtol": 1e-4}
+    # JSON has no infinity, so the script must not be given this one.
+    outputs = Outputs(agree=False, returned=pairs[2:], calls=pairs, atol=float("inf"), **settings)
     change = Change(kind="outputs", names=("b", "y"), message="differs")
     page = visit(DiffReport(before="a", after="b", changes=(change,), outputs=outputs))
     assert page.locator(".verdict.error").count() == 1
@@ -173,4 +174,4 @@ def test_a_run_plots_its_steps_and_counts_its_optimizers_and_groups(visit):
     )
     assert loss.locator(".alarming").get_attribute("d").count("M") == 1
     assert page.get_by_label("Optimizers").locator("header span").inner_text() == "1, with 2 groups"
-    assert "0 to 50,256, >99% in the loss" in page.get_by_label("Data").inner_text()
+    assert "0 to 50,256, >99% in the loss" in page.get_by_label("Training data").inner_text()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from modinspect.render import Display
 from modinspect.render.lint_facts import Fault, faults, skips, source_line, subjects, verdict
-from modinspect.render.markdown import code, table, text
+from modinspect.render.markdown import code, joined, table, text
 from modinspect.report.model import ModelReport, Report
 
 _TITLES = ("Level", "Rule", "Names", "Cause", "Fix")
@@ -21,7 +21,7 @@ def render(report: Report, display: Display) -> str:
         for (reason, rules), models in skips(report).items()
     ]
     blocks += ["### Skipped", "\n".join(skipped)] if skipped else []
-    return "\n".join(block + "\n" for block in blocks if block)
+    return joined(blocks)
 
 
 def _blocks(model: ModelReport, found: list[Fault], display: Display) -> Iterator[str]:

@@ -12,9 +12,10 @@ from modinspect.render import Display
 from modinspect.render.html.diff_sheet import diff_sheet, diff_verdict
 from modinspect.render.html.model_sheet import model_sheet
 from modinspect.render.html.run_sheet import run_sheet
-from modinspect.render.html.sheets import Sheet, Tone, Verdict
+from modinspect.render.html.sheets import Sheet
 from modinspect.render.lint_facts import verdict
-from modinspect.render.run_facts import reach
+from modinspect.render.run_facts import ROUTINE, reach
+from modinspect.render.view import Tag, Tone
 from modinspect.report.changes import DiffReport
 from modinspect.report.loop import RunReport
 from modinspect.report.model import LintReport, Report
@@ -24,7 +25,7 @@ from modinspect.text import printable
 # Joined, in this order, into the page's one script.
 _SCRIPTS = (
     *("text", "forest", "tree", "metrics", "chart", "plot"),
-    *("details", "table", "model_tables", "explorer", "diff", "run", "main"),
+    *("details", "table", "tensors", "explorer", "diff", "run", "main"),
 )
 _WORST_FIRST: tuple[Tone, ...] = ("error", "warning", "note", "", "clean")
 
@@ -38,7 +39,7 @@ def render(report: Report | DiffReport, display: Display) -> str:
         for at, model in enumerate(report.models)
     ]
     tones = [sheet.verdict.tone for sheet in sheets if sheet.verdict]
-    whole = Verdict(verdict(report), min(tones, key=_WORST_FIRST.index)) if tones else None
+    whole = Tag(verdict(report), min(tones, key=_WORST_FIRST.index)) if tones else None
     if isinstance(report, RunReport) and (reach(report) or any(m.totals for m in report.models)):
         sheets = [
             run_sheet(report),
@@ -47,7 +48,7 @@ def render(report: Report | DiffReport, display: Display) -> str:
     return _page(report.command, sheets, whole)
 
 
-def _page(command: str, sheets: list[Sheet], whole: Verdict | None) -> str:
+def _page(command: str, sheets: list[Sheet], whole: Tag | None) -> str:
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     jinja = Environment(
         autoescape=True,
@@ -62,6 +63,7 @@ def _page(command: str, sheets: list[Sheet], whole: Verdict | None) -> str:
         command=command,
         verdict=whole,
         sheets=sheets,
+        routine=ROUTINE,
         style=Markup(_read("report.css")),
         script=Markup(script),
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),

@@ -18,8 +18,10 @@ class Explorer {
     this.details = find(".details");
     this.notice = find(".notice");
     this.searchBox = find("input");
-    this.tables = drawTables(find(".tables"), modelTables(this));
-    drawTables(find(".sections"), [sectionTable(this.model)]);
+    const fromView = (view) => viewTable(view, { linkTo: (name) => this.linkTo(name) });
+    const tables = [...data.summaries.map(fromView), tensorTable(this), ...data.lists.map(fromView)];
+    this.tables = drawTables(find(".tables"), tables);
+    drawTables(find(".sections"), [fromView(data.sections)]);
     this.plots = depthPlots(this);
     fill(find(".plots"), this.plots.map((plot) => plot.element));
     this.markForest = choices(find(".trees"), forests, (forest) => this.switchTo(forest));

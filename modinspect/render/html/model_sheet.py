@@ -1,44 +1,42 @@
 """What the page says of one model, and the data that its script draws."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, get_args
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from msgspec import to_builtins
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
+from modinspect.render import model_tables
 from modinspect.render.call_tree import CallTree
-from modinspect.render.folding import Run
+from modinspect.render.folding import Repeats
 from modinspect.render.hierarchy import Hierarchy
-from modinspect.render.html.metrics import metrics
-from modinspect.render.html.sheets import Figure, Sheet, ShownFinding, Verdict
-from modinspect.render.lint_facts import skipped_by_reason, source_code
-from modinspect.render.measures import Measure, measures
-from modinspect.render.memory_facts import memory_facts
-from modinspect.render.names import root_class
-from modinspect.render.terminal.page import facts
+from modinspect.render.html.metrics import Metric, metrics
+from modinspect.render.html.sheets import Figure, Sheet, ShownFinding
+from modinspect.render.lint_facts import by_level, skipped_by_reason, source_code
+from modinspect.render.measures import Measure, measures, spelled, uncounted
+from modinspect.render.memory_facts import memory_table
+from modinspect.render.names import facts, root_class
+from modinspect.render.numbers import share
+from modinspect.render.view import Names, Number, Row, Table, Tag
 from modinspect.report.cost import Phase
-from modinspect.report.findings import Severity
 from modinspect.report.model import ModelReport
 from modinspect.text import plural, size_text
 
 
 def model_sheet(model: ModelReport, sheet: int, *, judged: bool) -> Sheet:
     """`sheet` is its place on the page, and `judged` is whether rules were checked."""
-    notes = model.notes
-    if model.cost and model.cost.uncounted:
-        notes += ("Not counted, for want of a FLOP formula: " + ", ".join(model.cost.uncounted),)
     verdict = model_verdict(model) if judged else None
     found = f"{len(model.findings) or '?'}" if model.error else f"{len(model.findings):,}"
     tree, measured = Hierarchy(model), measures(model)
     times = [measure.total for measure in measured if measure.unit == "time"]
+    sized_by = metrics(model, tree, measured)
     return Sheet(
         kind="model" if model.totals or model.calls else "unread",
         title=model.target,
         facts=facts(model),
         figures=_figures(model, measured)
         + ([Figure("Findings", found, *astuple(verdict))] if verdict else []),
-        notes=notes,
+        notes=(*model.notes, *(uncounted(model.cost) if model.cost else ())),
         headlines=model.headlines,
         verdict=verdict,
         data=to_builtins(
@@ -47,8 +45,10 @@ def model_sheet(model: ModelReport, sheet: int, *, judged: bool) -> Sheet:
                 "root": root_class(model),
                 "forward": _call_runs(model, "forward", times),
                 "backward": _call_runs(model, "backward", times),
-                "metrics": metrics(model, tree, measured),
-                "memory": model.cost and memory_facts(model, model.cost),
+                "metrics": sized_by,
+                "sections": model_tables.sections(model, "shown here"),
+                "summaries": list(_summaries(model, sized_by)),
+                "lists": list(_lists(model)),
                 **_hierarchy(tree),
             }
         ),
@@ -79,7 +79,7 @@ def _figures(model: ModelReport, measured: Sequence[Measure]) -> list[Figure]:
             Figure("Calls", f"{len(model.calls):,}", f"{len(model.backward):,} in backward")
         )
     for unit in ("FLOPs", "time"):
-        if phases := [each.spell(each.whole) for each in measured if each.unit == unit]:
+        if phases := [spelled(each.whole, unit) for each in measured if each.unit == unit]:
             back = "".join(f"{amount} backward" for amount in phases[1:])
             figures.append(Figure(f"Forward {unit}", phases[0], back))
     if (cost := model.cost) and cost.at_peak:
@@ -91,20 +91,42 @@ def _figures(model: ModelReport, measured: Sequence[Measure]) -> list[Figure]:
     return figures
 
 
-def model_verdict(model: ModelReport) -> Verdict:
+def model_verdict(model: ModelReport) -> Tag:
     if model.error:
-        return Verdict("could not finish", "error")
-    counts = Counter(finding.severity for finding in model.findings)
-    levels: list[Severity] = [level for level in get_args(Severity) if counts[level]]
-    parts = [plural(counts[level], level) for level in levels]
+        return Tag("could not finish", "error")
+    levels = by_level(model.findings)
+    parts = list(levels.values())
     if model.skipped:
         parts.append(f"{len(model.skipped):,} not checked")
-    return Verdict(", ".join(parts) or "clean", levels[0] if levels else "" if parts else "clean")
+    return Tag(", ".join(parts) or "clean", next(iter(levels), "" if parts else "clean"))
+
+
+def _summaries(model: ModelReport, sized_by: Sequence[Metric]) -> Iterator[Table]:
+    """The tables above that of the tensors."""
+    yield model_tables.shared(model.shared)
+    by_type: dict[str, Row] = {}
+    for metric in (metric for metric in sized_by if metric.whole):
+        for kind, n in metric.types:
+            row = by_type.setdefault(kind, {"Class": kind} | {m.title: None for m in sized_by})
+            row[metric.title] = Number(spelled(n, metric.unit), n, share(n, metric.whole))
+    yield Table("By type", list(by_type.values()))
+    if model.cost:
+        memory = memory_table(model, model.cost)
+        yield replace(memory, title=f"{memory.title}: memory")
+
+
+def _lists(model: ModelReport) -> Iterator[Table]:
+    """The tables below it."""
+    yield Table("Never ran", [{"Module": Names([fqn], in_tree=True)} for fqn in model.uncalled])
+    yield Table(model_tables.UNUSED, [{"Tensor": Names([name])} for name in model.unused or ()])
+    yield model_tables.dtypes(model)
+    if model.ranks:
+        yield model_tables.ranks(model.ranks)
 
 
 def _call_runs(
     model: ModelReport, phase: Phase, times: Sequence[Sequence[float]]
-) -> dict[int, list[Run]]:
+) -> dict[int, list[Repeats]]:
     """Each call's children in runs of identical ones. The roots are under -1."""
     tree = CallTree(model, phase, by_values=("forward", "backward"), by_time=times, by_weights=True)
     parents = [parent for parent, children in tree.children.items() if children]
@@ -115,12 +137,12 @@ def _hierarchy(tree: Hierarchy) -> dict[str, Any]:
     ids = {name: id for id, name in enumerate(tree.children)}
     runs = {
         ids[name]: [
-            Run([ids[children[i]] for i in run.ids], run.period) for run in tree.runs(children)
+            Repeats([ids[children[i]] for i in run.ids], run.period) for run in tree.runs(children)
         ]
         for name, children in tree.children.items()
         if children
     }
     return {
         "places": [{"fqn": name, "type": tree.types.get(name, "")} for name in ids],
-        "modules": {-1: [Run([0])], **runs},
+        "modules": {-1: [Repeats([0])], **runs},
     }

@@ -5,7 +5,8 @@ function startRun(article, { trainings, sources }) {
     training.series.map((series) => seriesPlot(series, trainings.length > 1 && training)),
   );
   fill(article.querySelector(".plots"), plots.map((plot) => plot.element));
-  drawTables(article.querySelector(".tables"), [dataTable(sources), groupTable(trainings)]);
+  const data = sources.map((view) => viewTable(view, { tally: "as it reaches the model" }));
+  drawTables(article.querySelector(".tables"), [...data, groupTable(trainings)]);
 }
 
 function seriesPlot({ title, points, summary, chance, from_zero }, training) {
@@ -27,21 +28,6 @@ function seriesPlot({ title, points, summary, chance, from_zero }, training) {
   return plot;
 }
 
-const lines = (first, ...others) => [first, others.map((text) => text && el("div.source.muted", text))];
-
-function dataTable(sources) {
-  const rows = sources.flatMap((source) =>
-    (source.feeds.length ? source.feeds : [[]]).map((feed, i) => ({ source, feed, first: !i })),
-  );
-  const columns = [
-    ["Loader", (row) => row.source.role, (role, { source, first }) => (first ? lines(role, source.facts.join(" · ")) : role)],
-    ["Tensor", (row) => row.feed[0]],
-    ["Shape", (row) => row.feed[1]],
-    ["Values", (row) => row.feed[2]],
-  ];
-  return ["Data", rows, columns, { tally: "as it reaches the model" }];
-}
-
 function groupTable(trainings) {
   const optimizers = trainings.filter(({ optimizer }) => optimizer);
   const rows = optimizers.flatMap(({ optimizer, groups }) => groups.map((group, index) => ({ optimizer, index, ...group })));
@@ -52,7 +38,7 @@ function groupTable(trainings) {
     return cell;
   };
   const columns = [
-    ["Optimizer", (row) => row.optimizer.type, (type, { optimizer }) => lines(type, optimizer.file && sourceLine(optimizer))],
+    ["Optimizer", (row) => row.optimizer.type, (type, { optimizer }) => [type, optimizer.file && el("div.source.muted", sourceLine(optimizer))]],
     ["Model", (row) => row.optimizer.models.join(", ") || null],
     ["Steps", (row) => row.optimizer.steps, count],
     ["Group", (row) => row.index],

@@ -4,10 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from modinspect.render.view import Tag, Tone
 from modinspect.report.findings import Finding
-
-# Each is a CSS class. Only what was checked, and found in order, is "clean".
-Tone = Literal["error", "warning", "note", "clean", ""]
 
 
 class Figure(Struct, frozen=True):
@@ -17,11 +15,6 @@ class Figure(Struct, frozen=True):
     value: str
     detail: str = ""
     tone: Tone = ""
-
-
-class Verdict(Struct, frozen=True):
-    text: str
-    tone: Tone
 
 
 class ShownFinding(Struct, frozen=True):
@@ -44,7 +37,7 @@ class Sheet(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     reach: list[tuple[str, str]] = []  # of a run
     headlines: tuple[str, ...] = ()
-    verdict: Verdict | None = None
+    verdict: Tag | None = None
     error: str | None = None
     guess: str | None = None
     findings: list[ShownFinding] = []

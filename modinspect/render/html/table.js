@@ -66,7 +66,27 @@ class Table {
 }
 
 function drawTables(element, specs) {
-  const tables = specs.filter(([, rows]) => rows.length).map((spec) => new Table(...spec));
+  const tables = specs.filter(([, rows, , options]) => rows.length || options.caption).map((spec) => new Table(...spec));
   fill(element, tables.map((table) => table.element));
   return tables;
+}
+
+const monospace = (text) => el("div.mono", text);
+
+// A table of view.py, whose cells are spelled already. One with names in it can be searched.
+function viewTable({ title, rows, caption }, { linkTo, tally } = {}) {
+  const draw = (cell) => {
+    if (cell.names) return firstFew(cell.names, cell.in_tree ? (name) => el("div", linkTo(name)) : monospace);
+    if (cell.tone !== undefined) return el(`span.tag.${cell.tone || "plain"}`, cell.text);
+    return [cell.text ?? cell, cell.share && el("span.share.muted", cell.share)];
+  };
+  const words = (cell) => (cell == null || cell.value !== undefined ? [] : (cell.names ?? [cell.text ?? cell]));
+  const columns = Object.keys(rows[0] ?? {}).map((key) => [
+    key,
+    (row) => row[key]?.value ?? words(row[key])[0],
+    (_, row) => draw(row[key]),
+  ]);
+  const named = Object.values(rows[0] ?? {}).some((cell) => cell?.names);
+  const namesOf = named && ((row) => Object.values(row).flatMap(words));
+  return [title, rows, columns, { caption: Object.keys(caption).join(" "), namesOf, tally }];
 }

@@ -7,7 +7,7 @@ from msgspec import Struct
 from modinspect.names import join
 from modinspect.render import Display
 from modinspect.render.call_tree import CallTree, with_ancestors
-from modinspect.render.folding import Run, run_label
+from modinspect.render.folding import Repeats, run_label
 from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.page import Block, hidden
 from modinspect.render.terminal.style import painter
@@ -53,7 +53,8 @@ class CallRows:
             return []
         place = {id: index for index, id in enumerate(ids)}
         rows = []
-        for run in [Run([id]) for id in ids] if self.display.all else self.tree.runs(parents[0]):
+        runs = [Repeats([id]) for id in ids] if self.display.all else self.tree.runs(parents[0])
+        for run in runs:
             for lane in run.lanes():
                 like = [calls[children[each][place[id]]] for each in parents for id in lane]
                 caller = parent.fqn if parent else ""

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from typing import get_args
 
 from modinspect.render import Display, numbers
-from modinspect.render.measures import Measure, measures
-from modinspect.render.memory_facts import MemoryFacts, memory_facts
+from modinspect.render.measures import Measure, measures, spelled, uncounted
+from modinspect.render.memory_facts import memory_table
 from modinspect.render.terminal.call_rows import CallRow, CallRows
 from modinspect.render.terminal.outline import outline
-from modinspect.render.terminal.page import Block, sentence
+from modinspect.render.terminal.page import Block, sentence, sentences
 from modinspect.render.terminal.sparklines import jump_mark
-from modinspect.render.terminal.table import Column, table
+from modinspect.render.terminal.table import Column, drawn
 from modinspect.render.terminal.tree_table import TreeRow, tree_table
 from modinspect.report.cost import Phase
 from modinspect.report.model import ModelReport
-from modinspect.text import size_text
 
 # A row of calls, and whether it stands for their own work only.
 Item = tuple[CallRow, bool]
@@ -50,7 +49,7 @@ def _tree(model: ModelReport, title: str, found: Sequence[Measure], display: Dis
     rows: list[TreeRow] = []
     for item, branch, below in outline([(row, False) for row in calls.under(None)], inside):
         name = calls.paint(f"{branch}(itself)", "dim") if item[1] else calls.label(item[0], branch)
-        cells = [measure.spell(amount(measure, item)) for measure in found]
+        cells = [spelled(amount(measure, item), measure.unit) for measure in found]
         hot = numbers.bar(sum(amount(measure, item) for measure in heat), whole, 6)
         # A call is hot through what it holds; the rows with nothing under them are the spots.
         hot = calls.paint(hot, "dim" if below.endswith("│ ") and inside(item, 0) else "red")
@@ -69,25 +68,8 @@ def step_cost(model: ModelReport, display: Display) -> Block:
     cost = model.cost
     if cost is None:
         return []
-    lines = _memory(memory_facts(model, cost), display)
+    lines = drawn(memory_table(model, cost), display, Share=Column("", style="blue"))
     flops = [measure.whole for measure in measures(model) if measure.unit == "FLOPs"]
     if phases := [f"{n:,} {phase}" for n, phase in zip(flops, get_args(Phase), strict=False)]:
         lines += sentence(f"FLOPs: {', '.join(phases)}", display)
-    if cost.uncounted:
-        text = "Not counted, for want of a FLOP formula: " + ", ".join(cost.uncounted)
-        lines += sentence(text, display, "yellow")
-    return lines
-
-
-def _memory(facts: MemoryFacts, display: Display) -> Block:
-    *parts, (last, total) = facts.parts.items()
-    rows = [(name, size_text(n), numbers.bar(n or 0, total or 0)) for name, n in parts]
-    columns = [Column(facts.title), Column("memory", right=True), Column("", style="blue")]
-    lines = table(columns, [*rows, (last, size_text(total), "")], display)
-    if facts.moment:
-        lines += sentence(facts.moment, display)
-    if facts.fit:
-        lines += sentence(facts.fit, display, "bold")
-    for remark in facts.remarks:
-        lines += sentence(remark, display, "dim")
-    return lines
+    return lines + sentences(uncounted(cost), display, "yellow")

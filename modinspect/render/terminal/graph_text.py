@@ -7,12 +7,13 @@ from modinspect.names import join
 from modinspect.render import Display
 from modinspect.render.graph_facts import operation, verdict
 from modinspect.render.names import matcher, root_class
+from modinspect.render.terminal.flows import spelled
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence
 from modinspect.render.terminal.style import painter, wrap
 from modinspect.render.terminal.table import Column, table
 from modinspect.report.graph import Node
 from modinspect.report.model import ModelReport, Report
-from modinspect.text import printable, shape_text
+from modinspect.text import printable
 
 
 def render(report: Report, display: Display) -> str:
@@ -67,9 +68,7 @@ def _statement(node: Node) -> str:
 
 def _shapes(node: Node) -> str:
     """Of a node with several results, only the first: those in use have nodes of their own."""
-    first = node.outputs[0]
-    dtype = "" if first.dtype == "float32" else f":{first.dtype}"
-    return shape_text(first.shape) + dtype + ", …" * (len(node.outputs) > 1)
+    return spelled(node.outputs[0], "float32") + ", …" * (len(node.outputs) > 1)
 
 
 def _edits(model: ModelReport, display: Display) -> Block:

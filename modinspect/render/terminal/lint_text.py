@@ -22,6 +22,7 @@ from modinspect.render.terminal.page import (
     joined,
     notes,
     sentence,
+    sentences,
     title,
 )
 from modinspect.render.terminal.style import Style, cut, painter, wrap
@@ -52,8 +53,7 @@ def render(report: Report, display: Display) -> str:
 def _alone(model: ModelReport, display: Display) -> list[Block]:
     findings = [finding_block(Fault(finding, [model]), display) for finding in model.findings]
     skipped = remarks(Report(models=(model,)))[1]
-    ending = [line for text in skipped for line in sentence(text, display, "dim")]
-    ending += notes(model, display)
+    ending = sentences(skipped, display, "dim") + notes(model, display)
     title = _title(model, display)
     return [title, *findings, ending] if findings else [title + ending]
 
@@ -88,7 +88,7 @@ def _shared_notes(report: Report, found: Sequence[Fault], display: Display) -> B
         for note in () if model.error or id(model) in titled else model.notes:
             targets[note].append(model.target)
     texts = (f"note on {some(names, _NAMED)}: {note}" for note, names in targets.items())
-    return [line for text in texts for line in sentence(text, display, "yellow")]
+    return sentences(texts, display, "yellow")
 
 
 def finding_block(fault: Fault, display: Display, *, name_model: bool = False) -> Block:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 
 from modinspect.render import Display
-from modinspect.render.names import root_class
+from modinspect.render.names import facts
 from modinspect.render.terminal.style import Style, cells, painter, wrap
+from modinspect.report.changes import DiffReport
 from modinspect.report.model import ModelReport, Report
 from modinspect.text import plural, printable
 
@@ -41,7 +42,11 @@ def sentence(text: str, display: Display, style: Style | None = None) -> Block:
     paint = painter(display)
     first, *rest = wrap(printable(text), display.width)
     lines = [first, *("  " + line for line in wrap(" ".join(rest), display.width - 2) if rest)]
-    return [paint(line, style) for line in lines] if style else lines
+    return [paint(line, style) for line in lines]
+
+
+def sentences(texts: Iterable[str], display: Display, style: Style | None = None) -> Block:
+    return [line for text in texts for line in sentence(text, display, style)]
 
 
 def hanging(lead: str, text: str, display: Display, style: Style | None = None) -> Block:
@@ -55,7 +60,7 @@ def hanging(lead: str, text: str, display: Display, style: Style | None = None) 
 
 def _wrapped(text: str, display: Display, indent: int, style: Style | None) -> Block:
     lines = [line.removesuffix(" ·") for line in wrap(printable(text), display.width - indent)]
-    return [painter(display)(line, style) for line in lines] if style else lines
+    return [painter(display)(line, style) for line in lines]
 
 
 def hidden(shown: int, total: int, noun: str, display: Display, *, depth: bool = True) -> Block:
@@ -69,8 +74,8 @@ def hidden(shown: int, total: int, noun: str, display: Display, *, depth: bool =
     return sentence(text, display, "dim")
 
 
-def notes(model: ModelReport, display: Display) -> Block:
-    return [line for note in model.notes for line in sentence(f"note: {note}", display, "yellow")]
+def notes(of: ModelReport | DiffReport, display: Display) -> Block:
+    return sentences((f"note: {note}" for note in of.notes), display, "yellow")
 
 
 def with_command(text: str, display: Display, style: Style | None = None) -> Block:
@@ -87,7 +92,7 @@ def with_command(text: str, display: Display, style: Style | None = None) -> Blo
             lines[-1] += f" {part}"
         else:
             lines[-1:] = [f"{lines[-1]} \\", f"  {part}"]
-    return [painter(display)(line, style) for line in lines] if style else lines
+    return [painter(display)(line, style) for line in lines]
 
 
 def headlines(model: ModelReport, display: Display) -> list[Block]:
@@ -97,19 +102,6 @@ def headlines(model: ModelReport, display: Display) -> list[Block]:
         )
         for i, text in enumerate(model.headlines)
     ]
-
-
-def facts(model: ModelReport) -> list[str]:
-    """What the model is and how it ran, in a few words each."""
-    run = model.run
-    found = [
-        root_class(model) != model.target.partition(" ")[0] and root_class(model),
-        model.format,
-        model.section and f"section {model.section}",
-        run and run.mode and f"{run.mode} mode",
-        run and run.fake and "fake tensors",
-    ]
-    return [fact for fact in found if isinstance(fact, str) and fact]
 
 
 def title(model: ModelReport, display: Display) -> Block:

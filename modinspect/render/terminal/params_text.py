@@ -3,20 +3,17 @@
 from collections.abc import Iterator
 
 from modinspect.render import Display
+from modinspect.render.model_tables import UNUSED, dtypes
 from modinspect.render.terminal.page import Block, notes, page
 from modinspect.render.terminal.subtree_text import subtree_table
+from modinspect.render.terminal.table import drawn
 from modinspect.render.terminal.tensor_text import (
     name_list,
     shared_table,
     stats_table,
     tensor_table,
 )
-from modinspect.render.terminal.totals_text import (
-    dtype_table,
-    rank_table,
-    section_table,
-    totals_table,
-)
+from modinspect.render.terminal.totals_text import rank_table, section_table, totals_table
 from modinspect.report.model import ModelReport, Report
 
 
@@ -35,9 +32,9 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
     if display.dedupe or model.shared:
         yield shared_table(model, display)
     if model.unused is not None:
-        unused = name_list("Stored, but not used by the model", model.unused, display)
+        unused = name_list(UNUSED, model.unused, display)
         yield unused or ["The model uses every stored tensor."]
-    yield dtype_table(model, display)
+    yield drawn(dtypes(model), display)
     yield totals_table(model, display)
     yield rank_table(model, display)
     yield notes(model, display)

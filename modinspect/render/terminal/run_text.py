@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from modinspect.render import Display
 from modinspect.render.lint_facts import faults, remarks, verdict
-from modinspect.render.run_facts import Group, Training, reach, sources, trainings
+from modinspect.render.run_facts import ROUTINE, Group, Training, reach, sources, trainings
 from modinspect.render.terminal import trace_text
 from modinspect.render.terminal.call_text import failing_calls
 from modinspect.render.terminal.lint_text import finding_block
-from modinspect.render.terminal.page import Block, hanging, joined, sentence, title
+from modinspect.render.terminal.page import Block, hanging, joined, sentence, sentences, title
 from modinspect.render.terminal.sparklines import step_bars
 from modinspect.render.terminal.style import cells, painter
 from modinspect.render.terminal.table import GAP
@@ -37,10 +37,7 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
     for fault in faults(report):
         yield finding_block(fault, display, name_model=len(models) > 1)
     notes, skips = remarks(report)
-    yield [
-        *(line for note in notes for line in sentence(note, display, "yellow")),
-        *(line for skip in skips for line in sentence(skip, display, "dim")),
-    ]
+    yield sentences(notes, display, "yellow") + sentences(skips, display, "dim")
     yield _reach(report, display)
     yield from (_training(each, display, in_full) for each in trainings(report))
     yield _data(report, display)
@@ -59,12 +56,7 @@ def _reach(report: RunReport, display: Display) -> Block:
     lines = []
     for name, text in found:
         lead = paint(name, "bold") + " " * (width - len(name))
-        lines += hanging(
-            lead,
-            text,
-            display,
-            None if name in ("Reached", "Files", "Resumed", "Checkpoint") else "yellow",
-        )
+        lines += hanging(lead, text, display, None if name in ROUTINE else "yellow")
     return lines
 
 
@@ -73,7 +65,7 @@ def _heading(name: str, facts: Sequence[str], display: Display) -> Block:
     return hanging(lead, " · ".join(facts), display, "dim")
 
 
-def _rows(rows: Sequence[tuple[str, str, str]], display: Display) -> Block:
+def _rows(rows: Sequence[Sequence[str]], display: Display) -> Block:
     """Two aligned cells, which may be painted, and words that wrap beside them."""
     first, second = (max((cells(row[i]) for row in rows), default=0) + GAP for i in (0, 1))
     lines = []
@@ -120,12 +112,12 @@ def _listed(items: Sequence[str], width: int) -> Block:
 def _data(report: RunReport, display: Display) -> Block:
     lines = []
     for source in sources(report):
-        feeds = source.feeds
+        feeds = [[printable(str(cell)) for cell in row.values()] for row in source.rows]
         if len(feeds) > _FEEDS_SHOWN + 1 and not display.all:
             feeds = [*feeds[: _FEEDS_SHOWN - 1], feeds[-1]]  # the last is the label, if any is
-        lines += _heading(f"{source.role.capitalize()} data", source.facts, display)
-        lines += _rows([(printable(n), printable(shape), v) for n, shape, v in feeds], display)
-        if more := len(source.feeds) - len(feeds):
+        lines += _heading(source.title, list(source.caption), display)
+        lines += _rows(feeds, display)
+        if more := len(source.rows) - len(feeds):
             lines += hanging("  ", f"and {more:,} more (see --all)", display, "dim")
     return lines
 

@@ -7,7 +7,7 @@ from typing import Literal
 from modinspect.render import Display
 
 Style = Literal["bold", "dim", "red", "green", "yellow", "blue", "magenta", "cyan"]
-Paint = Callable[[str, Style], str]
+Paint = Callable[[str, Style | None], str]
 
 _CODES: dict[Style, int] = {
     "bold": 1,
@@ -26,7 +26,7 @@ _MAYBE_NOT_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u2
 def painter(display: Display) -> Paint:
     """`paint(text, style)`, for text that has been through `text.printable`."""
     if display.color:
-        return lambda text, style: text and f"\x1b[{_CODES[style]}m{text}\x1b[0m"
+        return lambda text, style: f"\x1b[{_CODES[style]}m{text}\x1b[0m" if text and style else text
     return lambda text, style: text
 
 

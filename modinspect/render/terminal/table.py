@@ -1,13 +1,16 @@
 """Aligned columns in plain text, in time linear in the rows. No cell is ever cut."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import accumulate, zip_longest
 
 from msgspec import Struct
 
 from modinspect.render import Display
+from modinspect.render.terminal.page import sentence
 from modinspect.render.terminal.style import Style, cells, painter, wrap
+from modinspect.render.view import Cell, Names, Table
+from modinspect.text import printable
 
 GAP = 2
 _LEAST_INDENT = 4
@@ -19,6 +22,32 @@ class Column(Struct, frozen=True):
     style: Style | None = None
     wraps: bool = False  # its cells may be broken at spaces, and so hold no paint
     optional: bool = False  # gives way where room is short: to a footnote, or to a long name
+
+
+def drawn(
+    view: Table, display: Display, heading: Callable[[str], str] = str.lower, **special: Column
+) -> list[str]:
+    """`special` has the columns that need more than a heading, by their titles in the view."""
+    if not view.rows:
+        return []
+    columns = [
+        special.get(title) or Column(heading(title), right=view.numeric(title))
+        for title in list(view.rows[0])[1:]
+    ]
+    paint, rows = painter(display), []
+    for row in view.rows:
+        rows.append(tuple(map(_text, row.values())))
+        if isinstance(first := next(iter(row.values())), Names):
+            sign, rest = paint(f"  {first.sign} ", "dim"), ("",) * len(columns)
+            rows += [(sign + printable(name), *rest) for name in first.names[1:]]
+    caption = (line for text, by in view.caption.items() for line in sentence(text, display, by))
+    return [*table([Column(view.title), *columns], rows, display), *caption]
+
+
+def _text(cell: Cell) -> str:
+    if cell is None or isinstance(cell, str):
+        return printable(cell or "")
+    return printable(cell.names[0] if isinstance(cell, Names) else cell.text)
 
 
 def table(
@@ -62,13 +91,13 @@ def table(
         for i, width in widths.items():
             column, text = columns[i], rest[i - 1]
             room = " " * (width - cells(text))
-            text = paint(text, column.style) if column.style and styled else text
+            text = paint(text, column.style if styled else None)
             line += " " * GAP + (room + text if column.right else text + room)
         return line.rstrip()
 
-    drawn = [lay_out(rest) if rest else "" for rest in numbering]
+    laid_out = [lay_out(rest) if rest else "" for rest in numbering]
     lines = [
-        row[0] + " " * (name_width - size) + rest if (rest := drawn[number]) else row[0]
+        row[0] + " " * (name_width - size) + rest if (rest := laid_out[number]) else row[0]
         for row, size, number in zip(rows, name_sizes, numbers, strict=True)
     ]
     top = heading[0] + " " * (name_width - cells(heading[0])) + lay_out(heading[1:], styled=False)
@@ -127,7 +156,7 @@ class _Narrow:
                 if top + down == len(lines):
                     lines.append(self.paint(guide[: start - 1], "dim"))
                     ends.append(len(guide[: start - 1]))
-                painted = self.paint(part, column.style) if column.style and styled else part
+                painted = self.paint(part, column.style if styled else None)
                 lines[top + down] += " " * (start - ends[top + down]) + painted
                 ends[top + down] = start + size
         return lines

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec.structs import astuple, replace
 
-from modinspect.render import Display, numbers
+from modinspect.render import Display, model_tables, numbers
 from modinspect.render.folding import Fold, fold_rows, run_label
 from modinspect.render.names import common_owner, matcher, root_class
 from modinspect.render.parameters import counted_by_name, size
@@ -14,7 +14,7 @@ from modinspect.render.tensor_folds import Line, folded_lines
 from modinspect.render.tensor_rows import listed, remarks
 from modinspect.render.terminal.page import Block, hidden, sentence
 from modinspect.render.terminal.style import Paint, Style, cells, painter
-from modinspect.render.terminal.table import GAP, Column, table
+from modinspect.render.terminal.table import GAP, Column, drawn, table
 from modinspect.render.trends import is_broken
 from modinspect.report.model import ModelReport
 from modinspect.report.tensors import TensorRow
@@ -161,22 +161,10 @@ def shared_table(model: ModelReport, display: Display) -> Block:
         return ["No shared tensors."] if model.tensors else []
     matches = matcher(display.filter, root_class(model))
     groups = [group for group in model.shared if any(map(matches, group.names))]
-    paint = painter(display)
-    rows: list[tuple[str, ...]] = []
-    for group in groups:
-        first, *others = map(printable, group.names)
-        saves = (numbers.count(group.saved), size_text(group.saved_bytes))
-        rows.append((first, group.relation, *saves))
-        sign = paint("  ≈ " if group.relation == "overlap" else "  = ", "dim")
-        rows += [(sign + name, "", "", "") for name in others]
-    columns = [
-        Column("Shared tensors"),
-        Column("relation", style="magenta"),
-        Column("saves", right=True),
-        Column("bytes", right=True),
-    ]
+    view = model_tables.shared(groups)
+    lines = drawn(view, display, Relation=Column("relation", style="magenta"))
     left_out = hidden(len(groups), len(model.shared), "share group", display, depth=False)
-    return table(columns, rows, display) + left_out
+    return (lines or [painter(display)(view.title, "bold")]) + left_out
 
 
 def name_list(

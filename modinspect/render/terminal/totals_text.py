@@ -1,11 +1,11 @@
-"""Totals: of the whole model, and by section, dtype, subtree and rank."""
+"""Totals: of the whole model, and by section and rank."""
 
-from modinspect.render import Display, numbers
+from modinspect.render import Display, model_tables
 from modinspect.render.terminal.page import Block
 from modinspect.render.terminal.style import painter
-from modinspect.render.terminal.table import Column, table
+from modinspect.render.terminal.table import Column, drawn, table
 from modinspect.report.model import ModelReport
-from modinspect.text import plural, printable, size_text
+from modinspect.text import size_text
 
 
 def totals_table(model: ModelReport, display: Display) -> Block:
@@ -45,54 +45,10 @@ def _on_disk(model: ModelReport, tensor_bytes: int) -> str:
     return f"{text}, with {size_text(extra)} besides these tensors" if extra else text
 
 
-def dtype_table(model: ModelReport, display: Display) -> Block:
-    if len(model.dtypes) < 2 or model.totals is None:
-        return []
-    rows = [
-        (
-            printable(each.name),
-            f"{each.totals.unique:,}",
-            f"{each.totals.buffers:,}" if model.totals.buffers else "",
-            size_text(each.totals.bytes),
-            numbers.share(each.totals.bytes, model.totals.bytes),
-        )
-        for each in model.dtypes
-    ]
-    titles = ("unique", "buffers", "bytes", "share")
-    return table([Column("By dtype"), *(Column(t, right=True) for t in titles)], rows, display)
-
-
 def section_table(model: ModelReport, display: Display, taken: str = "shown below") -> Block:
-    rows = []
-    for section in model.sections:
-        sizes = (f"{section.tensors:,}", f"{section.numel:,}", size_text(section.bytes))
-        remark = f"← {taken}" if section.key == model.section else section.value or ""
-        rows.append(
-            (printable(section.key), *(sizes if section.tensors else [""] * 3), printable(remark))
-        )
-    numeric = (Column(title, right=True) for title in ("tensors", "count", "bytes"))
-    columns = [Column("Sections"), *numeric, Column("", wraps=True)]
-    return table(columns, rows, display) if rows else []
+    return drawn(model_tables.sections(model, f"← {taken}"), display, Value=Column("", wraps=True))
 
 
 def rank_table(model: ModelReport, display: Display) -> Block:
-    ranks = model.ranks
-    if ranks is None:
-        return []
-    spans: list[list[int]] = []
-    for rank, held in enumerate(ranks.rank_bytes):
-        if spans and ranks.rank_bytes[rank - 1] == held:
-            spans[-1].append(rank)
-        else:
-            spans.append([rank])
-    rows = [
-        (
-            f"rank {span[0]}" if len(span) == 1 else f"ranks {span[0]} … {span[-1]}",
-            size_text(ranks.rank_bytes[span[0]]),
-            "of tensors" + (" each" if len(span) > 1 else ""),
-        )
-        for span in spans
-    ]
-    rows += [(printable(name), size_text(n), "a step") for name, n in ranks.traffic.items()]
-    title = plural(ranks.world_size, "rank")
-    return table([Column(title), Column("", right=True), Column("", style="dim")], rows, display)
+    untitled = {"Bytes": Column("", right=True), "What": Column("", style="dim")}
+    return drawn(model_tables.ranks(model.ranks), display, str, **untitled) if model.ranks else []

@@ -60,7 +60,7 @@ def tree_table(columns: Sequence[Column], rows: Sequence[TreeRow], display: Disp
                     continue
                 start = max(start, end + GAP)
                 line += " " * (start - end)
-                line += paint(text, column.style) if column.style and styled else text
+                line += paint(text, column.style if styled else None)
                 end = start + size
         return line
 
