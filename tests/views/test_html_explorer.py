@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from torch import nn
 
 import modinspect
+from modinspect.render.measures import spelled
+from modinspect.render.numbers import share
 from modinspect.report.cost import Span, Timing
 from modinspect.report.model import ParamsReport, TraceReport
 from modinspect.report.tensors import ModuleInfo, Section
@@ -49,6 +51,16 @@ def test_a_folded_row_adds_up_its_blocks(blocks):
     assert amounts(blocks, ".each") == {"Mod": "", "h.0": "90 each", "fc": "20 each"}
 
 
+def test_the_script_spells_amounts_as_the_terminal_does(blocks):
+    amounts = [0, 7, 999, 1000, 1015, 9_994, 9_996, 99_960, 999_499, 999_600, 4e12, 7e21]
+    for unit, scale in (("parameters", 1), ("FLOPs", 1), ("bytes", 1), ("time", 1e-6)):
+        given = [amount * scale for amount in amounts[: -1 if unit == "time" else None]]
+        found = blocks.evaluate("([unit, all]) => all.map((n) => SPELL[unit](n))", [unit, given])
+        assert found == [spelled(amount, unit) for amount in given]
+    found = blocks.evaluate("[0, 1, 5000].map((part) => percent(part, 6000))")
+    assert found == [share(part, 6000) for part in (0, 1, 5000)]
+
+
 def test_a_container_costs_what_it_holds(blocks):
     press(blocks, "Modules")
     assert amounts(blocks)["h"] == "360"
@@ -71,8 +83,8 @@ def test_a_recomputation_is_backward_time(visit):
     again = call("fc", recompute=True, **timed(0.002))
     page = shown(visit, call("fc", **timed(0.003, 0.004)), again, root=timed(0.003, 0.008))
     for metric, legend in (
-        ("Time", ["Linear 3 ms"]),
-        ("Backward time", ["Linear 6 ms", "Mod 2 ms"]),
+        ("Time", ["Linear 3.00 ms"]),
+        ("Backward time", ["Linear 6.00 ms", "Mod 2.00 ms"]),
     ):
         press(page, metric)
         assert page.locator(".legend > span").all_inner_texts() == legend

@@ -42,19 +42,19 @@ function choices(element, items, onchoose) {
 }
 
 const WHOLE = new Intl.NumberFormat("en");
-const ROUGH = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 
-function scaled(value, units) {
-  let step = 0;
+// For amounts that depend on what the reader folds or picks. A test holds these to Python's.
+function scaled(amount, units) {
+  let [value, step] = [Math.round(amount), 0];
   for (; value >= 999.5 && step < units.length - 1; step++) value /= 1000;
-  return ROUGH.format(value) + units[step];
+  return (step && value < 99.95 ? value.toFixed(value < 9.995 ? 2 : 1) : count(Math.round(value))) + units[step];
 }
 
 const count = (n) => (n == null ? "?" : WHOLE.format(n));
 const rough = (n) => scaled(n, ["", " k", " M", " G", " T", " P", " E"]);
 const size = (n) => (n == null ? "?" : scaled(n, [" B", " kB", " MB", " GB", " TB", " PB"]));
 const seconds = (n) => scaled(n * 1e6, [" µs", " ms", " s"]);
-const percent = (part, whole) => `${((100 * part) / (whole || 1)).toFixed(1)}%`;
+const percent = (part, whole) => (part && part / whole < 0.001 ? "<0.1%" : `${((100 * part) / whole).toFixed(1)}%`);
 const shape = (sizes) => (sizes ? sizes.map((n) => n ?? "?").join("×") || "scalar" : "?");
 const flow = (inputs, outputs) => `${inputs.map(shape).join(", ")} → ${outputs.map(shape).join(", ")}`;
 const owner = (name) => name.slice(0, Math.max(name.lastIndexOf("."), 0));
