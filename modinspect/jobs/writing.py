@@ -23,18 +23,39 @@ _KEPT_NAMES = {
 _SNAPSHOT = rb'"modinspect"\s*:\s*"snapshot"'
 _OUR_JSON = rb'"schema"\s*:\s*\d|"name"\s*:\s*"modinspect"|"traceEvents"'
 _OUR_SOURCE = b"# The graph of "
+# These are matched with each run of blanks as one space, since text wraps to any width.
+_OUR_MARKUP = (
+    r"## modinspect (lint|run|diff) [*`]|## `.*\| Named \| Unique \| Buffers \| Bytes \|"
+    r"|<!doctype html>.* · modinspect \w+</title>|<\?xml[^>]*> <testsuites name=\"modinspect\""
+    r"|target,name,aliases,kind,|(//|digraph) .* newrank=true; graph \[fontname=\"Helvetica\""
+)
+# Text has no header, so it is known by a phrase that each command's report has.
+_OUR_PHRASES = (
+    r"parameters, counted under every name|`modinspect params` lists them\.",
+    r" Forward type (params )?input → output ",
+    r"(No findings|\d (error|warning|note)s?) in ([\d,]+ of )?[\d,]+ models?\.",
+    r"\d models? (could not be checked|not checked at all)\.|: (error|warning|note)\[[a-z-]+\] ",
+    r"^(Reached|Not reached) (training|validation|checkpoint)",
+    r"(No differences|\d changes?) in structure[.,]| mode · \S+ · [ar]tol |Loss of A [▁-█✗]",
+    r"\w: \S+ = (input|aten\.)|nodes? hidden by --filter",
+    r"^[a-z-]+ \((error|warning|note)\) [A-Z`]|\bunused-parameter (error|warning) [A-Z]",
+)
 # What `timeout`, `docker stop`, a closed terminal and Slurm send. Ctrl-C raises by itself.
 _ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
 
 
 def refuse_to_destroy(path: Path, *, by_snapshot: bool = False) -> None:
-    """A report may replace an earlier report or plain text, and a snapshot an earlier snapshot."""
+    """A report may replace only an earlier report, and a snapshot also an earlier snapshot."""
     if _is_stream(path) or not path.is_file():
         return
     with _writing(path), path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
-    if head and (what := _worth_keeping(path, head, by_snapshot)):
-        raise InspectError(f"-o would overwrite {path}, which is {what}. Choose another file.")
+        file.seek(max(file.tell(), path.stat().st_size - _HEAD_BYTES))
+        ends = head + file.read()  # a long report has its totals last
+    if ends.strip() and (what := _worth_keeping(path, ends, by_snapshot)):
+        raise InspectError(
+            f"-o would overwrite {path}, which is {what}. Remove it, or choose another file."
+        )
 
 
 def _worth_keeping(path: Path, head: bytes, by_snapshot: bool) -> str | None:
@@ -51,8 +72,18 @@ def _worth_keeping(path: Path, head: bytes, by_snapshot: bool) -> str | None:
         return "source code"
     if re.search(_SNAPSHOT, head):
         return None if by_snapshot else "a snapshot"
-    is_json = re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
-    return "JSON that is no report" if is_json and not re.search(_OUR_JSON, head) else None
+    if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head):
+        return None if re.search(_OUR_JSON, head) else "JSON that is no report"
+    return None if _is_report(head.decode("utf-8-sig", "replace")) else "no report of ours"
+
+
+def _is_report(text: str) -> bool:
+    """Notes that quote a report are none: they have a heading above it, or a fence around it."""
+    words = " ".join(text.split())
+    if re.match(_OUR_MARKUP, words):
+        return True
+    is_notes = words.startswith(("#", "<")) or re.search("(?m)^```", text)
+    return not is_notes and any(re.search(phrase, words) for phrase in _OUR_PHRASES)
 
 
 def write_atomically(path: Path, text: str) -> None:

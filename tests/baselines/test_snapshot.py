@@ -114,9 +114,9 @@ def test_a_scripted_file_has_the_order_of_its_source(cli):
 
 
 def test_a_failed_run_leaves_the_old_file(cli):
-    Path("base.json").write_text("old")
+    Path("base.json").write_text(old := '{"modinspect": "snapshot"}')
     result = cli("snapshot", f"{MODELS}:with_bad_inputs", "-o", "base.json")
-    assert (result.code, Path("base.json").read_text()) == (2, "old")
+    assert (result.code, Path("base.json").read_text()) == (2, old)
     assert "emb" in result.err
 
 

@@ -12,6 +12,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from modinspect.render import RENDERERS
+
 
 @pytest.fixture(autouse=True)
 def model(tmp_path, monkeypatch):
@@ -31,6 +33,12 @@ def model(tmp_path, monkeypatch):
         ("hparams.yaml", "lr: 1"),
         ("params.json", '{"dim": 4096}'),
         ("README.md", "# Ours"),
+        ("notes.md", "# Ideas\n\n1 error in 1 model."),
+        ("notes", "It said:\n```\nNo findings in 1 model.\n```"),
+        ("todo.txt", "Fix the error in 2 models."),
+        ("losses.csv", "step,loss\n1,2.3"),
+        ("labels.json", '["cat", "dog"]'),
+        ("index.html", "<!doctype html><title>Home</title>"),
     ],
 )
 def test_a_model_a_config_or_source_is_never_replaced(cli, command, name, text):
@@ -63,6 +71,19 @@ def test_the_ending_picks_the_format_and_the_mode_is_kept(cli, monkeypatch, comm
     os.chmod(name, 0o660)
     assert cli(command, "model.pt", "-o", name).code == 0
     assert Path(name).read_text().startswith(start) and os.stat(name).st_mode & 0o777 == 0o660
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["trace", "params", "lint", "graph", "diff model.pt", "diff --outputs --as float64"],
+)
+def test_a_report_in_any_format_is_replaced(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "30")
+    torch.save(torch.nn.Sequential(torch.nn.Linear(2, 2)), "net.pt")
+    for format in RENDERERS[command.split()[0]]:
+        written = cli(*command.split(), "net.pt", "--format", format, "-o", "out")
+        assert written.code < 2, written.err
+        assert cli("rule", "-o", "out").code == 0
 
 
 def test_an_ending_that_cannot_be_followed(cli):

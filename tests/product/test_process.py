@@ -50,7 +50,7 @@ def test_a_closed_pipe_is_quiet(samples):
 
 def test_ctrl_c_leaves_the_old_output_file(tmp_path):
     (tmp_path / "slow.py").write_text("import time\nprint('ready', flush=True)\ntime.sleep(60)")
-    (tmp_path / "report.json").write_text("old")
+    (tmp_path / "report.json").write_text(old := '{"schema": 1}')
     command = [PROGRAM, "trace", "slow.py:net", "-o", "report.json"]
     with subprocess.Popen(
         command,
@@ -65,7 +65,7 @@ def test_ctrl_c_leaves_the_old_output_file(tmp_path):
         assert "Traceback" not in running.stderr.read()
     assert running.returncode == 130
     assert sorted(os.listdir(tmp_path)) == ["report.json", "slow.py"]
-    assert (tmp_path / "report.json").read_text() == "old"
+    assert (tmp_path / "report.json").read_text() == old
 
 
 @pytest.mark.parametrize("command", ["trace", "params", "lint", "snapshot", "graph"])
