@@ -10,7 +10,7 @@ from modinspect.paths import start_folder
 from modinspect.rules.facts import Facts
 from modinspect.rules.rule import Fault
 from modinspect.rules.suppressions import Comment, comments_in
-from modinspect.source import parsed, text_of
+from modinspect.source import parsed, text_of, tree_of
 
 Place = tuple[str | None, int | None]
 
@@ -43,15 +43,14 @@ class Places:
         """Those that ask for silence, where this check could have found something."""
         classes = set(self._classes.values()) if self._seen.own_code else set()
         for file in {*self._seen.files, *(file for file, _ in classes)}:
-            source = text_of(file)
             for comment in comments_in(file):
                 around = [
                     node
-                    for node in ast.walk(parsed(source))
+                    for node in ast.walk(tree_of(file))
                     if isinstance(node, ast.ClassDef) and "def forward" in ast.unparse(node)
                     if node.lineno <= comment.line <= (node.end_lineno or 0)
                 ]
-                is_for_run = "backward(" in source and not self._seen.watched
+                is_for_run = "backward(" in text_of(file) and not self._seen.watched
                 if any((file, node.lineno) in classes for node in around) or not (
                     around or is_for_run
                 ):

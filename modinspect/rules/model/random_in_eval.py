@@ -4,10 +4,7 @@ from modinspect.names import grouped, pattern
 from modinspect.rules.rule import Facts, Fault, Faults, rule
 
 
-@rule(
-    "warning",
-    yields_to=("unregistered-module", "unregistered-parameter"),
-)
+@rule("warning", yields_to=("unregistered-module", "unregistered-parameter"))
 def random_in_eval(facts: Facts, found: tuple[Draw, ...], read: ReadStrays | None = None) -> Faults:
     """An output that is random in eval mode.
 

@@ -87,7 +87,7 @@ def _followed_back(experiment: Experiment, mode: Mode) -> NonFinite | None:
         named = list(step.tree.tensors())
         for name, kind, tensor in named:
             tracer.start(tensor, name, may_be_mask=kind != "parameter" or not tensor.requires_grad)
-        for tensor in all_tensors((prepared.args, prepared.kwargs)):
+        for tensor in prepared.tensors():
             tracer.start(tensor, None, may_be_mask=True)
         with OperatorWatch(step.recorder, after=[tracer.saw]):
             output = step.call(prepared)

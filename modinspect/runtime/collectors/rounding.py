@@ -8,6 +8,7 @@ from modinspect.runtime import private
 from modinspect.runtime.events import OperatorRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import dtype_name
+from modinspect.runtime.model.storages import is_dense
 from modinspect.runtime.probes.first_step import StepCollector
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.recording.operators import operator_name
@@ -61,9 +62,9 @@ def _largest_merged(source: Tensor, dtype: torch.dtype) -> int | None:
 
     A count or a mask's constant may be rounded too, which does no harm.
     """
-    if source.numel() < _FEWEST or source.layout != torch.strided or source.is_nested:
+    if source.numel() < _FEWEST or not is_dense(source):
         return None
-    if source.is_meta or source.is_complex() or source.is_quantized or source.itemsize == 1:
+    if source.is_meta or source.is_complex() or source.itemsize == 1:
         return None
     last_row = source.detach()[(-1,) * (source.dim() - 1)]
     if source.is_floating_point() and (last_row.frac().any() or source.frac().any()):

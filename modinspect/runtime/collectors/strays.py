@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, jit, nn
 
 from modinspect.facts.strays import ReadStrays, Strangers, Stray
 from modinspect.formats import traits_of
-from modinspect.names import ancestors, join
+from modinspect.names import ancestors, join, parent
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import all_tensors, is_inexact
@@ -20,6 +21,7 @@ from modinspect.runtime.probes.attributes import Attributes, Held
 from modinspect.runtime.probes.dataflow import Dataflow, Source
 from modinspect.runtime.probes.first_step import Forwarded, StepCollector
 from modinspect.runtime.probes.left_behind import left_behind
+from modinspect.runtime.probes.mentions import functions_of
 from modinspect.runtime.probes.methods import changed_later
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.step import Step
@@ -116,14 +118,12 @@ def _strays_read(
         if holders := before.tensors.get(key):
             calls = {operation.fqn for operation in source.readers}
             held = next((each for each in holders if each.owner in calls), holders[0])
-            name, owner = held.name, held.owner
-            if tensor.requires_grad and tensor.is_leaf:
-                yield Stray(name=name, owner=owner, kind="parameter", how="plain")
+            if (stray := held.stray()).kind == "parameter":
+                yield stray
             elif tensor.dim() and not _moved_with_the_model(step.tree, held):
-                why = _why_harmless(step.tree, held, source)
-                yield Stray(name=name, owner=owner, kind="tensor", how=why or "held")
+                yield replace(stray, how=_why_harmless(step.tree, held, source) or "held")
         elif key in constants and tensor.dim():
-            yield Stray(name=constants[key], owner=constants[key].rpartition(".")[0], kind="tensor")
+            yield Stray(name=constants[key], owner=parent(constants[key]), kind="tensor")
         elif isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             strangers.append(source)
     if strangers:
@@ -133,9 +133,8 @@ def _strays_read(
         new = [source for source in strangers if known.isdisjoint(storages_of(source.tensor))]
         # BigBird builds a layer in forward, and swaps its own weights in for the new ones.
         new = [source for source in new if not flow.useful.isdisjoint(source.readers)]
-        registered = {name for name, _ in step.tree.named}
         late = {id(tensor): name for name, _, tensor in Tree(step.loaded.module).tensors()}
-        yield from (_stranger(source, registered, late.get(id(source.tensor))) for source in new)
+        yield from (_stranger(each, step.tree, late.get(id(each.tensor))) for each in new)
 
 
 def _why_harmless(tree: Tree, held: Held, source: Source) -> Literal["index", "cache"] | None:
@@ -144,8 +143,7 @@ def _why_harmless(tree: Tree, held: Held, source: Source) -> Literal["index", "c
     indexes = reads <= _INDEXING and not is_inexact(held.tensor)
     if indexes or reads == {"aten._local_scalar_dense"}:
         return "index"
-    owner = dict(tree.named).get(held.owner)
-    return "cache" if _attribute_of(held) in changed_later(owner) else None
+    return "cache" if _attribute_of(held) in changed_later(tree.by_name.get(held.owner)) else None
 
 
 def _attribute_of(held: Held) -> str:
@@ -154,16 +152,12 @@ def _attribute_of(held: Held) -> str:
 
 def _moved_with_the_model(tree: Tree, held: Held) -> bool:
     """Whether a module around it overrides `_apply` or `to`, and sees to it there."""
-    modules = dict(tree.named)
-    attribute = _attribute_of(held)
-    for fqn in ("", *ancestors(held.name)):
-        for method in ("_apply", "to", "cuda") if fqn in modules else ():
-            for base in type(modules[fqn]).__mro__:
-                code = getattr(vars(base).get(method), "__code__", None)
-                if code is not None and not base.__module__.startswith("torch."):
-                    names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
-                    if attribute in names or (fqn == held.owner and names & _ANY_ATTRIBUTE):
-                        return True
+    for fqn in filter(tree.by_name.__contains__, ("", *ancestors(held.name))):
+        for method, function in functions_of(type(tree.by_name[fqn])):
+            if method in ("_apply", "to", "cuda") and (code := getattr(function, "__code__", None)):
+                names = {*code.co_names, *(c for c in code.co_consts if isinstance(c, str))}
+                if _attribute_of(held) in names or (fqn == held.owner and names & _ANY_ATTRIBUTE):
+                    return True
     return False
 
 
@@ -173,26 +167,23 @@ def _graph_constants(step: Step) -> dict[Any, str]:
     return {entry.identity: entry.name for entry in named if "lifted_tensor" not in entry.name}
 
 
-def _stranger(source: Source, registered: set[str], late_name: str | None) -> Stray:
+def _stranger(source: Source, tree: Tree, late_name: str | None) -> Stray:
     """A Parameter that nothing held when forward began."""
     frame = source.readers[-1].frame  # the first may only initialise it
     calls = [each.fqn for each in frame.lineage()] if frame else []
-    depth = next((depth for depth, fqn in enumerate(calls) if fqn in registered), 0)
+    depth = next((depth for depth, fqn in enumerate(calls) if fqn in tree.by_name), 0)
     owner = calls[depth] if calls else ""
     if depth:
         name = calls[depth - 1]
-        return Stray(
-            name=name, owner=owner, kind="module", how="nowhere" if "<" in name else "late"
-        )
+        how: Any = "nowhere" if "<" in name else "late"
+        return Stray(name=name, owner=owner, kind="module", how=how)
     if late_name is not None:
-        return Stray(
-            name=late_name, owner=late_name.rpartition(".")[0], kind="parameter", how="late"
-        )
+        return Stray(name=late_name, owner=parent(late_name), kind="parameter", how="late")
     return Stray(name=join(owner, "<Parameter>"), owner=owner, kind="parameter", how="nowhere")
 
 
 def _script_moves(step: Step, held: Stray) -> bool:
     """TorchScript's calls reach no function mode, so its code has to tell."""
-    owner = dict(step.tree.named).get(held.owner)
+    owner = step.tree.by_name.get(held.owner)
     code = getattr(owner, "code", "") if isinstance(owner, jit.ScriptModule) else ""
     return bool(_MOVES_IN_SCRIPT.search(code))

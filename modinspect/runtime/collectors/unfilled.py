@@ -19,7 +19,7 @@ from modinspect.runtime import private
 from modinspect.runtime.events import Ended, OperatorRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.model.nested import tensors_among
-from modinspect.runtime.model.storages import storages_of
+from modinspect.runtime.model.storages import is_ordinary, storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.probes.first_step import StepCollector
 from modinspect.runtime.probes.runs import Runs, from_steps
@@ -118,6 +118,5 @@ def _holds_marker(tensor: Tensor) -> bool:
 
 
 def _can_hold_marker(tensor: Tensor) -> bool:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    usable = plain and not (tensor.is_meta or tensor.is_nested)
+    usable = is_ordinary(tensor) and not tensor.is_meta
     return usable and tensor.is_floating_point() and tensor.itemsize > 1

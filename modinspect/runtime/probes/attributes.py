@@ -17,6 +17,12 @@ class Held(NamedTuple):
     owner: str
     tensor: Tensor
 
+    def stray(self) -> Stray:
+        """What it is at fault for, if forward reads it."""
+        if self.tensor.requires_grad and self.tensor.is_leaf:
+            return Stray(name=self.name, owner=self.owner, kind="parameter", how="plain")
+        return Stray(name=self.name, owner=self.owner, kind="tensor")
+
 
 class Attributes:
     """`accounted` has the ids of tensors that are registered, or are in an unregistered module."""
@@ -43,13 +49,9 @@ class Attributes:
                     known.update(inside.names)
                     if state := {id(tensor) for _, _, tensor in inside.tensors()} - self.accounted:
                         self.accounted |= state
-                        trains = {
-                            t.requires_grad for _, k, t in inside.tensors() if k == "parameter"
-                        }
-                        frozen = trains == {False}
-                        self.modules.append(
-                            Stray(name=name, owner=owner, kind="module", frozen=frozen)
-                        )
+                        frozen = {t.requires_grad for t in inside.parameters().values()} == {False}
+                        found = Stray(name=name, owner=owner, kind="module", frozen=frozen)
+                        self.modules.append(found)
         self.tensors = {key: h for key, h in self.tensors.items() if key not in self.accounted}
 
     def strays(self) -> tuple[Stray, ...]:

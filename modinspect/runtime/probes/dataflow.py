@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
-from types import FrameType
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -112,11 +112,7 @@ class Dataflow(Collector):
     def passing_gradient_from(self, tensors: list[Tensor]) -> set[Operation]:
         """The operations that a backward pass from these tensors would get through."""
         ends = self.makers_of(tensor for tensor in tensors if node_of(tensor) is not None)
-        passing: set[Operation] = set()
-        for operation in reversed(self.operations):
-            if not operation.cut and (operation in ends or not passing.isdisjoint(operation.users)):
-                passing.add(operation)
-        return passing
+        return self.behind((end for end in ends if not end.cut), past_cuts=False)
 
     def makers_of(self, tensors: Iterable[Tensor]) -> set[Operation]:
         return {last for tensor in tensors for last in self._origins(tensor)}
@@ -124,10 +120,10 @@ class Dataflow(Collector):
     def leading_to(self, tensors: Iterable[Tensor]) -> set[Operation]:
         return self.behind(self.makers_of(tensors))
 
-    def behind(self, last: Iterable[Operation]) -> set[Operation]:
+    def behind(self, last: Iterable[Operation], *, past_cuts: bool = True) -> set[Operation]:
         ends = set(last)
         for operation in reversed(self.operations):
-            if not ends.isdisjoint(operation.users):
+            if not ends.isdisjoint(operation.users) and (past_cuts or not operation.cut):
                 ends.add(operation)
         return ends
 
@@ -332,14 +328,13 @@ def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
 
 def _why_grad_is_off() -> Cause | None:
     """Inside an autograd.Function it is always off, and gradients flow all the same."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not Step.call.__code__:
-        code = frame.f_code
+    for frame, _ in walk_stack(sys._getframe()):
+        if (code := frame.f_code) is Step.call.__code__:
+            break
         if code.co_name == "forward" and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
             if isinstance(context, FunctionCtx):
                 if any(context.needs_input_grad):  # type: ignore[attr-defined]
                     return None
                 return "checkpoint" if "Checkpoint" in type(context).__name__ else "no_grad"
-        frame = frame.f_back
     return "no_grad"

@@ -48,7 +48,7 @@ class FirstStep:
         self.cold = self  # the model's very first call, if this is its second
         with experiment.step(mode) as self.step, ExitStack() as undo:
             step, prepared = self.step, self.step.prepare(experiment.inputs)
-            self.given = all_tensors((prepared.args, prepared.kwargs))  # the very tensors it gets
+            self.given = prepared.tensors()  # the very tensors it gets
             bus = self.bus = Bus(step.recorder, step.names, self)
             undo.push(bus.undo)
             self.flow = bus.add(OperatorFlow if experiment.takes_watching else FunctionFlow)

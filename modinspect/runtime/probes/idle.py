@@ -37,7 +37,7 @@ class IdleParts:
         has_values: bool = True,
     ) -> None:
         self._tree, self._method, self._has_values = tree, method, has_values
-        self._modules = dict(tree.named)
+        self._modules = tree.by_name
         self._parameters = {name: t for name, kind, t in tree.tensors() if kind == "parameter"}
         self._active = {id(self._parameters[name]) for name in active if name in self._parameters}
         live = (name for name, tensor in self._parameters.items() if id(tensor) in self._active)

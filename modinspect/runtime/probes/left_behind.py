@@ -29,15 +29,12 @@ def left_behind(tree: Tree, error: BaseException | None) -> ReadStrays:
         for holder, (frame, line) in zip(selves, steps, strict=True)
         if id(holder) in tree.names
     ]
-    for (name, owner, tensor), *_ in attributes.tensors.values():
+    for held, *_ in attributes.tensors.values():
+        name, owner, tensor = held
         read = rf"self\.{re.escape(name.removeprefix(owner).lstrip('.'))}\b(?!\.(to|cuda|type_as))"
         is_named = any(fqn == owner and re.search(read, text) for fqn, text in lines)
-        if not _is_plain_on_cpu(tensor) or not (id(tensor) in on_cpu or is_named):
-            continue
-        if tensor.requires_grad and tensor.is_leaf:
-            found.append(Stray(name=name, owner=owner, kind="parameter", how="plain"))
-        else:
-            found.append(Stray(name=name, owner=owner, kind="tensor"))
+        if _is_plain_on_cpu(tensor) and (id(tensor) in on_cpu or is_named):
+            found.append(held.stray())
     made = on_cpu.keys() - attributes.accounted
     for layer in [each for each in selves if isinstance(each, nn.Module) and lines][-1:]:
         if not made.isdisjoint(map(id, own_tensors(layer))):

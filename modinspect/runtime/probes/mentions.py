@@ -38,11 +38,15 @@ def mentions(function: FunctionType, module: Any) -> set[Mention]:
     return _Reader(definition, module).found
 
 
-def methods_of(cls: type) -> list[ast.FunctionDef]:
-    """With its properties and what it inherits, except from torch."""
+def functions_of(cls: type) -> list[tuple[str, Any]]:
+    """The functions and properties of a class, with what it inherits, except from torch."""
     bases = (base for base in cls.__mro__ if not base.__module__.startswith("torch."))
-    members = (getattr(each, "fget", each) for base in bases for each in vars(base).values())
-    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each))
+    members = (member for base in bases for member in vars(base).items())
+    return [(name, each) for name, each in members if isinstance(each, FunctionType | property)]
+
+
+def methods_of(cls: type) -> list[ast.FunctionDef]:
+    functions = (inspect.unwrap(getattr(each, "fget", each)) for _, each in functions_of(cls))
     codes = (each.__code__ for each in functions if inspect.isfunction(each))
     return list(filter(None, map(definition_of, codes)))
 

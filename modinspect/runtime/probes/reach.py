@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import fx, jit, nn
 
-from modinspect.runtime.probes.mentions import ANY, Mention, mentions
+from modinspect.runtime.probes.mentions import ANY, Mention, functions_of, mentions
 from modinspect.runtime.probes.methods import calls_by_name
 
 # `forward` is code that this run may have passed through, and `argument` is such code behind an
@@ -106,8 +106,7 @@ def _through_lists(module: Any) -> Iterator[Any]:
 
 
 def _public_methods(module: Any) -> list[str]:
-    bases = (base for base in type(module).__mro__ if not base.__module__.startswith("torch."))
-    names = {n for base in bases for n, each in vars(base).items() if inspect.isfunction(each)}
+    names = {name for name, each in functions_of(type(module)) if inspect.isfunction(each)}
     return sorted(n for n in names if not n.startswith("_") and not _NEVER_TRAINING.search(n))
 
 
