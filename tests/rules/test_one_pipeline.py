@@ -12,6 +12,7 @@ from modinspect.rules.facts import Facts
 from modinspect.runtime import collectors
 from modinspect.runtime.events import Ended
 from modinspect.runtime.events.bus import Bus
+from modinspect.runtime.probes.dataflow import Dataflow
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n\n"
 # `lint` takes `subject`, and `run` trains it.
@@ -166,6 +167,13 @@ def test_a_collector_that_raises(both, monkeypatch, command, need):
     needing = [r for r in RULES.values() if need in r.needs.values()]
     needing = [r.name for r in needing if command == "run" or not r.in_loop]
     assert_is_our_failure(both(SOUND)[command](), needing[:1])
+
+
+def test_a_crash_in_the_data_flow_keeps_what_does_not_need_it(both, monkeypatch):
+    monkeypatch.setattr(Dataflow, "_add", broken)
+    result = both(SOUND + "\nmodel[2].requires_grad_(False)")["lint"]()
+    assert_is_our_failure(result, ["unused-parameter", "random-in-eval"])
+    assert "frozen-norm-moves" in [rule for rule, *_ in diagnosis(result)]
 
 
 def test_only_the_collectors_that_are_needed_run(cli, both, monkeypatch):

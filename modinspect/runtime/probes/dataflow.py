@@ -101,6 +101,9 @@ class Dataflow(Collector):
         if self.is_on:
             self.returned[call.frame] = self.makers_of(t for _, t in named_tensors(call.output))
 
+    def end_at(self, outputs: list[Tensor]) -> None:
+        self.useful = self.leading_to(outputs)
+
     def wrote_to(self, tensor: Tensor) -> bool:
         return any(storage in self._writers for storage in storages_of(tensor))
 

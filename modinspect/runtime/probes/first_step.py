@@ -8,7 +8,6 @@ from msgspec import Struct
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from modinspect.errors import OwnFault
 from modinspect.runtime.events import BeforeBackward, Ended, FunctionRan
 from modinspect.runtime.events.bus import Bus, Collector
 from modinspect.runtime.events.functions import Functions
@@ -20,7 +19,7 @@ from modinspect.runtime.model.randomness import python_random_state
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
-from modinspect.runtime.probes.dataflow import FunctionFlow, OperatorFlow
+from modinspect.runtime.probes.dataflow import Dataflow, FunctionFlow, OperatorFlow
 from modinspect.runtime.probes.experiment import Experiment
 from modinspect.runtime.recording.backward import backward_roots
 from modinspect.runtime.recording.operators import OperatorWatch
@@ -51,21 +50,27 @@ class FirstStep:
             self.given = prepared.tensors()  # the very tensors it gets
             bus = self.bus = Bus(step.recorder, step.names, self)
             undo.push(bus.undo)
-            self.flow = bus.add(OperatorFlow if experiment.takes_watching else FunctionFlow)
+            self._flow = bus.add(OperatorFlow if experiment.takes_watching else FunctionFlow)
             for kind in collectors:
                 bus.add(kind)
             bus.send(Forwarded(output := self._forward(prepared)))
             if mode == "train":
                 start = backward_roots(output)
                 bus.send(BeforeBackward(start[0]))
-                self.keeps_graph = keep_graph or self.flow.reads_older_graph(self.given)
+                self.keeps_graph = keep_graph or self._flow.reads_older_graph(self.given)
                 step.backward(output, start, keep_graph=self.keeps_graph)
             elif self.forward_ran:
                 experiment.remember(output)
             bus.send(Ended())
-            self.flow.sources.clear()
+            self._flow.sources.clear()
             self.given = []
         self.python_drew: bool = on_any_rank(self.python_drew)
+
+    @property
+    def flow(self) -> Dataflow:
+        """If following it has crashed, only the facts that ask for it are lost."""
+        self._flow.require_sound()
+        return self._flow
 
     def _forward(self, prepared: Inputs) -> Any:
         step, random_state = self.step, python_random_state()
@@ -80,9 +85,8 @@ class FirstStep:
                     OperatorWatch(step.recorder, after=[self.bus.send], desugar=False)
                 )
             output = step.call(prepared)
-        if self.flow.failure:
-            raise OwnFault(self.flow.failure) from self.flow.failure
-        self.flow.useful = self.flow.leading_to(all_tensors(output))
+        self._flow.contained(self._flow.end_at)(all_tensors(output))
+        self.operators = len(self._flow.operations)
         self.python_drew = python_random_state() != random_state
         self.forward_ran, self.has_outputs = step.error is None, bool(all_tensors(output))
         is_sharded = bool(stand_ins(step.tree))  # FSDP itself writes the parameters that it gathers
@@ -90,7 +94,7 @@ class FirstStep:
             name
             for name, kind, tensor in step.tree.tensors()
             if not (is_sharded and kind == "parameter")
-            and (self.flow.wrote_to(tensor) or storages_of(tensor) != memory.get(name))
+            and (self._flow.wrote_to(tensor) or storages_of(tensor) != memory.get(name))
         }
         self.changed_state = bool(self.written) or settings != _settings(step.tree)
         return output

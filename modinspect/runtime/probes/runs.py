@@ -142,7 +142,7 @@ class Runs:
             warm = cold.with_inputs(cold.inputs)
             warm.warms_up = True
             second = self._first(warm, "eval")
-            is_shorter = len(second.flow.operations) < len(first.flow.operations)
+            is_shorter = second.operators < first.operators
             if on_any_rank(is_shorter) and not on_any_rank(not second.forward_ran):
                 self.experiment, second.cold = warm, first
                 return second
