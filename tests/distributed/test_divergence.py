@@ -1,5 +1,9 @@
 """Comparing activities, in cases that would take many ranks to stage."""
 
+import torch
+from msgspec.structs import replace
+
+import modinspect
 from modinspect.jobs.ranks.merging import Merged, settled
 from modinspect.report.findings import Finding
 from modinspect.report.model import ModelReport
@@ -58,6 +62,16 @@ def test_an_excused_divergence_that_stopped_the_ranks_is_not_a_pass():
         settled(report, ["over-budget"], Suppressions({})),
     ):
         assert (excused.error, excused.findings) == ("m", ())
+
+
+def test_a_comment_on_its_line_silences_a_divergence(tmp_path):
+    file = tmp_path / "net.py"
+    file.write_text("class Net:  # modinspect: ignore[rank-divergence]\n    pass\n")
+    found = Finding(rule="rank-divergence", severity="error", subjects=("a",), message="m", fix="")
+    (root,) = modinspect.params(torch.nn.Identity()).models[0].modules
+    for line, left in [(1, 0), (2, 1)]:
+        report = ModelReport(target="t", modules=(replace(root, file=str(file), line=line),))
+        assert len(settled(Merged(report, found), [found.rule], Suppressions({})).findings) == left
 
 
 def test_nccl_is_used_only_where_it_exists_and_each_rank_has_a_gpu():

@@ -146,12 +146,16 @@ def settled(merged: Merged, rules: Collection[str], suppressions: Suppressions) 
     report, found, halted = merged
     if found is None:
         return report
-    fault = Fault(subjects=found.subjects, message=found.message, fix=found.fix, joint=True)
-    if found.rule not in rules or suppressions.remaining(found.rule, fault) is None:
-        return replace(report, error=found.message) if halted else report
     around = {"", *lineage(parent(found.subjects[0]))}
     own = [m for m in report.modules if m.fqn in around and m.file and m.file[:6] != "torch/"]
     found = replace(found, file=own[-1].file, line=own[-1].line) if own else found
+    fault = Fault(subjects=found.subjects, message=found.message, fix=found.fix, joint=True)
+    if (
+        found.rule not in rules
+        or suppressions.remaining(found.rule, fault) is None
+        or suppressions.silence(found.rule, [(found.file, found.line)])
+    ):
+        return replace(report, error=found.message) if halted else report
     why = "the ranks diverged, and could not go on"
     skipped = tuple(Skipped(name, why) for name in rules if name != found.rule)
     return replace(
