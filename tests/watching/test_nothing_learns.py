@@ -199,3 +199,27 @@ def test_samples_that_mix_along_the_second_axis(run):
     code = LANGUAGE.format(axis=1, length=12, width=16, mask="mask")
     findings = run(code.replace("head(h +", "head(h.mean(1, keepdim=True) +")).model["findings"]
     assert [(each["rule"], each["severity"]) for each in findings] == [("batch-mixing", "warning")]
+
+
+def test_a_likelihood_that_is_written_by_hand_shows_a_causal_model(run):
+    code = LANGUAGE.format(axis=0, length=12, width=16, mask=None).replace(
+        "F.cross_entropy(model(ids).flatten(0, 1), labels.flatten())",
+        "model(ids).log_softmax(-1).gather(-1, labels[..., None]).mean().neg()",
+    )
+    assert [each["rule"] for each in run(code).model["findings"]] == ["future-leak"]
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_targets_of_a_regression_tell_the_batch_axis(run, batch_first):
+    found = run(f"""
+    class Reader(nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0][-1]
+    model = Reader(5, 3, batch_first={batch_first})
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(9, 12, 6, 5):
+        optimizer.zero_grad()
+        F.mse_loss(model(x), torch.randn(6, 3)).backward()
+        optimizer.step()
+    """).model["findings"]
+    assert [each["rule"] for each in found] == ["batch-mixing"] * batch_first

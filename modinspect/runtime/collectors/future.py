@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modinspect.facts import CannotCheck, NotAsked
 from modinspect.facts.behaviour import FutureLeak
-from modinspect.runtime.collectors.losses import Losses
+from modinspect.runtime.collectors.layout import Targets
 from modinspect.runtime.libraries import is_causal
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.model.tree import unwrap
@@ -38,7 +38,7 @@ class _Sequence(NamedTuple):
     used: Tensor | None = None  # the positions that are no padding, or that have a label
 
 
-@from_steps("train", "eval", watching=Losses)
+@from_steps("train", "eval", watching=Targets)
 def future_leak(runs: Runs) -> FutureLeak | None:
     experiment = runs.experiment
     declared = experiment.options.causal or is_causal(unwrap(experiment.loaded.module))
@@ -121,7 +121,7 @@ def _shifted_by_labels(runs: Runs) -> _Sequence | None:
     """The ids whose next tokens are what a loss was given, or what came as labels."""
     for first in reversed(runs.whose_forward_ran()):
         inputs = first.experiment.named
-        labels = [first.bus.collected(Losses).class_targets]
+        labels = first.bus.collected(Targets).labels()
         labels += [tensor for name, tensor in inputs.items() if _LABELS.search(name)]
         if found := shifted_among(inputs, labels):
             return _Sequence(first.experiment, found.ids, (found.layout,), found.used)

@@ -43,7 +43,6 @@ class Losses(Collector):
         self._has_suspects = False
         self._unrecorded: set[torch.Size] = set()  # of broadcasts with no gradient, as in a target
         self.saw_loss = False
-        self.class_targets: Tensor | None = None  # of the last loss over classes
 
     @on(FunctionRan, *_OF_LOGITS, *_OF_LOG_PROBABILITIES, *ELEMENTWISE, *_ARITHMETIC, *_EXPORTED)
     def ran(self, ran: FunctionRan) -> None:
@@ -51,8 +50,6 @@ class Losses(Collector):
         first, second = operands(ran)
         if not (isinstance(first, Tensor) and isinstance(result, Tensor)) or first.is_nested:
             return
-        if name in OVER_CLASSES and second is not None and not second.is_floating_point():
-            self.class_targets = second
         self.saw_loss |= name not in (*_ARITHMETIC, "log_softmax")
         if name in _OF_LOGITS:
             self._check_logits(name, first)

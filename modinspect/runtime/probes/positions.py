@@ -133,13 +133,13 @@ class Shifted(NamedTuple):
     used: Tensor  # the positions that take part
 
 
-def shifted_among(inputs: dict[str, Tensor], targets: Iterable[Tensor | None]) -> Shifted | None:
+def shifted_among(inputs: dict[str, Tensor], targets: Iterable[Tensor]) -> Shifted | None:
     matrices = (t for name, t in inputs.items() if t.dim() == 2 and "mask" not in name)
     all_ids = (tensor for tensor in matrices if tensor.dtype in (torch.int32, torch.int64))
     for ids, target, layout in product(all_ids, targets, (BATCH_FIRST, TIME_FIRST)):
         batch, length = layout.first(ids).shape
         sizes = (batch * length, batch * (length - 1))
-        if type(target) is not Tensor or target.numel() not in sizes or length < 2:
+        if target.numel() not in sizes or length < 2:
             continue
         rows, shape = layout.first(ids.cpu()), (batch, -1) if layout is BATCH_FIRST else (-1, batch)
         labels = layout.first(target.cpu().reshape(shape))[:, : length - 1]
