@@ -113,8 +113,9 @@ def test_nan_inside_a_model_names_its_call(run):
     assert (finding["rule"], finding["subjects"]) == (NON_FINITE, ["1"])
 
 
-def test_a_cut_between_two_models_is_not_the_optimizers_fault(run, findings):
-    code = LOOP.format(**PLAIN | {"output": "out = other(out.detach())" + HERE})
+@pytest.mark.parametrize("cut", ["out.detach()", "torch.autograd.Variable(out)"])
+def test_a_cut_between_two_models_is_not_the_optimizers_fault(run, findings, cut):
+    code = LOOP.format(**PLAIN | {"output": f"out = other({cut})" + HERE})
     result = run(code.replace(".requires_grad_(False)", ""))
     assert [each for each in findings(result.out) if each[1] != "note"] == [
         (DETACHED, "error", True)

@@ -268,7 +268,7 @@ class FunctionFlow(Dataflow):
 
     def trace_back(self, tensor: Tensor) -> None:
         """Give a maker to a tensor that no function made, such as a custom kernel's result."""
-        if not tensor.requires_grad or self.makers_of([tensor]):
+        if self.makers_of([tensor]):
             return
         if node_of(tensor) is not None:
             self._add_kernel(tensor)
