@@ -11,14 +11,11 @@ Key = TypeVar("Key", bound=Hashable)
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|(?<=\[)[^\]]*")
 _STEP = re.compile(r"[.\[]")
-_NETWORK = r"net(work)?s?|model|q\w*|dqn|critics?|actor|policy|encoder|value|vf"
-_AVERAGED = {"ema", "swa", "avg", "average", "averaged", "shadow", "polyak"}
-_COPY = re.compile(
-    rf"(\w+_)?(ema|swa|teacher|shadow|averaged?)\d?(_\w+)?|momentum_\w+|\w+_momentum"
-    rf"|targ(et)?(_({_NETWORK})\w*)?|(\w+_)?({_NETWORK})\d?_targ(et)?_?\d?",
-    re.IGNORECASE,
-)
-_FIXED = {"target", "targ", "tgt", "avg", "old", "ref", "reference", "frozen", "fixed", "teacher"}
+_COPY = {"ema", "swa", "polyak", "avg", "average", "averaged", "shadow", "momentum", "teacher"}
+# A target is also what a model predicts, or a language, so it needs a word for a network beside it.
+_TARGET = {"target", "targ"}
+_NETWORK = re.compile(r"net(work)?s?|model|q\w*|dqn|critics?|actor|policy|encoder|value|vf")
+_FIXED = {*_TARGET, "tgt", "old", "ref", "reference", "frozen", "fixed"}
 
 
 def join(outer: str, inner: str) -> str:
@@ -74,13 +71,14 @@ def names_a_copy(name: str, *, loosely: bool = False) -> bool:
 
     `loosely` takes any word for something fixed, also in `target_head`.
     """
-    plainly = _COPY.fullmatch(name.rpartition(".")[2]) is not None
-    return plainly or (loosely and not _FIXED.isdisjoint(words_of(name)))
+    words = words_of(name)
+    is_network = words <= _TARGET or any(map(_NETWORK.fullmatch, words))
+    return bool(words & _COPY or (words & _TARGET and is_network) or (loosely and words & _FIXED))
 
 
 def names_an_average(name: str) -> bool:
     """In any of its parts, as `self.ema.module.fc.weight` does."""
-    return any(names_a_copy(part) or _AVERAGED & words_of(part) for part in name.split("."))
+    return any(map(names_a_copy, name.split(".")))
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

@@ -235,10 +235,28 @@ def test_a_plain_tensor_that_works_on_any_device(build):
         ("ema_head", 3, "error"),
         ("ema", 4, "note"),
         ("bold", 4, "error"),
+        ("d_proj", 1, "error"),
+        ("fixed_proj", 4, "error"),
+        ("targetNet", 4, "note"),
     ],
 )
 def test_a_name_only_supports_what_the_structure_shows(name, width, level):
     assert found(models.WithACopy(name, lambda _: nn.Linear(4, width))) == [(UNUSED, level)]
+
+
+@pytest.mark.parametrize(
+    ("head", "through", "level"),
+    [("head", False, "note"), ("head", True, "error"), ("teacher_head", True, "note")],
+)
+def test_a_teacher_is_known_by_what_becomes_of_its_result(head, through, level):
+    class Net(nn.ModuleDict):
+        def forward(self, x):
+            taught = self.teacher(x).detach()
+            pair = (self[head](taught), x) if through else (self[head](x), taught)
+            return F.mse_loss(*pair)
+
+    layers = {"teacher": nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4)), head: nn.Linear(4, 4)}
+    assert found(Net(layers)) == [(DETACHED, level)]
 
 
 def test_a_warning_does_not_yield_to_a_note():

@@ -256,7 +256,16 @@ def _cuts(finder: CutFinder, never: Readers, within: Tree | None = None) -> tupl
         cause, where = endings[names[0]]
         outside = within and not (where.frame and where.frame.lineage()[-1].source in within.names)
         fqn, place = None if outside else where.fqn, _line_of(cause, where)
-        cuts.append(Cut(cause=cause, fqn=fqn, operator=where.name, names=tuple(names), place=place))
+        cuts.append(
+            Cut(
+                cause=cause,
+                fqn=fqn,
+                operator=where.name,
+                names=tuple(names),
+                place=place,
+                makes_target=all(finder.makes_target(never[name]) for name in names),
+            )
+        )
     return tuple(cuts)
 
 

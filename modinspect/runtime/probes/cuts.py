@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from modinspect.facts.gradients import Cause, Cut, CutOffLoss
+from modinspect.names import names_an_average
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.source import class_source, is_installed
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
@@ -44,6 +45,8 @@ class CutFinder:
         for operation in reversed(flow.operations):
             cause, where = self._ending_of(operation)
             self._endings[operation] = cause, starts.get(where, where)
+        weights = (each for each in flow.sources.values() if each.tensor.requires_grad)
+        self._matrix_readers = [op for w in weights if w.tensor.dim() > 1 for op in w.readers]
 
     @classmethod
     def of_output(cls, flow: Dataflow, output: Any, modules: list[Any]) -> "CutFinder":
@@ -73,6 +76,17 @@ class CutFinder:
             call = next((each for each in around if each.source in self._installed), None)
             return ("spare-output", Operation(0, "", call)) if call else (cause, where)
         return cause, where
+
+    def makes_target(self, readers: list[Operation]) -> bool:
+        """Whether what these compute goes into no layer that trains, but for a teacher's own."""
+        return self._feeding_layers.isdisjoint(readers)
+
+    @cached_property
+    def _feeding_layers(self) -> set[Operation]:
+        readers = self._matrix_readers
+        layers = (op for r in readers for op in (r.users if r.name == "aten.t" else [r]))
+        trained = (op for op in layers if self._endings[op][0] == "other")
+        return self._flow.behind(op for op in trained if not names_an_average(op.fqn))
 
     def _library_behind(self, cut: Operation) -> Frame | None:
         """The call that switched gradients off, if its code is an installed library's."""

@@ -20,7 +20,8 @@ from modinspect.runtime.probes.methods import is_behind_a_switch, is_copied_into
 from modinspect.runtime.probes.reach import Reach, Route
 
 _OTHER_SIDE = re.compile(r"source|src", re.IGNORECASE)  # of a translator, whose target is no copy
-_OPPONENT = {"critic", "critics", "discriminator", "discriminators", "disc", "d"}
+_OPPONENT = {"critic", "critics", "discriminator", "discriminators", "disc"}
+_BESIDE_D = {"net", "model", "a", "b", "x", "y"}  # as in `netD_A`, and not in `d_proj`
 _MOST_OBJECTS = 20_000
 
 
@@ -63,6 +64,7 @@ class IdleParts:
         real training leaves less in doubt.
         """
         causes = {name: cut.cause for cut in cuts for name in cut.names}
+        targets = {name for cut in cuts if cut.makes_target for name in cut.names}
         read = self._called_names.union(*map(ancestors, causes))
         left_out = inputs is None or bool(inputs.left_out)
         weak = inputs is not None and inputs.guess is not None and left_out
@@ -77,7 +79,7 @@ class IdleParts:
                 may_need_argument = cause == "discarded" and (weak or chosen)
             # Later batches, or validation, may take a branch that a loop's first steps did not.
             may_be_passed = inputs is None and "forward" in ways
-            on_purpose = cause in ("detach", "no_grad")
+            on_purpose = cause in ("detach", "no_grad") and name in targets
             idle = self.by_design(name) or (self.as_a_teacher(name) if on_purpose else None)
             if idle and (inputs or (self._active and idle.reason != "separate")):
                 yield name, idle
@@ -104,14 +106,14 @@ class IdleParts:
                 return Idle("copy", fqn)
         for fqn in parts[:1]:
             scores = any(len(t) == 1 and t.dim() > 1 for _, t in self._layout(self._modules[fqn]))
-            if (scores and not _OPPONENT.isdisjoint(words_of(fqn))) or self._has_own_optimizer(
-                name
-            ):
+            words = words_of(fqn)
+            is_opponent = scores and (words & _OPPONENT or words - _BESIDE_D == {"d"})
+            if is_opponent or self._has_own_optimizer(name):
                 return Idle("separate", fqn)
         return None
 
     def as_a_teacher(self, name: str) -> Idle | None:
-        """For a part whose gradient is cut on purpose. It need not be like any other part."""
+        """For a part that is cut off on purpose, and makes a target. It may be like no other."""
         parts = (fqn for fqn in ancestors(name) if fqn not in self._alive)
         named = (fqn for fqn in parts if names_a_copy(fqn) or "ref" in words_of(fqn))
         return next((Idle("teacher", fqn) for fqn in named), None)
@@ -153,7 +155,9 @@ class IdleParts:
         own, holder = self._layout(module), self._modules[parent(fqn)]
         # A wrapper, such as torch's AveragedModel, is named for the copy that it holds.
         wrapper = (parent(fqn), *words_of(type_name(holder))) if parent(fqn) else ()
-        is_copy = names_a_copy(fqn, loosely=True) or any(map(names_a_copy, wrapper))
+        # Two lone layers often have one shape by chance, so a vague name counts only for a network.
+        is_named = names_a_copy(fqn, loosely=any(map(parent, dict(own))))
+        is_copy = is_named or any(map(names_a_copy, wrapper))
         is_copy = is_copy or is_copied_into(holder, attribute)
         for name, other in self._tree.named:
             if other is module or type_name(other) != type_name(module):
