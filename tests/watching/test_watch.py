@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import modinspect
+from modinspect.runtime import collectors
+from modinspect.runtime.watching.watcher import Watcher
 
 
 def build():
@@ -114,6 +116,17 @@ def test_another_mode_may_begin_inside_the_block():
     with modinspect.watch(steps=2) as seen, torch.device("cpu"), modinspect.watch() as inner:
         train(model, optimizer, 5)
     assert (hooks(), seen.report.steps, inner.report.steps) == (before, 2, 4)
+
+
+def test_a_function_is_wrapped_once_whoever_listens():
+    def functions():
+        return [torch.load, nn.Module.load_state_dict, torch.amp.GradScaler.scale]
+
+    before, watcher = functions(), Watcher(4, lambda: None, list(collectors.OF_LOOP.values()))
+    watcher.start()
+    wrapped = functions()
+    watcher.end()()
+    assert [each.__wrapped__ for each in wrapped] == before == functions()
 
 
 def test_watches_that_end_out_of_order_leave_no_wrapper():

@@ -108,5 +108,6 @@ def _are_tensors(members: list[tuple[str, Any]]) -> bool:
 
 def _stored(tree: Tree) -> dict[str, Tensor]:
     """What a state dict would hold. Asking for one runs hooks, and gathers shards."""
-    saved = ((name, tensor) for name, _, tensor in tree.tensors() if name not in tree.unsaved)
-    return {name: tensor for name, tensor in saved if not nn.parameter.is_lazy(tensor)}
+    saved = {name: tensor for name, _, tensor in tree.tensors() if name not in tree.unsaved}
+    named = (tree.parameters() | saved).items()  # the parameters come first
+    return {name: tensor for name, tensor in named if not nn.parameter.is_lazy(tensor)}
