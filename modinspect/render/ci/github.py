@@ -28,10 +28,8 @@ def _annotations(report: Report, repository: Repository) -> Iterator[str]:
         yield _command(_COMMANDS[finding.severity], message, file=file, line=line, title=title)
     for model in report.models:
         if model.error:
-            file, title = (
-                repository.target_file(model.target),
-                "modinspect could not check this model",
-            )
+            file = repository.target_file(model.target)
+            title = "modinspect could not check this model"
             yield _command("error", f"{model.target}: {model.error}", file=file, title=title)
     # Models that skip alike share one: GitHub shows only ten annotations of a level for a step.
     skipping = (model for model in report.models if model.skipped)

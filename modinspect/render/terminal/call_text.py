@@ -124,13 +124,10 @@ def _rows(calls: CallRows) -> Iterator[Row | str]:
             call = item.run[0]
             label, kind = calls.label(item, branch), printable(call.type)
             if forward:
-                flow, marks = (
-                    call_flow(call, call.id in stopped),
-                    [counted.marks[c.id] for c in item.run],
-                )
+                marks = [counted.marks[each.id] for each in item.run]
                 mark = marks[0] or "tied" * ("tied" in marks)
                 count = sum(counted.total[each.id] for each in item.run)
-                yield Row(label, kind, flow, count, mark)
+                yield Row(label, kind, call_flow(call, call.id in stopped), count, mark)
             else:
                 yield Row(label, kind)
             if call.error and forward:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
+from modinspect.names import grouped
 from modinspect.render import Display, numbers
 from modinspect.render.measures import Measure, measures, spelled, uncounted
 from modinspect.render.memory_facts import memory_table
@@ -19,14 +20,11 @@ from modinspect.report.model import ModelReport
 Item = tuple[CallRow, bool]
 
 
-def cost_tree(model: ModelReport, display: Display) -> Block:
-    found = measures(model)
-    times = [measure for measure in found if measure.unit == "time"]
-    amounts = [measure for measure in found if measure.unit != "time"]
-    # In one tree, all the columns would leave no room for the names.
-    kinds = zip(("Cost", "Time"), filter(None, (amounts, times)), strict=False)
-    trees = [_tree(model, title, each, display) for title, each in kinds]
-    return [line for tree in trees for line in ("", *tree)][1:]
+def cost_trees(model: ModelReport, display: Display) -> list[Block]:
+    """In one tree, all the columns would leave no room for the names."""
+    kinds = grouped(measures(model), lambda measure: measure.unit == "time")
+    titled = zip(("Cost", "Time"), kinds, strict=False)
+    return [_tree(model, title, found, display) for title, found in titled]
 
 
 def _tree(model: ModelReport, title: str, found: Sequence[Measure], display: Display) -> Block:
@@ -48,14 +46,13 @@ def _tree(model: ModelReport, title: str, found: Sequence[Measure], display: Dis
 
     rows: list[TreeRow] = []
     for item, branch, below in outline([(row, False) for row in calls.under(None)], inside):
-        name = calls.paint(f"{branch}(itself)", "dim") if item[1] else calls.label(item[0], branch)
+        row, own = item
+        name = calls.paint(f"{branch}(itself)", "dim") if own else calls.label(row, branch)
         cells = [spelled(amount(measure, item), measure.unit) for measure in found]
         hot = numbers.bar(sum(amount(measure, item) for measure in heat), whole, 6)
         # A call is hot through what it holds; the rows with nothing under them are the spots.
         hot = calls.paint(hot, "dim" if below.endswith("│ ") and inside(item, 0) else "red")
-        slow = (
-            len(item[0].calls) == 1 and not item[1] and calls.tree.outliers.get(item[0].run[0].id)
-        )
+        slow = len(row.calls) == 1 and not own and calls.tree.outliers.get(row.run[0].id)
         rows.append((name, *cells, hot, jump_mark(slow, calls.paint) if slow else ""))
     columns = [Column(title), *(Column(m.title, right=True) for m in found), *[Column("")] * 2]
     legend = "A row includes the calls inside it"

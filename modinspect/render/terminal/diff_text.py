@@ -16,7 +16,7 @@ from modinspect.render.diff_facts import (
     worst_first,
 )
 from modinspect.render.terminal import outputs_text, runs_text
-from modinspect.render.terminal.page import Block, joined, notes, sentence
+from modinspect.render.terminal.page import Block, joined, sentence, sentences
 from modinspect.render.terminal.style import Style, painter
 from modinspect.render.terminal.table import drawn
 from modinspect.render.view import Row, Table
@@ -39,7 +39,7 @@ def render(report: DiffReport, display: Display) -> str:
         _unmoved(report, display) if moved else [],
         *(outputs_text.blocks(report.outputs, display) if report.outputs else ()),
         *(runs_text.blocks(report.runs, display) if report.runs else ()),
-        notes(report, display),
+        sentences((f"note: {note}" for note in report.notes), display, "yellow"),
         sentence(verdict(report), display, "bold"),
     ]
     return joined(blocks)

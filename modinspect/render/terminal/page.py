@@ -7,7 +7,6 @@ from itertools import chain
 from modinspect.render import Display
 from modinspect.render.names import facts
 from modinspect.render.terminal.style import Style, cells, painter, wrap
-from modinspect.report.changes import DiffReport
 from modinspect.report.model import ModelReport, Report
 from modinspect.text import plural, printable
 
@@ -74,8 +73,8 @@ def hidden(shown: int, total: int, noun: str, display: Display, *, depth: bool =
     return sentence(text, display, "dim")
 
 
-def notes(of: ModelReport | DiffReport, display: Display) -> Block:
-    return sentences((f"note: {note}" for note in of.notes), display, "yellow")
+def notes(model: ModelReport, display: Display) -> Block:
+    return sentences((f"note: {note}" for note in model.notes), display, "yellow")
 
 
 def with_command(text: str, display: Display, style: Style | None = None) -> Block:

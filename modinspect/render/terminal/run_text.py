@@ -14,6 +14,7 @@ from modinspect.render.terminal.page import Block, hanging, joined, sentence, se
 from modinspect.render.terminal.sparklines import step_bars
 from modinspect.render.terminal.style import cells, painter
 from modinspect.render.terminal.table import GAP
+from modinspect.render.trends import has_stats
 from modinspect.report.loop import RunReport
 from modinspect.report.model import ModelReport
 from modinspect.text import plural, printable
@@ -43,7 +44,7 @@ def _blocks(report: RunReport, display: Display) -> Iterator[Block]:
     yield _data(report, display)
     yield _model_lines(models, display)
     for model in models:
-        if in_full or any(call.stats for call in model.calls):
+        if in_full or has_stats(model):
             yield title(model, display)
             yield from trace_text.blocks(replace(model, notes=()), display)
         elif any(call.error for call in model.calls):

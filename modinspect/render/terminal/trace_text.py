@@ -8,7 +8,7 @@ from modinspect.names import join, parent
 from modinspect.render import Display
 from modinspect.render.names import matcher, root_class
 from modinspect.render.terminal.call_text import backward_tree, call_tree
-from modinspect.render.terminal.cost_text import cost_tree, step_cost
+from modinspect.render.terminal.cost_text import cost_trees, step_cost
 from modinspect.render.terminal.norm_text import gradient_norms
 from modinspect.render.terminal.page import Block, hidden, notes, page, sentence, with_command
 from modinspect.render.terminal.stats_text import values_tree
@@ -45,7 +45,7 @@ def blocks(model: ModelReport, display: Display) -> Iterator[Block]:
     yield gradients
     if has_stats(model):
         yield gradient_norms(model, display)
-    yield cost_tree(model, display)
+    yield from cost_trees(model, display)
     yield _never_ran(model, display)
     yield notes(model, display)
     if model.totals:
