@@ -21,7 +21,10 @@ _KEPT_NAMES = {
     r"|(.*[-_.])?config\.json|(requirements.*|constraints|vocab|merges|cmakelists)\.txt",
 }
 _SNAPSHOT = rb'"modinspect"\s*:\s*"snapshot"'
-_OUR_JSON = rb'"schema"\s*:\s*\d|"name"\s*:\s*"modinspect"|"traceEvents"'
+_OUR_JSON = (
+    rb'(?s)\A(?=.*"schema"\s*:\s*\d).*"(models|changes)"\s*:|"name"\s*:\s*"modinspect"'
+    rb'|\A\{"traceEvents":\[(\]|\{"ph":"M","name":"process_name","tid":0,)'
+)
 _OUR_SOURCE = b"# The graph of "
 # These are matched with each run of blanks as one space, since text wraps to any width.
 _OUR_MARKUP = (

@@ -38,6 +38,8 @@ def model(tmp_path, monkeypatch):
         ("todo.txt", "Fix the error in 2 models."),
         ("losses.csv", "step,loss\n1,2.3"),
         ("labels.json", '["cat", "dog"]'),
+        ("profile.json", '{"schemaVersion": 1, "traceEvents": []}'),
+        ("results.json", '{"schema": 2, "accuracy": 0.9}'),
         ("index.html", "<!doctype html><title>Home</title>"),
     ],
 )

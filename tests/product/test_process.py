@@ -50,7 +50,7 @@ def test_a_closed_pipe_is_quiet(samples):
 
 def test_ctrl_c_leaves_the_old_output_file(tmp_path):
     (tmp_path / "slow.py").write_text("import time\nprint('ready', flush=True)\ntime.sleep(60)")
-    (tmp_path / "report.json").write_text(old := '{"schema": 1}')
+    (tmp_path / "report.json").write_text(old := '{"schema": 1, "models": []}')
     command = [PROGRAM, "trace", "slow.py:net", "-o", "report.json"]
     with subprocess.Popen(
         command,
