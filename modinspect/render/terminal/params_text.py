@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from modinspect.render import Display
 from modinspect.render.model_tables import UNUSED, dtypes
 from modinspect.render.terminal.page import Block, notes, page
-from modinspect.render.terminal.subtree_text import subtree_table
 from modinspect.render.terminal.table import drawn
 from modinspect.render.terminal.tensor_text import (
     name_list,
@@ -25,6 +24,8 @@ def _blocks(model: ModelReport, display: Display) -> Iterator[Block]:
     yield section_table(model, display)
     tree = display.tree or display.depth is not None
     if tree:
+        from modinspect.render.terminal.subtree_text import subtree_table
+
         yield subtree_table(model, display)
     if display.dedupe or not tree:
         yield tensor_table(model, display)
