@@ -150,3 +150,29 @@ class FourBits(Formula):
 
     def forward(self, x):
         return F.linear(x, (self.codes.float() - 8) * self.scale, self.fc.bias)
+
+
+class ListCache:
+    def __init__(self, *tensors):
+        self.layers = list(tensors)
+
+
+class OwnCache(ListCache):
+    pass
+
+
+class Caching(nn.Module):
+    """`store` makes what it returns beside the logits. `scale` is moved from `head` into `v`."""
+
+    def __init__(self, store=ListCache, scale=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.store = nn.Embedding(50, 8), store
+        self.k, self.v, self.head = (nn.Linear(8, 8, bias=False) for _ in range(3))
+        self.v.weight.data *= scale
+        self.head.weight.data /= scale
+
+    def forward(self, input_ids, attention_mask):
+        x = self.embed(input_ids)
+        k, v = self.k(x), self.v(x)
+        return self.head(k.sigmoid() * v), self.store(k, v)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import modinspect
 from modinspect.runtime.model.float32 import float32_runs_as
 from tests.baselines import pairs, shipping
-from tests.baselines.shipping import Formula, Pooling, Skip, detection
+from tests.baselines.shipping import Caching, Formula, ListCache, Pooling, Skip, detection
 from tests.conftest import ROOT
 
 pytestmark = [pytest.mark.usefixtures("in_tmp_path"), pytest.mark.filterwarnings("ignore")]
@@ -75,6 +75,44 @@ def test_tensors_in_the_lists_of_a_returned_object_count():
     old, new = (Formula(lambda y, k=k: SimpleNamespace(boxes=[y, k * y])) for k in (2, 3))
     assert compared(old, old).agree
     assert not compared(old, new).agree
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("store", "cause"),
+    [
+        (ListCache, None),
+        (lambda k, v: (k, v), None),
+        (lambda k, v: ListCache(v, k), "Tensor 0 of the cache holds other values."),
+        (lambda k, v: (k, 2 * v), "Tensor 1 of the cache holds other values."),
+        (
+            lambda k, v: ListCache(k, v[:, 1:]),
+            "Tensor 1 of the cache is 2×5×8 in A and 2×4×8 in B.",
+        ),
+        (lambda k, v: ListCache(k), "The cache holds 2 tensors in A and 1 in B."),
+    ],
+)
+def test_a_key_value_cache_counts(store, cause, dtype):
+    ids = torch.arange(10).view(2, 5)
+    outputs = compared(Caching(), Caching(store).to(dtype), (ids, torch.ones_like(ids)))
+    assert (outputs.agree, outputs.first_difference.cause) == (cause is None, cause)
+    assert [pair.before for pair in outputs.returned] == ["output 0", "ListCache"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"store": lambda k, v: None}, {"store": lambda k, v: shipping.OwnCache(v, k)}, {"scale": 4}],
+)
+def test_a_cache_that_may_rightly_differ_is_left_out_with_a_note(other):
+    report = modinspect.diff(Caching(), Caching(**other), outputs=True)
+    assert not report.differs and "cache was left out" in report.notes[-1]
+
+
+def test_what_is_cached_for_padding_does_not_count():
+    ids, mask = torch.arange(4).view(2, 2), torch.tensor([[1, 1], [1, 0]])
+    zeroing = Caching(lambda k, v: ListCache(k, v * mask[..., None]))
+    assert compared(Caching(), zeroing, (ids, mask)).agree
+    assert not compared(Caching(), zeroing, (ids, torch.ones_like(mask))).agree
 
 
 def test_a_cast_that_rounds_the_signal_away_fails():

@@ -59,7 +59,7 @@ class CallComparison:
         self.causes = Causes(sides, self.runs, self.weights, agrees, self.tolerance)
 
     def rows(self) -> tuple[Pair, ...]:
-        harmless = self._harmless()
+        harmless = self.harmless()
         suspects = [match for match in self.matches if match not in harmless]
         blame = {} if self.agree else self._find_causes(suspects)
 
@@ -80,7 +80,7 @@ class CallComparison:
             for text in self.causes.settings(match.before, match.after)
         ]
 
-    def _harmless(self) -> set[Match]:
+    def harmless(self) -> set[Match]:
         """Pairs that differ inside a call that agrees, or whose value feeds one that agrees."""
         agreeing = [match for match in self.matches if self.gap[match].agrees]
         around = {call: match for match in agreeing for call in match[:2]}

@@ -92,7 +92,7 @@ class _Flat(nn.Module):
 
         def call(given: Sequence[Tensor]) -> Any:
             passed = inputs.mapped(lambda t: given[places[id(t)]])
-            outputs = returned_by(method(*passed.args, **passed.kwargs))
+            outputs = returned_by(method(*passed.args, **passed.kwargs)).outputs
             names[:] = [name for name, _ in outputs]
             return named_as(outputs)
 

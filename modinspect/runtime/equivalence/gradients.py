@@ -95,7 +95,7 @@ class GradientComparison:
         return side.as_shipped(inputs, work, backward=True, compiled=compiled)
 
     def _start(self, which: int, output: Any) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = [tensor for _, tensor in returned_by(output)]
+        outputs = [tensor for _, tensor in returned_by(output).outputs]
         roots, cotangents = [], []
         for at, cotangent in self._cotangents[which].items():
             if at < len(outputs) and outputs[at].requires_grad:

@@ -12,15 +12,15 @@ from modinspect.progress import progress
 from modinspect.report import changes
 from modinspect.report.changes import Change, DiffReport, Gradients, GraphBreak, Outputs, Pair
 from modinspect.runtime import private
+from modinspect.runtime.equivalence.caches import are_alike, compare_caches, result_of
 from modinspect.runtime.equivalence.calls import CallComparison
 from modinspect.runtime.equivalence.closeness import Tolerance, closest
 from modinspect.runtime.equivalence.forms import explaining, in_form, noting_graph_breaks
-from modinspect.runtime.equivalence.forward_pass import Named
 from modinspect.runtime.equivalence.gradients import GradientComparison
 from modinspect.runtime.equivalence.precision import coarsest
 from modinspect.runtime.equivalence.returned import Result, Returned
 from modinspect.runtime.equivalence.shared_inputs import optional_mask, shared_inputs
-from modinspect.runtime.equivalence.sides import RunFailed, Side
+from modinspect.runtime.equivalence.sides import RunFailed, Side, Values
 from modinspect.runtime.equivalence.trials import Trial, Trials
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.settings.options import Form
@@ -90,14 +90,14 @@ class _Comparison:
         old = self.sides[0].returns(trial.inputs.first)
         with explaining(self.sides[1].name, form) if form else ExitStack():
             new = self.sides[1].returns(trial.inputs.second)
-        for side, named in zip(self.sides, (old, new), strict=True):
-            if not any(tensor.numel() for _, tensor in named):
+        for side, values in zip(self.sides, (old, new), strict=True):
+            if not any(tensor.numel() for _, tensor in values.outputs):
                 raise InspectError(f"{side.name} returns no values: there is nothing to compare.")
         self.tried.append(trial)
-        self.results[0] = Result(old, new, trial.kept)
+        self.results[0] = result_of(old, new, trial.kept)
 
     def _try(self, trial: Trial) -> None:
-        returned, errors = dict[str, Named](), dict[str, RunFailed]()
+        returned, errors = dict[str, Values](), dict[str, RunFailed]()
         runs = zip("AB", self.sides, trial.inputs[:2], strict=True)
         for letter, side, inputs in sorted(runs, key=lambda run: run[1].is_compiled):
             try:
@@ -110,7 +110,7 @@ class _Comparison:
         at = len(self.tried)
         self.tried.append(trial)
         if not errors:
-            self.results[at] = Result(returned["A"], returned["B"], trial.kept)
+            self.results[at] = result_of(returned["A"], returned["B"], trial.kept)
         elif len(errors) == 2:
             self.unrun[at] = "refused"
         else:
@@ -121,7 +121,7 @@ class _Comparison:
 
     def _changed_nothing(self, place: int) -> bool:
         """Whether the latest trial, a padded one, left A's outputs as they were at `place`."""
-        plain, (padded, _, kept) = self.results[place].first, self.results[max(self.results)]
+        plain, (padded, _, kept, _) = self.results[place].first, self.results[max(self.results)]
         if kept is None:
             return False
         return all(
@@ -140,6 +140,13 @@ class _Comparison:
         if not faults and not any(value.any() for value in values):
             self.notes.append("Both models return only zeros, so their agreement says little.")
         calls, rows = self._calls(faults, returned)
+        caches = {} if faults else self._caches(calls)
+        faults |= {at: row.cause for at, row in caches.items() if row.cause}
+        if caches:
+            largest = max(caches, key=lambda at: caches[at].max_abs or 0)
+            returned.rows.append(row := caches[min(faults, default=largest)])
+            if faults:
+                rows = (*rows[:-1], replace(row, before="", after="", types=rows[-1].types))
         gradients = self._gradients(calls) if backward and not faults else None
         if backward and faults:
             self.notes.append("The gradients were not compared, since the outputs differ.")
@@ -179,10 +186,10 @@ class _Comparison:
         elif faults and private.compiler_is_loaded():
             pairs = zip(self.sides, trial.inputs[:2], strict=True)
             old, new = (side.returns(inputs, compiled=False) for side, inputs in pairs)
+            plain, compiled = result_of(old, new, trial.kept), self.results[at]
             earlier = {place: result for place, result in self.results.items() if place < at}
-            was, now, _ = self.results[at]
-            moved = self._judge({0: Result(old, was), 1: Result(new, now)}).faults
-            if moved and at not in self._judge(earlier | {at: Result(old, new, trial.kept)}).faults:
+            moved = dict(enumerate(map(Result, plain[:2], compiled[:2])))
+            if self._judge(moved).faults and at not in self._judge(earlier | {at: plain}).faults:
                 cause = "Uncompiled, the two agree: compiling makes the difference."
         inputs = self.tried[0].inputs if cause else trial.inputs
         agree = bool(cause) or not faults
@@ -200,6 +207,17 @@ class _Comparison:
         if faults and (cause or self._are_opaque()):
             root = replace(root, verdict="differs", cause=cause or faults[at] or None)
         return calls, (*([] if self._are_opaque() else inner), root)
+
+    def _caches(self, calls: CallComparison) -> dict[int, Pair]:
+        """Of models whose other outputs agree."""
+        rows = compare_caches(self.results, self.tolerance)
+        reason = None if are_alike(self.results[0]) else "the two do not return the same kind"
+        # A scale or a rotation that is moved from one layer to the next changes what is cached.
+        if any(row.cause for row in rows.values()) and calls.harmless():
+            rows, reason = {}, "it differs, but so do inner values that have no effect"
+        if reason:
+            self.notes.append(f"The key-value cache was left out: {reason}.")
+        return rows
 
     def _are_opaque(self) -> bool:
         return any(side.loaded.format == "onnx" for side in self.sides)

@@ -25,6 +25,7 @@ class Result(NamedTuple):
     first: Named
     second: Named
     kept: Tensor | None = None  # as in `Trial`
+    caches: tuple[Named, Named] = [], []
 
 
 class _Sample(NamedTuple):
@@ -45,7 +46,7 @@ class Returned:
         self._tolerance, self._operations = tolerance, operations
         samples: dict[tuple[str, str], list[_Sample]] = defaultdict(list)
         lone: list[tuple[int, str | None, str | None]] = []
-        for trial, (first, second, kept) in results.items():
+        for trial, (first, second, kept, _) in results.items():
             pairs = pair_outputs(first, second, tolerance)
             olds, news = _names(first), _names(second)
             for i, j in pairs.items():

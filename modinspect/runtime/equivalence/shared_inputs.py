@@ -91,7 +91,7 @@ def _with_mask(first: Side, second: Side, shared: SharedInputs) -> SharedInputs:
         )
 
     tolerance = Tolerance(coarsest(first.first_pass.signs_of_precision))
-    plain = first.returns(shared.first, compiled=False)
+    plain = first.returns(shared.first, compiled=False).outputs
     dtype = torch.int64 if name == "attention_mask" else torch.bool
     for shape in dict.fromkeys((lead.shape[:2], lead.shape[1::-1])):
         for mask in (torch.ones(shape, dtype=dtype), torch.zeros(shape, dtype=dtype)):
@@ -100,7 +100,8 @@ def _with_mask(first: Side, second: Side, shared: SharedInputs) -> SharedInputs:
             with suppress(RunFailed):
                 # A mask that hides nothing may be passed over, whatever its shape.
                 first.returns(adding(padded).first, compiled=False)
-                pairs = zip(plain, first.returns(adding(mask).first, compiled=False), strict=False)
+                masked = first.returns(adding(mask).first, compiled=False).outputs
+                pairs = zip(plain, masked, strict=False)
                 if all(closest(was, now, tolerance)[0].agrees for (_, was), (_, now) in pairs):
                     second.returns(adding(mask).second, compiled=False)
                     return adding(mask)

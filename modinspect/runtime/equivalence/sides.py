@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -37,6 +37,13 @@ Result = TypeVar("Result")
 _DECLARED = re.compile(
     r"was exported for the shape|Guard failed|Expected input at \*args|invalid dimensions for input"
 )
+
+
+class Values(NamedTuple):
+    """What a model returns."""
+
+    outputs: Named
+    cache: Named  # by the name of its class
 
 
 class RunFailed(InspectError):
@@ -111,11 +118,13 @@ class Side:
             backward=backward,
         )
 
-    def returns(self, inputs: Inputs, *, compiled: bool = True) -> Named:
-        def values(step: Step, prepared: Inputs) -> Named:
-            named = returned_by(step.call(prepared))
+    def returns(self, inputs: Inputs, *, compiled: bool = True) -> Values:
+        def copied(named: Named) -> Named:
             with private.unwatched():
                 return [(name, comparable(t).to("cpu", copy=True)) for name, t in named]
+
+        def values(step: Step, prepared: Inputs) -> Values:
+            return Values(*map(copied, returned_by(step.call(prepared))))
 
         return self.as_shipped(inputs, values, compiled=compiled)
 
@@ -165,11 +174,12 @@ class Side:
         return result
 
 
-def returned_by(output: Any) -> Named:
-    """Also what an object keeps in its lists, unless it is a key-value cache, which ports lack."""
-    named = named_tensors(numbers_as_tensors(output))
+def returned_by(output: Any) -> Values:
+    """Also what an object keeps in its lists."""
+    named, cache = named_tensors(numbers_as_tensors(output)), []
     shown = {id(tensor) for _, tensor in named}
     for each in plain_objects(output):
-        if "Cache" not in (kind := type(each).__name__):
-            named += [(kind, tensor) for tensor in all_tensors(each) if id(tensor) not in shown]
-    return [(name, tensor) for name, tensor in named if not tensor.is_meta]
+        kind = type(each).__name__
+        hidden = [(kind, tensor) for tensor in all_tensors(each) if id(tensor) not in shown]
+        (cache if "Cache" in kind else named).extend(hidden)
+    return Values(*([(n, t) for n, t in part if not t.is_meta] for part in (named, cache)))
