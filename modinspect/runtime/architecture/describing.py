@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor, jit
+from torch import jit
 
 from modinspect.compare.snapshot import UNKNOWN_REST, Module, Snapshot
 from modinspect.names import lineage
@@ -26,6 +26,7 @@ from modinspect.runtime.architecture.computations import (
     is_torchs_own,
 )
 from modinspect.runtime.architecture.settings import settings_of
+from modinspect.runtime.cost.batches import with_batch
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import is_inexact, value_of
@@ -89,14 +90,7 @@ def _resized(inputs: Inputs, axis: int, size: int | None) -> Inputs | None:
     # Indices into the batch, such as a graph's edges, would be out of range.
     if not batch or any(t.shape[axis] != batch and not is_inexact(t) for t in tensors):
         return None
-
-    def resize(tensor: Tensor) -> Tensor:
-        if tensor.dim() <= axis or tensor.shape[axis] != batch:
-            return tensor
-        samples = [tensor.narrow(axis, n % batch, 1) for n in range(size or batch + 1)]
-        return torch.cat(samples, axis)
-
-    return inputs.mapped(resize)
+    return with_batch(inputs, axis, batch, size or batch + 1, values=True)
 
 
 def _describe(

@@ -38,7 +38,7 @@ def largest_batch(
     def peak_of(batch: int, *, fake: bool = not has_values) -> Peak:
         if batch == given and fake != has_values:
             return known
-        resized = _with_batch(inputs, axis, given, batch, values=not fake)
+        resized = with_batch(inputs, axis, given, batch, values=not fake)
         try:
             return measure_peak(loaded, resized, replace(options, fake=fake))
         except StepFailed as failure:
@@ -155,7 +155,7 @@ def _batch_axis(loaded: Loaded, inputs: Inputs, calls: Sequence[Call]) -> tuple[
     return int(second), leading.shape[second]
 
 
-def _with_batch(inputs: Inputs, axis: int, given: int, batch: int, *, values: bool) -> Inputs:
+def with_batch(inputs: Inputs, axis: int, given: int, batch: int, *, values: bool) -> Inputs:
     """Each input that is as long as the first on that axis gets this length there instead."""
 
     def resized(tensor: Tensor) -> Tensor:

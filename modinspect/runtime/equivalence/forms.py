@@ -7,8 +7,8 @@ import re
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from itertools import takewhile
 from pathlib import Path
 from traceback import FrameSummary, StackSummary
@@ -24,6 +24,7 @@ from modinspect.paths import shown
 from modinspect.report.changes import GraphBreak
 from modinspect.runtime.equivalence.onnx_model import load_onnx, named_as, need_onnx
 from modinspect.runtime.equivalence.sides import Side, returned_by
+from modinspect.runtime.loading import Loaded
 from modinspect.runtime.loading.exported import from_program
 from modinspect.runtime.model.guard import Guard
 from modinspect.runtime.model.inputs import Inputs
@@ -44,22 +45,12 @@ def in_form(side: Side, form: Form, inputs: Inputs, *, any_size: bool) -> Side:
     if isinstance(root, jit.ScriptModule) or side.loaded.format in ("pt2", "onnx"):
         raise InspectError(f"--as {form} needs Python code, and {side.name} is a graph already.")
     if form == "compiled":
-        return _compiled(side, root)
-    if form == "onnx":
-        need_onnx("onnx", "onnxruntime", "onnxscript")
-    flat = _Flat(side, side.adapted(inputs))
-    with explaining(side.name, form), _silenced():
-        program = _exported(side, flat, any_size=any_size)
-        loaded = from_program(program)
-        if form == "onnx":
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                path = Path(folder, "model.onnx")
-                torch.onnx.export(program, (), path, dynamo=True, verbose=False)
-                loaded = load_onnx(path, flat.output_names)
-    options = replace(side.options, method="forward")
-    made = Side(side.name, replace(loaded, imports=side.loaded.imports), options)
-    made.input_dtype, made.takes_flat_inputs = side.input_dtype, True
-    made.first_pass = side.first_pass
+        made = _compiled(side, root)
+    else:
+        graph = replace(_graph(side, form, inputs, any_size=any_size), imports=side.loaded.imports)
+        made = Side(side.name, graph, replace(side.options, method="forward"))
+        made.takes_flat_inputs = True
+    made.input_dtype, made.first_pass = side.input_dtype, side.first_pass
     return made
 
 
@@ -69,58 +60,52 @@ def _compiled(side: Side, root: nn.Module) -> Side:
     for code in _methods(side):
         compiler.forget_compiled(code)  # what is cached would show no graph breaks
     module: Any = torch.compile(root)
-    made = Side(side.name, replace(side.loaded, module=module), side.options)
-    made.input_dtype, made.first_pass = side.input_dtype, side.first_pass
-    return made
+    return Side(side.name, replace(side.loaded, module=module), side.options)
 
 
-class _Flat(nn.Module):
-    """Takes and returns only tensors, which is all that an exporter can describe."""
+def _graph(side: Side, form: Form, inputs: Inputs, *, any_size: bool) -> Loaded:
+    if form == "onnx":
+        need_onnx("onnx", "onnxruntime", "onnxscript")
+    with explaining(side.name, form), _silenced():
+        program, output_names = _exported(side, side.adapted(inputs), any_size=any_size)
+        if form == "exported":
+            return from_program(program)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.onnx")
+            torch.onnx.export(program, (), path, dynamo=True, verbose=False)
+            return load_onnx(path, output_names)
 
-    def __init__(self, side: Side, inputs: Inputs) -> None:
-        super().__init__()
-        root, method = unwrap(side.loaded.module), side.loaded.method(side.options.method)
-        # With the root's own tables, every module and weight keeps its name.
-        compiler.share_tables(self, root)
-        tensors = inputs.tensors()
-        device = side.loaded.device(side.tree, side.options)
-        self.examples = tuple(
-            t.to(device if inputs.movable else t.device, copy=True) for t in tensors
-        )
-        self.output_names: list[str | None] = []
-        places = {id(tensor): at for at, tensor in enumerate(tensors)}
 
-        def call(given: Sequence[Tensor]) -> Any:
-            passed = inputs.mapped(lambda t: given[places[id(t)]])
+def _exported(
+    side: Side, inputs: Inputs, *, any_size: bool
+) -> tuple[torch.export.ExportedProgram, list[str | None]]:
+    """With every size left open that the code allows. Also the names of its outputs."""
+    method, tensors = side.loaded.method(side.options.method), inputs.tensors()
+    places, names = {id(tensor): at for at, tensor in enumerate(tensors)}, list[str | None]()
+
+    class Flat(nn.Module):
+        """Takes and returns only tensors, which is all that an exporter can describe."""
+
+        def forward(self, *tensors: Tensor) -> Any:
+            passed = inputs.mapped(lambda t: tensors[places[id(t)]])
             outputs = returned_by(method(*passed.args, **passed.kwargs)).outputs
             names[:] = [name for name, _ in outputs]
             return named_as(outputs)
 
-        names, self._call = self.output_names, call
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self._call(tensors)
-
-
-def _exported(side: Side, flat: _Flat, *, any_size: bool) -> torch.export.ExportedProgram:
-    """With every size left open that the code allows."""
-    examples, names = flat.examples, flat.output_names
-    del flat.examples, flat.output_names  # export copies a module's attributes, and puts them back
-    sizes = tuple(dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in examples)
+    # With the root's own tables, every module and weight keeps its name.
+    compiler.share_tables(flat := Flat(), unwrap(side.loaded.module))
+    device = side.loaded.device(side.tree, side.options)
+    examples = tuple(t.to(device if inputs.movable else t.device, copy=True) for t in tensors)
     with ExitStack() as stack:
         stack.enter_context(side.loaded.imports)
         stack.callback(Guard(side.tree).restore)
         stack.enter_context(seeded(side.options.seed + 1))
         stack.enter_context(conditions.in_mode(side.tree, training=side.options.mode == "train"))
-        stack.callback(setattr, flat, "output_names", names)
-        try:
-            return torch.export.export(
-                flat, examples, dynamic_shapes=(sizes,) if any_size else None
-            )
-        except Exception:
-            if not any_size:
-                raise
-            return torch.export.export(flat, examples)
+        if any_size:
+            sizes = tuple(dict.fromkeys(range(t.dim()), torch.export.Dim.AUTO) for t in examples)
+            with suppress(Exception):
+                return torch.export.export(flat, examples, dynamic_shapes=(sizes,)), names
+        return torch.export.export(flat, examples), names
 
 
 @contextmanager

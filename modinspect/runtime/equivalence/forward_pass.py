@@ -159,7 +159,7 @@ class ForwardPass:
     def __init__(
         self,
         step: Step,
-        inputs: Inputs,
+        prepared: Inputs,
         identify: Callable[[str | None, Tensor], Seen] | None = None,
         visit: Callable[[Called, bool, list[Tensor]], None] | None = None,
         then: Callable[[Step, Any], None] | None = None,
@@ -172,7 +172,7 @@ class ForwardPass:
         self._open: dict[int, Called] = {}
         self._counts: Counter[str] = Counter()
         self._weights = {id(t): name for name, _, t in reversed(list(step.tree.tensors()))}
-        output = observed_call(step, step.prepare(inputs), self)
+        output = observed_call(step, prepared, self)
         if then and step.error is None:
             then(step, output)
 

@@ -92,7 +92,7 @@ class GradientComparison:
             weights = [(name, t) for name, kind, t in step.tree.tensors() if kind == "parameter"]
             return found | {name: t.grad if t.is_leaf else None for name, t in weights}
 
-        return side.as_shipped(inputs, work, backward=True, compiled=compiled)
+        return side.in_step(inputs, work, backward=True, compiled=compiled)
 
     def _start(self, which: int, output: Any) -> tuple[list[Tensor], list[Tensor]]:
         outputs = [tensor for _, tensor in returned_by(output).outputs]

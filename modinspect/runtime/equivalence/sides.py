@@ -3,9 +3,9 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -48,10 +48,6 @@ class Values(NamedTuple):
 
 class RunFailed(InspectError):
     """The model raised on these inputs."""
-
-    def __init__(self, message: str, cause: BaseException | None = None) -> None:
-        super().__init__(message)
-        self.__cause__ = cause
 
     @property
     def size_is_fixed(self) -> bool:
@@ -111,12 +107,8 @@ class Side:
 
     def run(self, inputs: Inputs, *, backward: bool = False, **observers: Any) -> ForwardPass:
         """Uncompiled, with its calls and operators watched."""
-        return self._in_step(
-            lambda step: ForwardPass(step, self.adapted(inputs), **observers),
-            self.loaded,
-            inputs,
-            backward=backward,
-        )
+        watched = partial(ForwardPass, **observers)
+        return self.in_step(inputs, watched, backward=backward, compiled=False)
 
     def returns(self, inputs: Inputs, *, compiled: bool = True) -> Values:
         def copied(named: Named) -> Named:
@@ -126,9 +118,9 @@ class Side:
         def values(step: Step, prepared: Inputs) -> Values:
             return Values(*map(copied, returned_by(step.call(prepared))))
 
-        return self.as_shipped(inputs, values, compiled=compiled)
+        return self.in_step(inputs, values, compiled=compiled)
 
-    def as_shipped(
+    def in_step(
         self,
         inputs: Inputs,
         work: Callable[[Step, Inputs], Result],
@@ -137,40 +129,27 @@ class Side:
         compiled: bool = True,
     ) -> Result:
         """Do `work` on prepared inputs, in a step where what is compiled runs compiled."""
-
-        def shipped(step: Step) -> Result:
-            with self._compiling() if compiled and private.compiler_is_loaded() else ExitStack():
-                return work(step, step.prepare(self.adapted(inputs)))
-
         loaded = self.loaded
         if compiled and self.tree.wrappers and self.is_compiled:
             # DataParallel and DDP stay out of it, as in every other run.
             outermost = next((w for w in self.tree.wrappers if is_compiled(w)), loaded.module)
             if unwrap(outermost) is unwrap(loaded.module):
                 loaded = replace(loaded, module=outermost, through_wrappers=True)
-        return self._in_step(shipped, loaded, inputs, backward=backward)
-
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("default"))
-            stack.enter_context(compiler.never_giving_up())
-            if self.is_compiled:
-                stack.enter_context(compiler.drawing_as_eager_does())
-            yield
-
-    def _in_step(
-        self, work: Callable[[Step], Result], loaded: Loaded, inputs: Inputs, *, backward: bool
-    ) -> Result:
         knew = loaded.module in differentiating
         options = replace(self.options, backward=backward or knew)
-        with warnings.catch_warnings(action="ignore"), Step(loaded, options) as step:
-            result = work(step)
+        with warnings.catch_warnings(action="ignore"), ExitStack() as stack:
+            step = stack.enter_context(Step(loaded, options))
+            if compiled and private.compiler_is_loaded():
+                stack.enter_context(torch.compiler.set_stance("default"))
+                stack.enter_context(compiler.never_giving_up())
+                if self.is_compiled:
+                    stack.enter_context(compiler.drawing_as_eager_does())
+            result = work(step, step.prepare(self.adapted(inputs)))
         if step.error and not knew and loaded.module in differentiating:
-            return self._in_step(work, loaded, inputs, backward=backward)
+            return self.in_step(inputs, work, backward=backward, compiled=compiled)
         if step.error:
             message = "\n".join(filter(None, (f"{self.name}: {step.error}", inputs.advice)))
-            raise RunFailed(message, step.exception)
+            raise RunFailed(message) from step.exception
         return result
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from modinspect.names import join
 from modinspect.runtime.model.tree import Tree
-from modinspect.runtime.private import own_parameters, unsaved_buffers
+from modinspect.runtime.private import own_parameters
 
 # fx pastes names into source code as they are.
 _UNSAFE = re.compile(r'["\\\x00-\x1f]')
@@ -30,10 +29,9 @@ class Attributes:
         self.renamed: dict[str, str] = {}
         self.lifted: dict[str, Any] = {}
 
-        unsaved = {join(fqn, name) for fqn, inner in tree.named for name in unsaved_buffers(inner)}
         for name, kind, tensor in tree.tensors():
             target = self._spellable(name)
-            self._place(target, tensor, kind == "parameter", name not in unsaved)
+            self._place(target, tensor, kind == "parameter", name not in tree.unsaved)
             self.owners[target] = name.rpartition(".")[0]
 
     def target(self, value: Any, stem: str = "_tensor_constant") -> str:
