@@ -2,6 +2,8 @@
 
 import copy
 import json
+from collections import namedtuple
+from dataclasses import make_dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,7 +76,23 @@ def test_an_offset_excuses_nothing_in_float32_either():
 def test_tensors_in_the_lists_of_a_returned_object_count():
     old, new = (Formula(lambda y, k=k: SimpleNamespace(boxes=[y, k * y])) for k in (2, 3))
     assert compared(old, old).agree
-    assert not compared(old, new).agree
+    outputs = compared(old, new)
+    assert not outputs.agree and "mul(2)" in outputs.first_difference.cause
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda y, k: namedtuple("Output", "y count")(y, k),
+        lambda y, k: make_dataclass("Output", ["y", "array"])(y, k * y.numpy()),
+        lambda y, k: torch.sparse_coo_tensor([[0, k]], y[0, :2], (4,)),
+        lambda y, k: torch.nested.nested_tensor([y[:k], y[k:]]),
+    ],
+)
+def test_numbers_in_records_and_the_places_of_values_count(formula):
+    old, new = (Formula(partial(formula, k=k)) for k in (1, 2))
+    assert compared(old, old, torch.ones(4, 8)).agree
+    assert not compared(old, new, torch.ones(4, 8)).agree
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from modinspect.report.changes import Pair
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, closest, worst
-from modinspect.runtime.equivalence.forward_pass import Named
 from modinspect.runtime.equivalence.returned import Result
-from modinspect.runtime.equivalence.sides import Values
+from modinspect.runtime.equivalence.values import Named, Values
 from modinspect.text import shape_text
 
 

@@ -23,7 +23,8 @@ from modinspect.errors import InspectError, describe
 from modinspect.paths import shown
 from modinspect.report.changes import GraphBreak
 from modinspect.runtime.equivalence.onnx_model import load_onnx, named_as, need_onnx
-from modinspect.runtime.equivalence.sides import Side, returned_by
+from modinspect.runtime.equivalence.sides import Side
+from modinspect.runtime.equivalence.values import returned_by
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.loading.exported import from_program
 from modinspect.runtime.model.guard import Guard

@@ -1,7 +1,7 @@
 """One forward pass, as a list of calls with the values that entered and left each."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from modinspect.runtime import private
 from modinspect.runtime.architecture.operations import LAYOUT, Operation, observed_call
 from modinspect.runtime.equivalence.closeness import Tolerance, chunks, closest
 from modinspect.runtime.equivalence.precision import signs_of
-from modinspect.runtime.model.equality import identical, plain
+from modinspect.runtime.equivalence.values import Named, comparable, returned_by
+from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import named_tensors, tensors_among
 from modinspect.runtime.recording.recorder import Frame
@@ -124,11 +125,6 @@ def summary_of(tensor: Tensor) -> Summary:
     return float(least.min()), float(most.max()), *means
 
 
-def comparable(tensor: Tensor) -> Tensor:
-    values = plain(tensor)
-    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-
-
 class Ran(NamedTuple):
     """An operation, without its tensors."""
 
@@ -137,9 +133,6 @@ class Ran(NamedTuple):
     shapes: tuple[torch.Size, ...]  # of its operands
     weights: tuple[str, ...]  # the names of those that the model holds
     width: int  # the last size of its result
-
-
-Named = list[tuple[str | None, Tensor]]
 
 
 class Edge(NamedTuple):
@@ -186,7 +179,7 @@ class ForwardPass:
 
     def exited(self, frame: Frame, output: Any) -> None:
         call = self._open.pop(frame.id)
-        tensors = named_tensors(output if call.parent else numbers_as_tensors(output))
+        tensors = named_tensors(output) if call.parent else returned_by(output).outputs
         call.outputs = self._at_edge(call, True, tensors)
         self.calls.append(call)
 
@@ -211,15 +204,3 @@ class ForwardPass:
             shapes = tuple(tensor.shape for tensor in operands if not tensor.is_nested)
             width = results[0].size(-1) if results[0].dim() and not results[0].is_nested else 0
             self.operations.append(Ran(name, operation.settings(), shapes, weights, width))
-
-
-def numbers_as_tensors(output: Any) -> Any:
-    """A model may return a plain number or an array, which is an output all the same."""
-    is_array = isinstance(output, np.ndarray) and output.dtype.kind in "biufc"
-    if is_array or isinstance(output, int | float | np.number):
-        return torch.tensor(np.array(output))
-    if type(output) in (tuple, list):
-        return [numbers_as_tensors(item) for item in output]
-    if isinstance(output, Mapping):
-        return {key: numbers_as_tensors(item) for key, item in output.items()}
-    return output

@@ -16,11 +16,12 @@ from modinspect.report.changes import Gradients, Pair
 from modinspect.runtime.equivalence.calls import CallComparison, pair_of
 from modinspect.runtime.equivalence.causes import paired_weights
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, arranged_like, closest
-from modinspect.runtime.equivalence.forward_pass import Called, Key, comparable
+from modinspect.runtime.equivalence.forward_pass import Called, Key
 from modinspect.runtime.equivalence.replay import output_pairs
 from modinspect.runtime.equivalence.returned import Result, is_padding_unused, pair_outputs
-from modinspect.runtime.equivalence.sides import RunFailed, Side, returned_by
+from modinspect.runtime.equivalence.sides import RunFailed, Side
 from modinspect.runtime.equivalence.trials import Trial
+from modinspect.runtime.equivalence.values import comparable, returned_by
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import named_tensors
 from modinspect.runtime.step import Step

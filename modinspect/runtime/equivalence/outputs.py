@@ -20,8 +20,9 @@ from modinspect.runtime.equivalence.gradients import GradientComparison
 from modinspect.runtime.equivalence.precision import coarsest
 from modinspect.runtime.equivalence.returned import Result, Returned
 from modinspect.runtime.equivalence.shared_inputs import optional_mask, shared_inputs
-from modinspect.runtime.equivalence.sides import RunFailed, Side, Values
+from modinspect.runtime.equivalence.sides import RunFailed, Side
 from modinspect.runtime.equivalence.trials import Trial, Trials
+from modinspect.runtime.equivalence.values import Values
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.settings.options import Form
 from modinspect.text import some
@@ -197,14 +198,15 @@ class _Comparison:
         *inner, root = calls.rows()
         if any(side.is_compiled for side in self.sides) and agree:
             inner = []  # they were seen uncompiled, and say nothing of what ships
-        if agree or not inner:
+        is_unseen = self._are_opaque() or root.max_abs == 0
+        if agree or is_unseen or not inner:
             sizes = [row for row in returned.rows if row.verdict != "unpaired"]
             largest = max(sizes, key=lambda row: (row.verdict == "differs", row.max_abs or 0))
             if not cause or largest.verdict == "differs":
                 root = replace(root, max_abs=largest.max_abs, relative=largest.relative)
             else:
                 root = replace(root, max_abs=None, relative=None)
-        if faults and (cause or self._are_opaque()):
+        if faults and (cause or is_unseen):
             root = replace(root, verdict="differs", cause=cause or faults[at] or None)
         return calls, (*([] if self._are_opaque() else inner), root)
 

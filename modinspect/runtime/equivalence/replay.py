@@ -11,13 +11,13 @@ from modinspect.runtime.equivalence.forward_pass import (
     Activations,
     Called,
     Key,
-    comparable,
     distance,
     summary_of,
 )
 from modinspect.runtime.equivalence.matches import Match
 from modinspect.runtime.equivalence.pairing import pair_tensors
 from modinspect.runtime.equivalence.sides import Side
+from modinspect.runtime.equivalence.values import comparable
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.storages import is_ordinary
 

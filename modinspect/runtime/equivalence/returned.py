@@ -9,10 +9,11 @@ from torch import Tensor
 from modinspect.report.changes import Pair
 from modinspect.runtime.equivalence.channels import Channels, without_masks
 from modinspect.runtime.equivalence.closeness import Gap, Tolerance, arranged_like, closest
-from modinspect.runtime.equivalence.forward_pass import Activations, Named, Ran
+from modinspect.runtime.equivalence.forward_pass import Activations, Ran
 from modinspect.runtime.equivalence.pairing import pair_tensors
 from modinspect.runtime.equivalence.precision import FINE
 from modinspect.runtime.equivalence.uses import Tally, Use, tally, use_of
+from modinspect.runtime.equivalence.values import Named
 from modinspect.text import shape_text
 
 _SLACK = 3  # for one trial alone, and for the channels of a tensor that is judged by its use

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -15,16 +15,11 @@ from modinspect.errors import InspectError
 from modinspect.names import lineage
 from modinspect.report.inventory import Entry
 from modinspect.runtime import private
-from modinspect.runtime.equivalence.forward_pass import (
-    ForwardPass,
-    Named,
-    comparable,
-    numbers_as_tensors,
-)
+from modinspect.runtime.equivalence.forward_pass import ForwardPass
+from modinspect.runtime.equivalence.values import Values, returned_by
 from modinspect.runtime.inputs.signature import signature_of
 from modinspect.runtime.loading import Loaded
 from modinspect.runtime.model.inputs import Inputs
-from modinspect.runtime.model.nested import all_tensors, named_tensors, plain_objects
 from modinspect.runtime.model.tree import Tree, unwrap
 from modinspect.runtime.private import compiler
 from modinspect.runtime.private.watching import is_compiled
@@ -37,13 +32,6 @@ Result = TypeVar("Result")
 _DECLARED = re.compile(
     r"was exported for the shape|Guard failed|Expected input at \*args|invalid dimensions for input"
 )
-
-
-class Values(NamedTuple):
-    """What a model returns."""
-
-    outputs: Named
-    cache: Named  # by the name of its class
 
 
 class RunFailed(InspectError):
@@ -111,12 +99,8 @@ class Side:
         return self.in_step(inputs, watched, backward=backward, compiled=False)
 
     def returns(self, inputs: Inputs, *, compiled: bool = True) -> Values:
-        def copied(named: Named) -> Named:
-            with private.unwatched():
-                return [(name, comparable(t).to("cpu", copy=True)) for name, t in named]
-
         def values(step: Step, prepared: Inputs) -> Values:
-            return Values(*map(copied, returned_by(step.call(prepared))))
+            return returned_by(step.call(prepared)).copied()
 
         return self.in_step(inputs, values, compiled=compiled)
 
@@ -151,14 +135,3 @@ class Side:
             message = "\n".join(filter(None, (f"{self.name}: {step.error}", inputs.advice)))
             raise RunFailed(message) from step.exception
         return result
-
-
-def returned_by(output: Any) -> Values:
-    """Also what an object keeps in its lists."""
-    named, cache = named_tensors(numbers_as_tensors(output)), []
-    shown = {id(tensor) for _, tensor in named}
-    for each in plain_objects(output):
-        kind = type(each).__name__
-        hidden = [(kind, tensor) for tensor in all_tensors(each) if id(tensor) not in shown]
-        (cache if "Cache" in kind else named).extend(hidden)
-    return Values(*([(n, t) for n, t in part if not t.is_meta] for part in (named, cache)))
