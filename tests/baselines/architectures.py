@@ -164,3 +164,19 @@ class Attending(nn.Module):
         if self.how == "by hand":
             return (q @ k.mT).softmax(-1) @ v
         return F.scaled_dot_product_attention(q, k, v)
+
+
+LIMIT = 1e9
+
+
+class Gated(nn.Module):
+    """Its snapshot has `wiring`, and the `code` of methods, functions, lambdas and constants."""
+
+    def __init__(self):
+        super().__init__()
+        self.attend, self.rare = Attending("index"), Residual(True)
+
+    def forward(self, x):
+        x = self.attend(x)
+        warn_if_large(x)
+        return self.rare(x) if x.sum() > LIMIT else x

@@ -67,6 +67,12 @@ def test_the_same_bytes_from_every_batch_size_seed_and_torch(cli, batch):
     assert taken.out == BROAD.read_text()
 
 
+def test_stored_wiring_and_digests_of_code_still_hold(cli):
+    """Users have committed such files, so this one is never written again."""
+    stored = MODELS.with_name("schema-2-digests.json")
+    assert cli("snapshot", f"{MODELS}:Gated", "--input", "2x5x4").out == stored.read_text()
+
+
 def test_other_inputs_are_no_drift_and_still_show_an_edit(cli):
     assert cli("snapshot", *EDITABLE, "-o", "base.json").code == 0
     for options in (("--input", "2x3x13x13"), ("--input", "2x3x9x9", "--fake")):
