@@ -263,3 +263,11 @@ def test_a_warning_does_not_yield_to_a_note():
     model = nn.Sequential(nn.Linear(4, 4), Applies(lambda x: x + x.mean(0)))
     levels = dict(found(model, torch.randn(12, 5, 4), causal=True))
     assert levels == {"future-leak": "warning", "batch-mixing": "note"}
+
+
+def test_mixing_is_located_after_a_call_inside_vmap():
+    model = nn.Sequential(Applies(None), Applies(lambda x: x - x.mean(0)))
+    model[0].layer = nn.Linear(4, 4)
+    model[0].function = lambda x: torch.vmap(model[0].layer)(x)
+    (finding,) = modinspect.lint(model, torch.randn(2, 4, 4)).findings
+    assert (finding.rule, finding.subjects) == ("batch-mixing", ("1",))

@@ -45,8 +45,10 @@ class Edges(Listener):
 
     def _add(self, worker: Frame, frame: Frame, values: Any) -> None:
         self._counts[frame.fqn] += 1
+        # What lies inside vmap cannot be read once that has ended.
+        tensors = (t for _, t in named_tensors(values) if not private.is_inside_transform(t))
         with private.unwatched():
-            if kept := self.sketch(plain(tensor) for _, tensor in named_tensors(values)):
+            if kept := self.sketch(map(plain, tensors)):
                 self.sketches[frame.fqn, self._counts[frame.fqn]] = worker, kept
 
 
