@@ -147,6 +147,21 @@ def test_forward_called_by_name_may_assign_to_its_argument(run, call):
     assert (finding["rule"], finding["subjects"]) == ("batch-mixing", ["1"])
 
 
+def test_training_in_another_thread_is_no_pass(run):
+    result = run("""
+    import threading
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in batches(9):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    thread = threading.Thread(target=train, args=[Net()])
+    thread.start()
+    thread.join()
+    """)
+    assert result.code == 2 and "another thread" in result.model["error"]
+
+
 def test_a_probe_is_no_step_and_an_average_is_validated(run):
     result = run("""
     class Probing(Net):

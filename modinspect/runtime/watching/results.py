@@ -35,6 +35,7 @@ from modinspect.runtime.watching.watcher import Watcher
 from modinspect.settings.options import Options
 from modinspect.text import name_ranks, plural, shape_text
 
+_THREAD = "The script trains in another thread, which cannot be watched. Train in the main thread."
 _SILENT = "No word came from {}, which died or hangs."
 
 log = logging.getLogger("modinspect")
@@ -74,7 +75,7 @@ def results_of(
         ours = _own_failure(watcher)
         loop.cut_short = bool(error or ours or watcher.was_captured)
         if not loop.steps.passes and not (error or ours):
-            error = unseen_training(watcher.starts)
+            error = _THREAD if watcher.stepped_in_other_thread else unseen_training(watcher.starts)
         if replicas.store is not None:
             seconds = min(rank_seconds, 3) if error or ours else rank_seconds
             watcher.attempt(replicas.exchange, error or ours, seconds)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
+from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -75,6 +76,8 @@ class Watcher:
         self.failed_pass: Pass | None = None
         self.fault: Exception | None = None  # the error of ours that ended it
         self.calls = 0
+        self.stepped_in_other_thread = False  # whose backward passes no function mode of ours sees
+        self._thread = get_ident()
         self.is_on = self.was_captured = False
         self.ending: Ending = "own"
         self.director: Director | None = None
@@ -242,6 +245,7 @@ class Watcher:
         # A fault does not end the watch here: torch is going through these hooks.
         if self._is_in_engine or self.recorder.fault or self._is_unseen(trains=True):
             return
+        self.stepped_in_other_thread |= get_ident() != self._thread
         has_closure = any(map(callable, (*args[1:], *kwargs.values())))
         self.attempt(self._begin_step, optimizer, sys._getframe(1), has_closure=has_closure)
         if self._stepping and not self._stepping[-1].has_closure:
