@@ -55,6 +55,7 @@ CUTS = [
     "x + torch.zeros_like(self.a.bias)",
     "torch.distributions.Normal(self.a(x), 1.0).sample()",
     "self.a(x).data",
+    "torch.autograd.Variable(self.a(x))",
     "self.a(x).detach().requires_grad_()",
     "torch.tensor(self.a(x).tolist())",
     "torch.from_numpy(self.a(x).detach().numpy())",

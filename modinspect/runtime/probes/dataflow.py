@@ -274,7 +274,10 @@ class FunctionFlow(Dataflow):
             self._add_kernel(tensor)
         elif earlier := next(filter(None, map(self._by_storage.get, storages_of(tensor))), None):
             # `Variable(x)` and `nn.Parameter(x)` make a new leaf over the same memory.
-            leaf = self._add(NEW_LEAF, self.recorder.open_frame(), [], tensor, writes=False)
+            # That was in the call that holds both its maker and this, its first reader.
+            calls = [f.lineage() if f else [] for f in (self.recorder.open_frame(), earlier.frame)]
+            holder = next((call for call in calls[0] if call in calls[1]), None)
+            leaf = self._add(NEW_LEAF, holder, [], tensor, writes=False)
             leaf.cut, leaf.learned, leaf.lines = "detach", earlier.learned, user_places()
             earlier.users.append(leaf)
 
