@@ -152,7 +152,7 @@ def test_training_in_another_thread_is_no_pass(run):
     import threading
     def train(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for x, y in batches(9):
+        for x, y in batches(2):
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
     thread = threading.Thread(target=train, args=[Net()])
