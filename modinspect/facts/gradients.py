@@ -20,7 +20,7 @@ class Cut(Struct, frozen=True, kw_only=True):
     operator: str
     names: tuple[str, ...]
     place: Place | None = None  # the user's file and line, where it is known
-    makes_target: bool = False  # no layer that trains is given the result
+    makes_target: bool = False  # cut on purpose, and the student is not given the result
 
 
 class CutOffLoss(Struct, frozen=True, kw_only=True):

@@ -76,7 +76,8 @@ class Suppressions:
                 message = f"This `ignore-names` entry for {rule} matches no finding."
                 yield warn(subjects=unused, message=message, fix="Remove it, or correct the name.")
         for file, line, rule in sorted(self.comments - self.used):
-            if rule in checked or rule not in RULES:
+            is_allowed = Comment(file, line, STALE) in self.comments
+            if (rule in checked or rule not in RULES) and not is_allowed:
                 message = f"This line has no finding of {rule or 'a named rule'} to ignore."
                 fix = "Remove the comment, or put ignore[rule] on the finding's own line."
                 yield warn(subjects=(), message=message, fix=fix, file=file, line=line)

@@ -245,18 +245,22 @@ def test_a_name_only_supports_what_the_structure_shows(name, width, level):
 
 
 @pytest.mark.parametrize(
-    ("head", "through", "level"),
-    [("head", False, "note"), ("head", True, "error"), ("teacher_head", True, "note")],
+    ("result", "level"),
+    [
+        (lambda m, x, taught: F.mse_loss(m.head(m.body(x)), taught), "note"),
+        (lambda m, x, taught: F.mse_loss(m.body(x), m.head(taught)), "note"),
+        (lambda m, x, taught: m.head(m.body(x) + taught), "error"),
+        (lambda m, x, taught: m.head(m.body(taught)), "error"),
+    ],
 )
-def test_a_teacher_is_known_by_what_becomes_of_its_result(head, through, level):
+def test_a_teacher_is_known_by_what_becomes_of_its_result(result, level):
     class Net(nn.ModuleDict):
         def forward(self, x):
-            taught = self.teacher(x).detach()
-            pair = (self[head](taught), x) if through else (self[head](x), taught)
-            return F.mse_loss(*pair)
+            return result(self, x, self.teacher(x).detach())
 
-    layers = {"teacher": nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4)), head: nn.Linear(4, 4)}
-    assert found(Net(layers)) == [(DETACHED, level)]
+    teacher = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
+    model = Net({"teacher": teacher, "body": nn.Linear(4, 4), "head": nn.Linear(4, 4)})
+    assert found(model) == [(DETACHED, level)]
 
 
 def test_a_warning_does_not_yield_to_a_note():

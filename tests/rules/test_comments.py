@@ -56,6 +56,7 @@ def test_the_line_of_either_command_silences_both(found, line):
         ("", [(DETACHED, 0)]),
         ("; '# modinspect: ignore[detached-parameter]'", [(DETACHED, 0)]),
         ("# modinspect: ignore[detached-parameter, unused-parameter]", [(STALE, 7)]),
+        ("# modinspect: ignore[unused-parameter, stale-suppression]", [(DETACHED, 0)]),
         ("# modinspect: ignore[detached-paramter]", [(DETACHED, 0), (STALE, 7)]),
         ("# modinspect: ignore", [(DETACHED, 0), (STALE, 7)]),
     ],

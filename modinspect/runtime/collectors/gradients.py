@@ -256,6 +256,7 @@ def _cuts(finder: CutFinder, never: Readers, within: Tree | None = None) -> tupl
         cause, where = endings[names[0]]
         outside = within and not (where.frame and where.frame.lineage()[-1].source in within.names)
         fqn, place = None if outside else where.fqn, _line_of(cause, where)
+        readers = (op for name in names for op in never[name])
         cuts.append(
             Cut(
                 cause=cause,
@@ -263,7 +264,7 @@ def _cuts(finder: CutFinder, never: Readers, within: Tree | None = None) -> tupl
                 operator=where.name,
                 names=tuple(names),
                 place=place,
-                makes_target=all(finder.makes_target(never[name]) for name in names),
+                makes_target=cause in ("detach", "no_grad") and finder.makes_target(readers),
             )
         )
     return tuple(cuts)

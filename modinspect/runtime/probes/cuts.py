@@ -1,13 +1,12 @@
 """Why a parameter that forward reads gets no gradient."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from modinspect.facts.gradients import Cause, Cut, CutOffLoss
-from modinspect.names import names_an_average
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.source import class_source, is_installed
 from modinspect.runtime.probes.dataflow import Dataflow, Operation
@@ -46,7 +45,9 @@ class CutFinder:
             cause, where = self._ending_of(operation)
             self._endings[operation] = cause, starts.get(where, where)
         weights = (each for each in flow.sources.values() if each.tensor.requires_grad)
-        self._matrix_readers = [op for w in weights if w.tensor.dim() > 1 for op in w.readers]
+        readers = (op for each in weights if each.tensor.dim() > 1 for op in each.readers)
+        layers = (op for r in readers for op in (r.users if r.name == "aten.t" else [r]))
+        self._trained_layers = {op for op in layers if self._endings[op][0] == "other"}
 
     @classmethod
     def of_output(cls, flow: Dataflow, output: Any, modules: list[Any]) -> "CutFinder":
@@ -77,16 +78,11 @@ class CutFinder:
             return ("spare-output", Operation(0, "", call)) if call else (cause, where)
         return cause, where
 
-    def makes_target(self, readers: list[Operation]) -> bool:
-        """Whether what these compute goes into no layer that trains, but for a teacher's own."""
-        return self._feeding_layers.isdisjoint(readers)
-
-    @cached_property
-    def _feeding_layers(self) -> set[Operation]:
-        readers = self._matrix_readers
-        layers = (op for r in readers for op in (r.users if r.name == "aten.t" else [r]))
-        trained = (op for op in layers if self._endings[op][0] == "other")
-        return self._flow.behind(op for op in trained if not names_an_average(op.fqn))
+    def makes_target(self, readers: Iterable[Operation]) -> bool:
+        """Whether their result goes into no layer that trains, or only into its own adapter."""
+        fed = self._trained_layers & self._flow.reached_from(*readers)
+        student = self._flow.reached_from(*self._trained_layers - fed)
+        return not fed or (bool(student) and student.isdisjoint(fed))
 
     def _library_behind(self, cut: Operation) -> Frame | None:
         """The call that switched gradients off, if its code is an installed library's."""

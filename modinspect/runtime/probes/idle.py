@@ -79,8 +79,7 @@ class IdleParts:
                 may_need_argument = cause == "discarded" and (weak or chosen)
             # Later batches, or validation, may take a branch that a loop's first steps did not.
             may_be_passed = inputs is None and "forward" in ways
-            on_purpose = cause in ("detach", "no_grad") and name in targets
-            idle = self.by_design(name) or (self.as_a_teacher(name) if on_purpose else None)
+            idle = self.by_design(name) or (self.as_a_teacher(name) if name in targets else None)
             if idle and (inputs or (self._active and idle.reason != "separate")):
                 yield name, idle
             elif name in noted:
