@@ -118,6 +118,16 @@ def test_a_cut_gets_one_diagnosis(both, expression):
     assert ran == linted
 
 
+def test_a_copy_is_known_by_its_first_values(both):
+    code = TWO_LAYERS.format("x) - self.a(x).detach(").replace(
+        "    def forward(self, x)",
+        "        self.a.load_state_dict(self.b.state_dict())\n\n    def forward(self, x)",
+    )
+    linted, ran = (diagnosis(go()) for go in both(code).values())
+    assert [each[:2] for each in linted] == [("detached-parameter", "note")]
+    assert ran == linted
+
+
 def test_every_need_has_a_collector():
     given = {*collectors.OF_STEPS, *collectors.OF_LOOP, Facts}
     examined = {"unregistered-module", "unregistered-parameter", "module-cycle"}  # need no run

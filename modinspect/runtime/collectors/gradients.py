@@ -17,6 +17,7 @@ from modinspect.names import grouped
 from modinspect.paths import shown
 from modinspect.runtime.events import BeforeBackward, Ended
 from modinspect.runtime.events.bus import on
+from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.parallel import stand_ins
@@ -101,7 +102,9 @@ def in_steps(runs: Runs) -> Gradients:
     written = first.written | runs.written_in_eval() if on_any_rank(bool(never)) else set()
     inputs, method = experiment.inputs, experiment.options.method
     called = {frame.fqn for frame in first.step.recorder.frames}
-    parts = IdleParts(tree, ever, called, method=method, has_values=experiment.has_values)
+    parts = IdleParts(
+        tree, ever, called, lambda a, b: experiment.has_values and identical(a, b), method
+    )
     noted = dict.fromkeys(paths.handed_out, "returned") | dict.fromkeys(written, "written")
     can_choose = _has_choices(tree.modules[0], method, inputs)
     made_up = inputs.guess is not None  # such inputs need not reach every route
@@ -217,7 +220,12 @@ def in_a_loop(paths: LoopPaths, model: Model) -> Gradients:
     )
     judged = {n: e for n, e in entries.items() if e.steps or not loop.optimizers.all}
     called = [tree.names[key][0] for key in model.called & tree.names.keys()]
-    parts = IdleParts(tree, entries.keys() - never.keys(), called)
+    at_first = {id(e.tensor): e.first_checksum for e in entries.values() if e.first_checksum}
+
+    def began_equal(one: Tensor, other: Tensor) -> bool:
+        return id(one) in at_first and at_first[id(one)] == at_first.get(id(other))
+
+    parts = IdleParts(tree, entries.keys() - never.keys(), called, began_equal)
     unread = never.keys() - {name for cut in cuts for name in cut.names}
     idle = dict(parts.reasons(never, cuts, {}, None, can_choose=True))
     for name in unread - idle.keys():

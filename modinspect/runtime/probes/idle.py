@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,7 +12,6 @@ from torch import Tensor, nn, optim
 from modinspect.facts.gradients import Cut, Idle
 from modinspect.names import ancestors, names_a_copy, parent, pattern, words_of
 from modinspect.runtime.model.attributes import attributes_of
-from modinspect.runtime.model.equality import identical
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import plain_objects
 from modinspect.runtime.model.tree import Tree, is_container, type_name
@@ -33,11 +32,10 @@ class IdleParts:
         tree: Tree,
         active: Collection[str],
         called: Collection[str],
-        *,
+        began_equal: Callable[[Tensor, Tensor], bool],
         method: str = "forward",
-        has_values: bool = True,
     ) -> None:
-        self._tree, self._method, self._has_values = tree, method, has_values
+        self._tree, self._method, self._began_equal = tree, method, began_equal
         self._modules = tree.by_name
         self._parameters = {name: t for name, kind, t in tree.tensors() if kind == "parameter"}
         self._active = {id(self._parameters[name]) for name in active if name in self._parameters}
@@ -177,9 +175,7 @@ class IdleParts:
     def _same(self, own: list[tuple[str, Tensor]], theirs: list[tuple[str, Tensor]]) -> bool:
         """Two fresh norms are equal too, so only matrices count."""
         pairs = [(a, b) for (_, a), (_, b) in zip(own, theirs, strict=True) if a.dim() > 1]
-        return (
-            self._has_values and bool(pairs) and all(a.any() and identical(a, b) for a, b in pairs)
-        )
+        return bool(pairs) and all(self._began_equal(a, b) and a.any() for a, b in pairs)
 
     def _has_own_optimizer(self, name: str) -> bool:
         holders = (self._modules[fqn] for fqn in ("", *ancestors(name)))
