@@ -132,3 +132,11 @@ def test_no_data_set_is_asked_for_a_sample():
     model, loader = nn.Linear(8, 1), DataLoader(Counted(torch.randn(640, 8)), 16)
     watched(model, islice(loader, 4), lambda x: model(x).square().mean())
     assert Counted.asked == 64
+
+
+def test_a_data_sets_tensors_can_still_be_resized():
+    """torch refuses that for good once numpy has seen their memory."""
+    model, rows, chosen = nn.Linear(4, 1), [torch.randn(4) for _ in range(16)], torch.randperm(16)
+    loader = DataLoader([(row,) for row in rows], 4, sampler=chosen)
+    assert watched(model, loader, lambda x: model(x).sum())[0].samples == 16
+    assert [len(tensor.resize_(1000)) for tensor in (rows[0], chosen)] == [1000, 1000]

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from modinspect.facts import Place
 from modinspect.facts.data import Likeness, Loader, Order, Samples
+from modinspect.runtime.model.equality import as_array
 from modinspect.runtime.watching.readings import has_values
 
 _KEPT = 1024  # samples from each end of a data set
@@ -152,7 +153,7 @@ def _chosen(sampler: Any, size: int) -> Any:
 
 
 def _indices(listed: Any) -> Any:
-    return np.asarray(listed.cpu() if isinstance(listed, Tensor) else listed, dtype=int)
+    return np.asarray(_array(listed), dtype=int)
 
 
 def _picked(listed: Any, at: Any) -> Any:
@@ -243,7 +244,7 @@ def _thinned(array: Any, *, leading: int) -> Any:
 def _array(values: Any) -> Any:
     if not isinstance(values, Tensor):
         return np.asarray(values)
-    return (values.float() if values.is_floating_point() else values).numpy(force=True)
+    return as_array(values.float() if values.is_floating_point() else values)
 
 
 def _content(record: list[Field]) -> int | None:
