@@ -11,6 +11,7 @@ from modinspect.facts.losses import Broadcast, LossInput, LossSite
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import Collector, on
+from modinspect.runtime.model.storages import is_hollow
 from modinspect.runtime.private.operators import view_base
 from modinspect.runtime.probes.nodes import inputs_of, is_move, kind, moves_behind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
@@ -93,7 +94,7 @@ class Losses(Collector):
             self._check_logits(name, prediction)
         given = _PROBABILITIES.get(made_by)
         if given is None and made_by and not made_by.startswith("Log"):
-            if isinstance(prediction, private.FakeTensor) or prediction.is_meta:
+            if is_hollow(prediction):
                 positive = made_by in ("Addmm", "Mm", "Convolution")
             else:
                 with private.unwatched():

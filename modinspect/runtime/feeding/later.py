@@ -7,7 +7,7 @@ from types import FrameType
 from torch.utils.data import DataLoader
 
 from modinspect.runtime.watching import stack
-from modinspect.source import parsed, text_of
+from modinspect.source import nodes_around
 
 
 def evaluates_later(used: Container[object]) -> bool:
@@ -23,16 +23,12 @@ def evaluates_later(used: Container[object]) -> bool:
 
 def _later(frame: FrameType) -> Iterator[ast.stmt]:
     """What follows the frame's loops, and what is further on in them under a condition."""
-    scope: ast.AST = parsed(text_of(frame.f_code.co_filename))
-    line, loop_end = frame.f_lineno, None
-    for node in ast.walk(scope):
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
-            if isinstance(node, ast.FunctionDef):
-                scope, loop_end = node, None
-            elif isinstance(node, ast.For | ast.While):
-                loop_end = loop_end or node.end_lineno
-    for node in ast.walk(scope):
-        after = line if isinstance(node, ast.If) else loop_end or line
+    line = frame.f_lineno
+    around = nodes_around(frame.f_code.co_filename, line)
+    loop_ends = (node.end_lineno or 0 for node in around if isinstance(node, ast.For | ast.While))
+    loop_end = max(loop_ends, default=line)
+    for node in ast.walk(around[-1]):
+        after = line if isinstance(node, ast.If) else loop_end
         if isinstance(node, ast.stmt) and node.lineno > after:
             yield node
 
