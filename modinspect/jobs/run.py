@@ -64,12 +64,17 @@ class RunRequest(Struct, frozen=True, kw_only=True):
         first = supervise(self._led)
         if not isinstance(post := first.result, Post):
             return first
+        first = first._replace(result=post.report)
         # With --epochs, the length must not depend on the clock.
         if not (tell and post.uncut_steps) or self.length.epochs or first.files.failed:
-            return first._replace(result=post.report)
+            return first
         tell(_REPEATING.format(post.uncut_steps))
         uncut = Length.of(post.uncut_steps)._replace(is_repeat=True)
-        return replace(self, length=uncut).outcome(supervise).beside(first)
+        second = replace(self, length=uncut).outcome(supervise).beside(first)
+        # A trainer may validate far later than it was made to, and then nothing is settled.
+        if second.error or {*first.result.reached} <= {*second.result.reached}:
+            return second
+        return second._replace(result=first.result)
 
     def _led(self) -> Post:
         """In the script's own process: what it and its followers saw."""

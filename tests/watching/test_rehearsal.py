@@ -343,7 +343,7 @@ def test_an_error_that_was_not_settled_is_no_pass(run, line, steps):
     ["model.sate_dict()", "print(typo)", "1 / 0", "{}['loss']", "save(); torch.load('lost.pt')"],
 )
 def test_a_fault_after_the_first_epoch_is_the_scripts(run, line):
-    result = run(SETUP + EPOCHS.replace("save()", line))
+    result = run(SETUP + EPOCHS.replace("save()", line), "--epochs=2")
     assert result.code == 2
     assert "The script failed" in json.loads(result.out)["models"][0]["error"]
 
@@ -390,6 +390,21 @@ def test_a_second_run_tells_a_cut_from_a_fault(run, index, code):
     assert (result.code, result.json["steps"]) == (code, 12)
     assert ("IndexError" in result.err) == bool(code)
     assert result.json["not_sent"] == ["the command touch shut-down"] * (not code)
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("if len(seen) < 12: raise LookupError('a class is missing')", 0),
+        ('if len(seen) < 12: validate([data(8).tensors]); raise LookupError("only when cut")', 2),
+    ],
+)
+def test_any_error_is_settled_by_a_second_run_that_gets_as_far(run, line, code):
+    result = run(f"""{SETUP}
+    seen = [step(x, y) for x, y in DataLoader(data(96), 8, shuffle=True)]
+    {line}
+    """)
+    assert (result.code, "Starting again with --steps 13" in result.err) == (code, True)
 
 
 def test_the_rate_is_the_last_steps_and_a_scored_copy_is_validation(rehearse):

@@ -48,8 +48,8 @@ _NEEDS_WHOLE_PASS = (
 )
 _UNSETTLED = (
     "The script failed{} after its loaders had been cut short. That may be its own fault, or it "
-    "may need a whole pass over its data.\nTo find out, use --steps {} without --epochs: that cuts "
-    "no loader."
+    "may need a whole pass over its data.\nTo find out, leave out --epochs and use --steps {} or "
+    "as many as get that far: then no loader is cut."
 )
 
 log = logging.getLogger("modinspect")
@@ -206,7 +206,7 @@ class Script:
         if not isinstance(failure, BaseException) or director is None or not director.cuts:
             return failure
         cuts, passes = director.cuts, self._watcher.loop.passes
-        if not blame.may_be_due_to(cuts, failure, has_saved="checkpoint" in passes.seen):
+        if not blame.may_be_due_to(failure):
             self._stopped = "Loaders had been cut short. If that is why it failed, use --steps."
             return failure
         steps = blame.steps_to_settle(cuts, passes)
@@ -215,7 +215,7 @@ class Script:
         what = f"{f' at {line}' if line else ''} ({describe(failure)})"
         if not (passes.steps.taken and blame.is_due_to(cuts, failure)):
             log.debug("", exc_info=failure)
-            return _UNSETTLED.format(what, steps or "N, for N past its next epoch's start,")
+            return _UNSETTLED.format(what, steps or "N")
         self._watcher.ending, self._stopped = "cut", _NEEDS_WHOLE_PASS.format(what)
         return None
 

@@ -4,15 +4,13 @@ import dis
 import re
 import traceback
 from collections import Counter
-from statistics import StatisticsError
 
-from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.rehearsal.director import Cut
 from modinspect.runtime.watching.rehearsal.passes import Passes
 from modinspect.settings.length import STEPS
-from modinspect.source import text_at
 
-_TOO_FEW = re.compile(r"\bempty\b|one class|at least one|zero-size|not enough", re.IGNORECASE)
+# A model, its gradients, a data set, and the saving of Lightning and the Trainer.
+_ALIKE_WHEN_CUT = ("_call_impl", "backward", "_next_data", "save_checkpoint", "_save_checkpoint")
 
 
 def steps_to_settle(cuts: list[Cut], passes: Passes) -> int | None:
@@ -29,7 +27,8 @@ def is_due_to(cuts: list[Cut], error: BaseException) -> bool:
     if not isinstance(error, ValueError | RuntimeError):
         return False  # an index may be past the whole pass too
     # A size that both sides have is said twice, and 0 and 1 name dimensions.
-    clashing = {number for number, times in _numbers(error).items() if number > 1 and times == 1}
+    numbers = Counter(map(int, re.findall(r"\b\d{1,12}\b", str(error))))
+    clashing = {number for number, times in numbers.items() if number > 1 and times == 1}
     for cut in cuts:
         # With `drop_last`, or a sampler of a part, a whole pass would not give all samples either.
         left_over = cut.all_batches * cut.samples // max(cut.batches, 1) - cut.all_samples
@@ -39,38 +38,14 @@ def is_due_to(cuts: list[Cut], error: BaseException) -> bool:
     return False
 
 
-def may_be_due_to(cuts: list[Cut], error: BaseException, *, has_saved: bool) -> bool:
-    """Whether it is what code raises when it has had fewer batches than it counted on."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    names = {frame.f_code.co_name for frame, _ in frames}
-    if names & {"_call_impl", "backward", "_next_data"}:
-        return False  # a batch has failed, which it would have done in any case
-    frame, line = frames[-1]
-    source = text_at(frame.f_code.co_filename, line)
-    message, numbers = str(error), _numbers(error).keys()
-    mentioned = [cut for cut in cuts if numbers & {cut.all_batches, cut.all_samples} - {0}]
-    if any(numbers & {cut.batches, cut.samples} for cut in mentioned):
-        return True
-    match error:
-        case ZeroDivisionError():
-            return not re.search(r"[/%]\s*0\b", source)
-        case NameError():  # of a variable that a later batch would have set
-            stored = (each for each in dis.get_instructions(frame.f_code) if "STORE" in each.opname)
-            return any(f"'{each.argval}'" in message for each in stored)
-        case AssertionError():  # on a count, or on a score
-            return bool(re.search(r"\blen\(|\.shape|\.size|count|total|[<>]=? *\d*\.\d", source))
-        case FileNotFoundError():  # a checkpoint that a later step would have saved
-            return "load" in names and not has_saved and bool(stack.matching_lines(r"save\w*\("))
-        case TypeError():  # the best weights, which a better score would have kept
-            return "load_state_dict" in names and "NoneType" in message
-        case KeyError():  # of a sample or a class, and not of a name in the code
-            return bool(error.args) and error.args[0] not in frame.f_code.co_consts
-        case IndexError() | StatisticsError():
-            return True
-        case ValueError() | RuntimeError():
-            return bool(_TOO_FEW.search(message) or mentioned)
-    return False
-
-
-def _numbers(error: BaseException) -> Counter[int]:
-    return Counter(map(int, re.findall(r"\b\d{1,12}\b", str(error))))
+def may_be_due_to(error: BaseException) -> bool:
+    """Whether it is worth asking. A failed batch or a misspelt name would fail in any case."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(code.co_name in _ALIKE_WHEN_CUT for code in codes):
+        return False
+    if isinstance(error, NameError):  # of a variable that a later batch would have set
+        stored = (each for each in dis.get_instructions(codes[-1]) if "STORE" in each.opname)
+        return any(f"'{each.argval}'" in str(error) for each in stored)
+    if isinstance(error, AttributeError):  # of the best model, which a better score would have kept
+        return "NoneType" in str(error)
+    return not isinstance(error, ImportError | SyntaxError)
