@@ -99,12 +99,13 @@ class Inside(Patches):
             if event in ("open", "os.link", "os.symlink") or self._keeper is not None:
                 for change in python_writes.changes_of(event, arguments):
                     self._before(change)
-        elif acts := next(iter(programs.acting(arguments[_STARTS[event]])), None):
+        elif commands := programs.acting(arguments[_STARTS[event]]):
+            first = commands[0]
             if self.is_sealed:
-                self.withhold(f"the command {programs.described(acts)}")
+                self.withhold(f"the command {programs.described(first)}")
                 raise PermissionError(errno.EPERM, "modinspect starts no program in a short run.")
-            if self._keeper is not None and acts[0] != sys.executable:
-                self.notes.add("unwatched", os.path.basename(acts[0]))
+            if self._keeper is not None and first[0] != sys.executable:
+                self.notes.add("unwatched", os.path.basename(first[0]))
 
     def _before(self, change: Change) -> None:
         own_work.is_on = True

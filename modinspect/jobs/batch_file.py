@@ -36,8 +36,6 @@ def with_batch_saved(results: Results, path: Path) -> Results:
     """Of the first model that trained. Its report says what was saved, or why nothing was."""
     from modinspect.runtime.watching.saved_batch import save_batch
 
-    if not results.models:
-        return results
     first, *others = results.models
     trace = first.trace
     try:

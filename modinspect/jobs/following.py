@@ -49,7 +49,7 @@ class Post(NamedTuple):
     uncut_steps: int | None = None  # that would soon show whether a cut made it fail
 
 
-class Task(Protocol):
+class Request(Protocol):
     def watched(self, script: Script) -> Post: ...
 
 
@@ -95,7 +95,7 @@ class Mailbox:
 class Leader(Mailbox):
     is_follower = False
 
-    def __init__(self, run: Task) -> None:
+    def __init__(self, run: Request) -> None:
         super().__init__(guard.scratch_folder())
         (self.folder / "task").write_bytes(pickle.dumps((run, os.getpid(), paths.start_folder())))
         self._posts: dict[Path, Post] = {}

@@ -7,10 +7,10 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from modinspect import guard
 from modinspect.errors import InspectError, OwnFault
@@ -22,7 +22,7 @@ from modinspect.jobs import takes
 from modinspect.jobs.batch_file import with_batch_saved
 from modinspect.jobs.following import Leader, Post
 from modinspect.report.findings import Finding
-from modinspect.report.loop import RunReport
+from modinspect.report.loop import RunReport, Stage
 from modinspect.report.model import ModelReport
 from modinspect.report.runs import Resume
 from modinspect.rules.facts import Facts
@@ -248,32 +248,31 @@ class Watch:
 
 
 def _judged(name: str, results: Results, linter: Linter, rules: list[Rule]) -> RunReport:
+    from modinspect.runtime.collectors import SHOWN
+
     models = _without_repeats([linter.judge(_facts(m, linter), rules) for m in results.models])
     if not models:
         models = [ModelReport(target=name, error=results.error or _NO_MODEL)]
-    shown = _shown(results)
+    # The facts that the report holds as they are, or else why each is missing.
+    found = results.models[0].seen.found if results.models else {}
+    shown = {key: found.get(need) for key, need in SHOWN.items()}
     if faults := [str(f) for f in shown.values() if isinstance(f, CannotCheck) and f.asked]:
         models[0] = replace(models[0], error=models[0].error or faults[0])
     given: dict[str, Any] = {key: fact for key, fact in shown.items() if type(fact) is tuple}
-    reach = results.reach
+    missed = dict(results.reach.not_reached)
     if any(source.role == "validation" for source in given.get("data", ())):
         # Without a loader, only its being scored tells an averaged copy from a teacher.
-        reach = reach.having("validation")
+        missed.pop("validation", None)
     return RunReport(
         models=linter.concluded(models),
         steps=results.steps,
         optimizers=results.optimizers,
         stopped=results.stopped,
-        **asdict(reach) | given,
+        epochs=results.reach.epochs,
+        reached=tuple(stage for stage in get_args(Stage) if stage not in missed),
+        not_reached=missed,
+        **given,
     )
-
-
-def _shown(results: Results) -> dict[str, Any]:
-    """The facts that the report holds as they are, or else why each is missing."""
-    from modinspect.runtime.collectors import SHOWN
-
-    found = results.models[0].seen.found if results.models else {}
-    return {key: found.get(need) for key, need in SHOWN.items()}
 
 
 def _without_repeats(models: list[ModelReport]) -> list[ModelReport]:

@@ -25,11 +25,11 @@ from modinspect.runtime.watching.events import BeforeUpdate
 from modinspect.runtime.watching.forecasting import Course, rates_at, shape_of, spread
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.optimizers import Tracked, ids_in
+from modinspect.runtime.watching.rehearsal.cadence import running
 from modinspect.runtime.watching.run_length import (
     is_timed,
     lightning_trainer,
     run_length,
-    running,
     running_loops,
 )
 from modinspect.runtime.watching.scheduler_copy import (

@@ -8,9 +8,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from modinspect.runtime.watching import stack
-from modinspect.runtime.watching.rehearsal.cadence import length_of, value_of
+from modinspect.runtime.watching.rehearsal.cadence import length_of, running, value_of
 from modinspect.runtime.watching.rehearsal.passes import Passes
-from modinspect.source import nodes_around
 
 _Loop = ast.For | ast.While
 _LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
@@ -26,16 +25,6 @@ class RunLength(NamedTuple):
     epochs: int | None = None
     total_steps: int | None = None
     may_stop_early: bool = False
-
-
-def running(kind: Any) -> list[tuple[FrameType, Any]]:
-    """The user's statements of this kind that are running, from the innermost outward."""
-    return [
-        (frame, node)
-        for frame in stack.user_frames()
-        for node in nodes_around(frame.f_code.co_filename, frame.f_lineno)
-        if isinstance(node, kind)
-    ]
 
 
 def running_loops() -> list[tuple[FrameType, _Loop]]:

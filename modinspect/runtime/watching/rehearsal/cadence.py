@@ -8,7 +8,6 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -46,8 +45,7 @@ class Cadence(NamedTuple):
 
 def cadence_of(consumer: FrameType | None, line: int) -> Cadence:
     """Call during a training step. `consumer` has the loop over batches, on that line."""
-    frames = list(stack.user_frames())
-    around = [(frame, node) for frame in frames for node in _enclosing(frame)]
+    around = running(_Loop | ast.FunctionDef)
     loops = [(frame, node) for frame, node in around if isinstance(node, _Loop)]
     at = [n for n, (f, loop) in enumerate(loops) if f is consumer and loop.lineno <= line]
     if not loops or (consumer is not None and not at):
@@ -69,17 +67,17 @@ def cadence_of(consumer: FrameType | None, line: int) -> Cadence:
     return Cadence(every, epochs, len(outer) < 2)
 
 
-def _enclosing(frame: FrameType) -> list[ast.AST]:
-    """The loops around the frame's line, from the innermost outward, and then its function."""
-    around = nodes_around(frame.f_code.co_filename, frame.f_lineno)
-    return [node for node in around if isinstance(node, _Loop | ast.FunctionDef)]
+def running(kind: Any) -> list[tuple[FrameType, Any]]:
+    """The user's statements of this kind that are running, from the innermost outward."""
+    return [
+        (frame, node)
+        for frame in stack.user_frames()
+        for node in nodes_around(frame.f_code.co_filename, frame.f_lineno)
+        if isinstance(node, kind)
+    ]
 
 
-def _has_line(node: Any, frame: FrameType) -> bool:
-    return hasattr(node, "lineno") and node.lineno <= frame.f_lineno <= node.end_lineno
-
-
-def _parts(node: ast.AST, without: ast.AST | None) -> Iterator[ast.AST]:
+def _parts(node: ast.AST, without: ast.AST | None) -> Iterator[ast.stmt]:
     """Its simple statements, and its conditions at any depth."""
     for part in ast.iter_child_nodes(node):
         if part is without or not isinstance(part, ast.stmt) or isinstance(part, _Scope):
@@ -111,10 +109,10 @@ def length_of(frame: FrameType, loop: _Loop) -> int | None:
     return None
 
 
-def _stages(frame: FrameType, part: ast.AST) -> list[Stage]:
+def _stages(frame: FrameType, part: ast.stmt) -> list[Stage]:
     names: set[str] = set()
     body = part.body if isinstance(part, ast.If) else [part]
-    if not isinstance(part, ast.If) and _has_line(part, frame):
+    if not isinstance(part, ast.If) and part.lineno <= frame.f_lineno <= (part.end_lineno or 0):
         return []  # the call that trains
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Call):
@@ -158,10 +156,16 @@ def value_of(frame: FrameType, node: ast.AST) -> Any:
 def _result(function: str, arguments: list[Any]) -> Any:
     match function, arguments:
         case "len", [list() | tuple() | DataLoader() as sized]:
-            with suppress(Exception):  # a stream may refuse in any way
-                return len(sized)
+            return size_of(sized)
         case "int", [int() | float() as number] if math.isfinite(number):
             return int(number)
         case "min" | "max", [int() as first, int() as second]:
             return min(first, second) if function == "min" else max(first, second)
     return None
+
+
+def size_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:  # a stream may refuse in any way
+        return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from modinspect.report.loop import Stage
-from modinspect.runtime.watching.rehearsal.cadence import Every
+from modinspect.runtime.watching.rehearsal.cadence import Every, size_of
 from modinspect.runtime.watching.rehearsal.consumers import has_other_ranks
 from modinspect.runtime.watching.rehearsal.passes import Followed, Passes
 
@@ -137,10 +137,7 @@ class Director:
 
     def _cut(self, followed: Followed) -> None:
         followed.was_cut = True
-        try:
-            samples = len(followed.loader.dataset)  # type: ignore[arg-type]
-        except Exception:  # a stream may refuse in any way
-            samples = 0
+        samples = size_of(getattr(followed.loader, "dataset", None)) or 0
         batches, length, period = followed.batches, followed.length or 0, followed.period
         lost = math.ceil(length / period) - batches // period if length and period else 0
         self.cuts.append(Cut(batches, followed.samples, length, samples, lost))

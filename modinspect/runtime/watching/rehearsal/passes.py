@@ -20,7 +20,7 @@ from modinspect.runtime.watching.backward import Pass
 from modinspect.runtime.watching.events import AfterBackward, AfterUpdate, ModelCalled
 from modinspect.runtime.watching.optimizers import Optimizers
 from modinspect.runtime.watching.rehearsal import consumers, taps
-from modinspect.runtime.watching.rehearsal.cadence import Cadence, cadence_of
+from modinspect.runtime.watching.rehearsal.cadence import Cadence, cadence_of, size_of
 from modinspect.runtime.watching.rehearsal.events import (
     BatchDrawn,
     CheckpointSaved,
@@ -237,7 +237,7 @@ class Passes:
             route = hash(tuple((asker.code, asker.line) for asker in asked))
             followed = source.followed = Followed(
                 loader=source.loader,
-                length=_length(source.loader),
+                length=size_of(source.loader),
                 place=stack.user_place(),
                 built_at=self._built.get(source.loader),
                 epoch=self.epoch,
@@ -356,13 +356,6 @@ def _cadence(followed: Followed) -> Cadence:
         return Cadence({}, followed.switch.epochs)
     consumer = consumers.consumer_among(followed.asked)
     return cadence_of(consumer.frame, consumer.loop[1]) if consumer else Cadence({}, None)
-
-
-def _length(loader: DataLoader[Any]) -> int | None:
-    try:
-        return len(loader)
-    except Exception:  # a stream may refuse in any way
-        return None
 
 
 def _as_tuple(indices: Any) -> tuple[Any, ...] | None:

@@ -1,8 +1,6 @@
 """How far a script got, and what would take it further."""
 
-from typing import Literal, get_args
-
-from msgspec import Struct
+from typing import Literal, NamedTuple, get_args
 
 from modinspect.report.loop import Stage
 from modinspect.runtime.watching import stack
@@ -13,27 +11,17 @@ from modinspect.text import plural
 Ending = Literal["own", "enough", "error", "cut"]
 
 
-class Reach(Struct, frozen=True, kw_only=True):
+class Reach(NamedTuple):
     epochs: int
-    reached: tuple[Stage, ...]
-    not_reached: dict[Stage, str]
-
-    def having(self, stage: Stage) -> "Reach":
-        others = {other: way for other, way in self.not_reached.items() if other != stage}
-        reached = tuple(each for each in get_args(Stage) if each not in others)
-        return Reach(epochs=self.epochs, reached=reached, not_reached=others)
+    not_reached: dict[Stage, str]  # and what would reach each
 
 
 def reach_of(passes: Passes, ending: Ending) -> Reach:
     seen = {*passes.seen}
     seen |= {"training"} if passes.steps.taken else set()
     seen |= {"next-epoch"} if passes.epoch > 1 else set()
-    stages: tuple[Stage, ...] = get_args(Stage)
-    return Reach(
-        epochs=passes.epoch,
-        reached=tuple(stage for stage in stages if stage in seen),
-        not_reached={s: _way_to(s, passes, ending) for s in stages if s not in seen},
-    )
+    missed = (stage for stage in get_args(Stage) if stage not in seen)
+    return Reach(passes.epoch, {stage: _way_to(stage, passes, ending) for stage in missed})
 
 
 def _way_to(stage: Stage, passes: Passes, ending: Ending) -> str:
