@@ -57,6 +57,8 @@ class SteppedOptimizers:
 
 def instances_of(*bases: type) -> list[Any]:
     """All that are alive in this process. It takes as long as a garbage collection."""
-    alive = gc.get_objects()
-    kinds = {kind for kind in set(map(type, alive)) if issubclass(kind, bases)}
-    return [each for each in alive if type(each) in kinds]
+    family = list(bases)
+    for kind in family:
+        family += kind.__subclasses__()
+    kinds = set(family)
+    return [each for each in gc.get_objects() if type(each) in kinds]
