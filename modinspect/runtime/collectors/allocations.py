@@ -14,6 +14,7 @@ from modinspect.facts.behaviour import Unfilled
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, Ended, FunctionRan
 from modinspect.runtime.events.bus import on
+from modinspect.runtime.model import source
 from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.fingerprints import on_host, sample
@@ -133,7 +134,7 @@ def _takes_sizes(frame: FrameType) -> bool:
 
 @from_loop
 def unfilled(seen: _Allocations, model: Model) -> Unfilled:
-    if not stack.script_file and seen.built.isdisjoint(model.tree.names):
+    if not source.script_file and seen.built.isdisjoint(model.tree.names):
         raise NotAsked("the model was not built while it was watched")
     named = model.parameters().items()
     return Unfilled(tuple(n for n, t in named if id(t) in seen.unfilled))

@@ -19,7 +19,7 @@ from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector, on
 from modinspect.runtime.model.autograd_graph import node_of
 from modinspect.runtime.model.nested import tensors_among
-from modinspect.runtime.model.source import OWN_FOLDER, is_users_file
+from modinspect.runtime.model.source import OWN_FOLDER, is_users_call
 from modinspect.runtime.probes.nodes import kind, moves_behind
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
@@ -121,8 +121,8 @@ def _caller() -> FrameType | None:
     frame = next((f for f in frames if not f.f_code.co_filename.startswith(OWN_FOLDER)), None)
     while frame and frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    file = frame.f_code.co_filename if frame else ""
-    return frame if file and (file == stack.script_file or is_users_file(file)) else None
+    is_users = frame and is_users_call(frame.f_code.co_filename, frame.f_code.co_name)
+    return frame if is_users else None
 
 
 @lru_cache(maxsize=1024)

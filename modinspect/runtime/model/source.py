@@ -1,24 +1,27 @@
-"""Where a module's class is defined."""
+"""Which code is the user's, which of it is running, and where a module's class is defined."""
 
 import inspect
 import linecache
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
-from traceback import StackSummary, walk_stack
-from types import FunctionType
+from traceback import StackSummary
+from types import FrameType, FunctionType
 
 from modinspect.paths import shown, start_folder
 from modinspect.runtime.model.imports import module_of
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 OWN_FOLDER = str(Path(__file__).parents[2]) + os.sep
-PASSING_ON = "__torch_function__"  # in a mode of the user's, the call is that of another line
+_PASSING_ON = "__torch_function__"  # in a mode of the user's, the call is that of another line
 _TYPED_IN = ("<stdin", "<python-input", "<ipython-input")
+
+# The script that `run` was given is the user's wherever it lies, also in an installed package.
+script_file: str | None = None
 
 
 def class_source(cls: type) -> tuple[str | None, int | None]:
@@ -42,19 +45,38 @@ def is_users_file(file: str) -> bool:
     return "-packages" not in file and not file.startswith((_STANDARD_LIBRARY, OWN_FOLDER))
 
 
+def is_users_call(file: str, function: str) -> bool:
+    return function != _PASSING_ON and (file == script_file or is_users_file(file))
+
+
 def user_line(stack: StackSummary) -> str | None:
     """The innermost place in the user's own code, such as `model.py:12`."""
     for frame in reversed(stack):
-        if is_users_file(frame.filename) and frame.name != PASSING_ON:
+        if is_users_call(frame.filename, frame.name):
             return f"{shown(frame.filename)}:{frame.lineno}"
     return None
 
 
 def user_places(most: int = 3) -> list[tuple[str, int]]:
     """The innermost lines of the user's own that are running, with their files' whole paths."""
-    running = ((frame.f_code, line) for frame, line in walk_stack(sys._getframe()))
-    places = ((code.co_filename, line) for code, line in running if code.co_name != PASSING_ON)
-    return list(islice((place for place in places if is_users_file(place[0])), most))
+    return [(frame.f_code.co_filename, frame.f_lineno) for frame in islice(user_frames(), most)]
+
+
+def frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """The running frames, from the innermost outward."""
+    frame: FrameType | None = start or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    for frame in frames(start or sys._getframe(1)):
+        code = frame.f_code
+        if is_users_call(code.co_filename, code.co_name):
+            yield frame
+        elif script_file and code.co_qualname == "Script.watched":
+            return  # the rest is what started modinspect
 
 
 @cache

@@ -24,6 +24,7 @@ from modinspect import guard, paths
 from modinspect.errors import InspectError, OwnFault, describe
 from modinspect.launchers import given_rank
 from modinspect.runtime.events import BeforeBackward
+from modinspect.runtime.model import source
 from modinspect.runtime.model.source import user_line
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.children import Starts
@@ -98,7 +99,7 @@ class Script:
     def as_main(self) -> Iterator[None]:
         """The script's classes are found through `__main__` until the report is made."""
         if self._body is not None:
-            stack.script_file = getattr(sys.modules["__main__"], "__file__", None)
+            source.script_file = getattr(sys.modules["__main__"], "__file__", None)
             yield
             return
         main, argv, path = sys.modules["__main__"], sys.argv, sys.path[:]
@@ -113,7 +114,7 @@ class Script:
                 yield
         finally:
             sys.modules["__main__"], sys.argv, sys.path[:] = main, argv, path
-            stack.script_file = None
+            source.script_file = None
             gc.set_threshold(*thresholds)
             os.chdir(folder)
 
@@ -259,7 +260,7 @@ class Script:
             main.__loader__ = loader = SourceFileLoader("__main__", file)
             code = compile(loader.get_data(file), file, "exec", dont_inherit=True)
         vars(main).update(__file__=file, __cached__=None, __builtins__=builtins)
-        stack.script_file = file
+        source.script_file = file
         return code
 
 

@@ -12,32 +12,13 @@ from torch import nn
 
 from modinspect.facts import Place
 from modinspect.paths import shown
-from modinspect.runtime.model.source import OWN_FOLDER, PASSING_ON, is_installed, is_users_file
+from modinspect.runtime.model import source
+from modinspect.runtime.model.source import OWN_FOLDER, is_installed
+from modinspect.runtime.model.source import frames as frames
+from modinspect.runtime.model.source import user_frames as user_frames
 from modinspect.source import lines_of
 
 _MOST_ITEMS = 16  # a larger container is data
-
-# The script that `run` was given is the user's wherever it lies, also in an installed package.
-script_file: str | None = None
-
-
-def frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    """The running frames, from the innermost outward."""
-    frame: FrameType | None = start or sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def user_frames(start: FrameType | None = None) -> Iterator[FrameType]:
-    for frame in frames(start or sys._getframe(1)):
-        file = frame.f_code.co_filename
-        if frame.f_code.co_name == PASSING_ON:
-            continue
-        if file == script_file or is_users_file(file):
-            yield frame
-        elif frame.f_code.co_qualname == "Script.watched" and script_file:
-            return  # the rest is what started modinspect
 
 
 def user_place(start: FrameType | None = None) -> Place | None:
@@ -95,7 +76,7 @@ def variables() -> Iterator[tuple[str, Any]]:
     named: list[tuple[str, Any]] = []
     for frame in reversed(list(user_frames())):
         named += [*local_variables(frame).items(), *frame.f_globals.items()]
-    if script_file:  # it may have ended
+    if source.script_file:  # it may have ended
         named += vars(sys.modules["__main__"]).items()
     named = [(name, value) for name, value in named if not name.startswith(("_", "@"))]
     yield from named
@@ -125,7 +106,7 @@ def find_line(pattern: str, near: Place | None, files: Iterable[str] = ()) -> Pl
 
 def running_files() -> list[str]:
     running = (frame.f_code.co_filename for frame in user_frames())
-    return list(dict.fromkeys([*running, *filter(None, [script_file])]))
+    return list(dict.fromkeys([*running, *filter(None, [source.script_file])]))
 
 
 def matching_lines(pattern: str, files: Iterable[str] = ()) -> list[Place]:

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, get_args
 
 from modinspect.report.loop import Stage
-from modinspect.runtime.watching import stack
+from modinspect.runtime.model import source
 from modinspect.runtime.watching.rehearsal.passes import Passes
 from modinspect.text import plural
 
@@ -35,7 +35,7 @@ def _way_to(stage: Stage, passes: Passes, ending: Ending) -> str:
         return f"--steps {length + 1} for a whole epoch" if length else "--steps cuts no loader"
     if stage == "training":
         return "no weight was updated"
-    if stack.script_file is None:
+    if source.script_file is None:
         return "the block ended without one" if has_ended else "a higher `steps` goes further"
     if every and every.unit == "step" and passes.steps.taken <= every.number:
         return f"it comes every {plural(every.number, 'step')}: --steps {every.number + 1}"
