@@ -306,3 +306,18 @@ def test_a_buffer_that_was_read_can_still_grow(name):
     model.register_buffer("scale", torch.tensor([torch.inf]))
     ENTRIES[name](model, torch.ones(2, 4))
     assert model.scale.resize_(1000)[0] == torch.inf
+
+
+def test_a_hook_that_forward_adds_is_gone():
+    steps = []
+    model = Writing(lambda _: model.bias.register_post_accumulate_grad_hook(steps.append))
+    modinspect.trace(model, torch.ones(2, 4))
+    steps.clear()
+    model.bias.sum().backward()
+    assert not steps
+
+
+def test_a_parameter_among_the_inputs(any_size):
+    prompt = nn.Parameter(-torch.ones(2, 4), requires_grad=False)
+    modinspect.trace(nn.ReLU(inplace=True), prompt)
+    assert prompt.eq(-1).all()

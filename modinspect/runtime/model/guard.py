@@ -20,8 +20,9 @@ from modinspect.runtime.model.tree import Tree, is_cpp, is_plain_module, own_ten
 from modinspect.runtime.model.writes import WriteWatch
 from modinspect.runtime.private.operators import view_base
 
-_Gradient = tuple[Tensor | None, dict[Any, Any] | None]  # a leaf's gradient, and its table of hooks
-_NEITHER = None, None
+_Hooks = dict[Any, Any] | None
+# A leaf's gradient, and its tables of hooks on that and on its accumulation.
+_Gradient = tuple[Tensor | None, _Hooks, _Hooks]
 
 
 class Guard:
@@ -99,11 +100,11 @@ class Guard:
             self._contents.keep(vars(tensor))  # Opacus and others keep state on a weight
         if (own_hooks := private.gradient_hooks(tensor)) is not None:
             self._contents.keep(own_hooks)
-        if hooks := private.after_accumulate_hooks(tensor):
+        if (later_hooks := private.after_accumulate_hooks(tensor)) is not None:
             # An optimizer may step from such a hook.
-            self._contents.keep(hooks)
-            hooks.clear()
-        return _NEITHER if gradient is None and own_hooks is None else (gradient, own_hooks)
+            self._contents.keep(later_hooks)
+            later_hooks.clear()
+        return gradient, own_hooks, later_hooks
 
     def restore(self) -> list[str]:
         """Return the names of tensors that were changed unseen, and could not be put back."""
@@ -166,8 +167,10 @@ def _make_leaf(tensor: Tensor, trainable: bool) -> None:
 
 
 def _put_back(tensor: Tensor, before: _Gradient) -> None:
-    tensor.grad, own_hooks = before
+    tensor.grad, own_hooks, later_hooks = before
     if own_hooks is None and (added := private.gradient_hooks(tensor)):
+        added.clear()
+    if later_hooks is None and (added := private.after_accumulate_hooks(tensor)):
         added.clear()
 
 

@@ -126,6 +126,7 @@ class Step:
 
         def copy(tensor: Tensor) -> Tensor:
             if isinstance(tensor, nn.Parameter):
+                self._guard.note_objects([tensor])  # it may be the model's own, so it is no copy
                 return tensor
             fresh = tensor.detach() if not tensor.is_meta else tensor
             if self.fake_mode is not None:
