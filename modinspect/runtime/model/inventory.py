@@ -32,7 +32,7 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
     if sharded := stand_ins(tree):
         tensors = ((name, kind, sharded.get(id(held), held)) for name, kind, held in tensors)
     entries = [entry_of(name, kind, tensor, gradients) for name, kind, tensor in tensors]
-    packing = set(filter(_may_pack, set(map(type, tree.modules))))
+    packing = set(filter(_may_pack, tree.classes))
     for fqn, module in tree.named if packing else ():
         if type(module) in packing:
             for name, weight in private.packed_weights(module):
@@ -43,8 +43,7 @@ def entries_of(tree: Tree, *, gradients: bool = False) -> tuple[Entry, ...]:
 
 def modules_of(tree: Tree) -> tuple[ModuleInfo, ...]:
     infos = []
-    classes = {type(module) for module in tree.modules}
-    sources = {cls: class_source(class_before_fsdp(cls)) for cls in classes}
+    sources = {cls: class_source(class_before_fsdp(cls)) for cls in tree.classes}
     for module in tree.modules:
         names = tree.names[id(module)]
         file, line = sources[type(module)]

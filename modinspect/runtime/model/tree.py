@@ -57,17 +57,26 @@ class Tree:
     def by_name(self) -> dict[str, Any]:
         return dict(self.named)
 
+    @property
+    def classes(self) -> set[type]:
+        """Read anew, as a lazy module changes its class."""
+        return set(map(type, self.modules))
+
+    def instances(self, kind: Any) -> list[Any]:
+        """The modules of a class. Most models have none, which their few classes soon tell."""
+        wanted = {cls for cls in self.classes if issubclass(cls, kind)}
+        return [module for module in self.modules if type(module) in wanted] if wanted else []
+
     @cached_property
     def graph_parts(self) -> list[nn.Module]:
         """What torch.export adds to a GraphModule: its guards, and its blocks and branches."""
         parts = []
-        for module in self.modules:
-            if isinstance(module, fx.GraphModule):
-                read = {node.target for node in module.graph.find_nodes(op="get_attr")}
-                for name, child in module.named_children():
-                    block = name in read and isinstance(child, fx.GraphModule)
-                    if block or type(child).__name__ == private.EXPORT_GUARDS:
-                        parts.append(child)
+        for module in self.instances(fx.GraphModule):
+            read = {node.target for node in module.graph.find_nodes(op="get_attr")}
+            for name, child in module.named_children():
+                block = name in read and isinstance(child, fx.GraphModule)
+                if block or type(child).__name__ == private.EXPORT_GUARDS:
+                    parts.append(child)
         return parts
 
     @cached_property

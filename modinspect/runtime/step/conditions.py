@@ -94,10 +94,7 @@ def unfused(*, uncompiled: bool) -> Iterator[None]:
 
 def fuses_without_grad(tree: Tree) -> bool:
     """TorchScript ignores the switch for the fast path, and avoids it only under autograd."""
-    return any(
-        isinstance(module, jit.ScriptModule) and type_name(module) == "TransformerEncoderLayer"
-        for module in tree.modules
-    )
+    return "TransformerEncoderLayer" in map(type_name, tree.instances(jit.ScriptModule))
 
 
 def differentiable_rnns(tree: Tree, device: torch.device) -> AbstractContextManager[None]:

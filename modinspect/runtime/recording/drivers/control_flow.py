@@ -15,8 +15,7 @@ from modinspect.runtime.model.tree import Tree
 
 def is_used(tree: Tree) -> bool:
     """Judged from the names in the classes' code, since the mode slows every operator."""
-    classes = {type(module) for module in tree.modules}
-    methods = (names for cls in classes for names in names_in_methods(cls).values())
+    methods = (names for cls in tree.classes for names in names_in_methods(cls).values())
     return any("cond" in names or "while_loop" in names for names in methods)
 
 

@@ -6,10 +6,11 @@ from functools import wraps
 from typing import Any
 
 from torch import Tensor
+from torch.nn.cpp import ModuleWrapper
 
 from modinspect.runtime import private
 from modinspect.runtime.model.nested import all_tensors, value_of
-from modinspect.runtime.model.tree import Tree, is_cpp, own_tensors, type_name
+from modinspect.runtime.model.tree import Tree, own_tensors, type_name
 from modinspect.runtime.recording.recorder import Frame, Recorder
 
 Path = tuple[tuple[str, str], ...]  # the fqn and type of each module from the wrapper down
@@ -18,7 +19,7 @@ Path = tuple[tuple[str, str], ...]  # the fqn and type of each module from the w
 @contextmanager
 def watch(recorder: Recorder, tree: Tree, method: str) -> Iterator[None]:
     with ExitStack() as undo:
-        for wrapper in filter(is_cpp, tree.modules):
+        for wrapper in tree.instances(ModuleWrapper):
             for name in {"forward", method} & vars(wrapper).keys():
                 original = vars(wrapper)[name]
                 undo.callback(vars(wrapper).__setitem__, name, original)

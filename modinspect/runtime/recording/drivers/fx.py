@@ -119,15 +119,11 @@ class Program(nn.Module):
 def watch(recorder: Recorder, tree: Tree) -> None:
     """Interpret the tree's graphs in place of their code. The state guard undoes it."""
     parts = set(map(id, tree.graph_parts))
-    for module in tree.modules:
+    for module in tree.instances((Program, fx.GraphModule)):
         if isinstance(module, Program):
             module.interpreter = partial(ScopedInterpreter, recorder, tree.fqn(module))
-        elif id(module) not in parts and _has_inlined_calls(module):
+        elif id(module) not in parts and any(map(scopes_of, in_line(module).nodes)):
             vars(module)["forward"] = _interpreted(module, recorder, tree.fqn(module))
-
-
-def _has_inlined_calls(module: Any) -> bool:
-    return isinstance(module, fx.GraphModule) and any(map(scopes_of, in_line(module).nodes))
 
 
 def _interpreted(module: fx.GraphModule, recorder: Recorder, fqn: str) -> Any:

@@ -51,7 +51,7 @@ def load_marked(source: Any, device: str | None = None) -> jit.ScriptModule:
 @contextmanager
 def watch(recorder: Recorder, names: Names, tree: Tree, notes: list[str]) -> Iterator[None]:
     """Record inside the tree's scripted modules. The state guard undoes what this sets on them."""
-    scripted = [module for module in tree.modules if isinstance(module, jit.ScriptModule)]
+    scripted = tree.instances(jit.ScriptModule)
     running: dict[int, tuple[Recorder, str, Any]] = {}
     covered: set[int] = set()
     for outer in scripted:
