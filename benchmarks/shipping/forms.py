@@ -99,6 +99,7 @@ FOR_TRANSFORMERS = {
 FOR_CONVOLUTIONS = {
     "static int8": static(),
     "static int8, 4-bit weights": static(bits=4),
+    "static int8, calibrated twice too wide": static(scale=2),
     "static int8, calibrated on 0 to 255": static(scale=58),
     "static int8, calibrated too narrow": static(scale=0.1),
 }

@@ -120,7 +120,9 @@ def test_folded_batchnorm(run, renumbered, partner):
 
 def test_a_statically_quantized_layer_stands_for_the_three_that_it_took_in(run):
     arguments = (":convolutions", ":statically_quantized", *IMAGE)
-    assert calls(run(*arguments), "agrees").keys() >= {("2", "1"), ("5", "4"), ("8", "7")}
+    report = run(*arguments)
+    assert calls(report, "agrees").keys() >= {("2", "1"), ("5", "4"), ("8", "7")}
+    assert "calibrated" in report["notes"][-1]
     assert list(calls(run(*arguments, "--init-b", "broken=True"), "differs")) == [("5", "4")]
 
 

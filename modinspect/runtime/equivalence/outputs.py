@@ -17,7 +17,7 @@ from modinspect.runtime.equivalence.calls import CallComparison
 from modinspect.runtime.equivalence.closeness import Tolerance, closest
 from modinspect.runtime.equivalence.forms import explaining, in_form, noting_graph_breaks
 from modinspect.runtime.equivalence.gradients import GradientComparison
-from modinspect.runtime.equivalence.precision import coarsest
+from modinspect.runtime.equivalence.precision import CALIBRATED, coarsest
 from modinspect.runtime.equivalence.returned import Result, Returned
 from modinspect.runtime.equivalence.shared_inputs import optional_mask, shared_inputs
 from modinspect.runtime.equivalence.sides import RunFailed, Side
@@ -56,7 +56,9 @@ class _Comparison:
     ) -> None:
         shared = shared_inputs(first, second, given)
         trials = Trials(first, second, shared)
-        self.tolerance = Tolerance(_precision(first, second), *tolerances)
+        # Weights that both read from files of one dtype were rounded alike.
+        signs = _signs(first) | _signs(second) | (first.stored_dtypes ^ second.stored_dtypes)
+        self.tolerance = Tolerance(coarsest(signs), *tolerances)
         self.notes: list[str] = []
         self.tried: list[Trial] = []
         # These are by place in `tried`.
@@ -254,19 +256,21 @@ class _Comparison:
                 )
             elif side.loaded.format == "onnx" or (has_calls and len(run.calls) == 1):
                 yield f"{letter} shows no inner calls, so only what it returns was compared."
+            is_static = not CALIBRATED.isdisjoint(_signs(side))
+            if agree and is_static and not self.tried[0].inputs.are_fixed:
+                yield (
+                    f"{letter} rounds activations to calibrated ranges, which random inputs "
+                    "cannot test. Give real ones with --input-file."
+                )
         if agree and returned.reshaped:
             yield f"{next(iter(returned.reshaped.values()))} They were compared after reshaping."
         if agree and (settings := calls.changed_settings()):
             yield f"Settings differ, within the tolerance on these inputs: {some(settings, 2)}."
 
 
-def _precision(first: Side, second: Side) -> str:
-    # Weights that both read from files of one dtype were rounded alike.
-    signs = first.stored_dtypes ^ second.stored_dtypes
-    for side in (first, second):
-        signs |= side.first_pass.signs_of_precision | {side.options.dtype or ""}
-        signs.update(getattr(side.loaded.module, "signs_of_precision", ()))
-    return coarsest(signs)
+def _signs(side: Side) -> set[str]:
+    declared = getattr(side.loaded.module, "signs_of_precision", ())
+    return {*side.first_pass.signs_of_precision, *declared, side.options.dtype or ""}
 
 
 def _change(kind: str, first: Pair) -> Change:

@@ -34,6 +34,7 @@ LIMITS = {
 }
 FINE = ("float64", "float32")
 QUANTIZED = ("int8", "float8", "int4")
+CALIBRATED = {"quantize_per_tensor", "QuantizeLinear"}  # the operators of static quantization
 
 # What the name of a dtype, an operator or a class of weights says. The first that fits counts.
 _NAMES = {
