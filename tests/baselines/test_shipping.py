@@ -92,7 +92,8 @@ def test_tensors_in_the_lists_of_a_returned_object_count():
 def test_numbers_in_records_and_the_places_of_values_count(formula):
     old, new = (Formula(partial(formula, k=k)) for k in (1, 2))
     assert compared(old, old, torch.ones(4, 8)).agree
-    assert not compared(old, new, torch.ones(4, 8)).agree
+    outputs = compared(old, new, torch.ones(4, 8))
+    assert (outputs.agree, outputs.first_difference.before) == (False, "")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -61,7 +61,9 @@ class CallComparison:
     def rows(self) -> tuple[Pair, ...]:
         harmless = self.harmless()
         suspects = [match for match in self.matches if match not in harmless]
-        blame = {} if self.agree else self._find_causes(suspects)
+        # Outputs may hold the same values and still differ, as in their shapes.
+        is_blameless = self.agree or self.gap[self.root].max_abs == 0
+        blame = {} if is_blameless else self._find_causes(suspects)
 
         def row(match: Match) -> Pair:
             cause, gap = blame.get(match, (None, self.gap[match]))
