@@ -86,13 +86,13 @@ class Experiment:
             raise CannotCheck("the model runs, but not while modinspect watches its operators")
 
     @contextmanager
-    def step(self, mode: Mode, number: int = 0) -> Iterator[Step]:
+    def step(self, mode: Mode, number: int = 0, *, grad: bool = True) -> Iterator[Step]:
         """Each `number` has its own seed."""
         options = replace(
             self.options,
             mode=None if self.loaded.fixed_mode else mode,
             seed=self.options.seed + number,
-            backward=True,
+            backward=grad,
         )
         with Step(self.loaded, options, in_eval=self.norms_in_eval) as step:
             if self.warms_up and mode == "eval":
@@ -101,10 +101,10 @@ class Experiment:
             yield step
 
     def rerun(
-        self, inputs: Inputs, number: int = 0, edges: Edges | None = None
+        self, inputs: Inputs, number: int = 0, edges: Edges | None = None, *, grad: bool = True
     ) -> list[Output] | None:
         """A forward pass in eval mode. None if the model fails."""
-        with self.step("eval", number) as step:
+        with self.step("eval", number, grad=grad) as step:
             with edges.watch(step.recorder) if edges else nullcontext():
                 output = step.forward(inputs)
             found = _copied(output)

@@ -76,7 +76,7 @@ class Positions(Edges):
         self._widths = {tensor.shape[-1] for tensor in weights if tensor.dim()}
         self.searches_ids = False  # whether the model looks for a token, such as that for padding
         self.inputs = swapped(experiment.inputs, changes)
-        if (returned := experiment.rerun(self.inputs, edges=self)) is None:
+        if (returned := experiment.rerun(self.inputs, edges=self, grad=False)) is None:
             raise CannotCheck("the model failed when some positions of its input were changed")
         self.outputs: list[Tensor] = []  # with positions
         self.pooled: list[Tensor] = []  # with samples, and no positions
