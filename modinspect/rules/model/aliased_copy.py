@@ -1,13 +1,12 @@
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from modinspect.facts.loads import KeptState
 from modinspect.facts.training import Alias
 from modinspect.names import ancestors, names_a_copy, parent
 from modinspect.report.inventory import Entry
-from modinspect.rules.facts import Facts
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Facts, Fault, Faults, rule
 from modinspect.text import plural
 
 # In translation, the target is a language, and may well share its layers with the source.
@@ -17,7 +16,7 @@ _SOURCE = re.compile(r"(^|[._])(source|src)", re.IGNORECASE)
 @rule("warning", yields_to=("storage-only-tie",), reads=("values",))
 def aliased_copy(
     facts: Facts, aliases: tuple[Alias, ...] = (), kept: tuple[KeptState, ...] = ()
-) -> Iterator[Fault]:
+) -> Faults:
     """An EMA, target, teacher or best model is the live model, or shares its memory.
 
     It then follows every update at once: the average averages nothing, and the target moves with
@@ -74,7 +73,7 @@ def aliased_copy(
             )
 
 
-def _among_variables(aliases: Sequence[Alias]) -> Iterator[Fault]:
+def _among_variables(aliases: Sequence[Alias]) -> Faults:
     """A model may well have two variables. It is a fault where only one is named as a copy."""
     copies = [each for each in aliases if each.as_best or names_a_copy(each.variable)]
     live = next((each.variable for each in aliases if each not in copies), None)
@@ -90,7 +89,7 @@ def _among_variables(aliases: Sequence[Alias]) -> Iterator[Fault]:
             )
 
 
-def _among_states(kept: Sequence[KeptState]) -> Iterator[Fault]:
+def _among_states(kept: Sequence[KeptState]) -> Faults:
     for state in kept:
         if state.restored_at:
             harm = "Loading it at {}:{} restores nothing.".format(*state.restored_at)

@@ -1,9 +1,6 @@
-from collections.abc import Iterator
-
 from modinspect.facts.losses import Broadcast
 from modinspect.names import grouped
-from modinspect.rules.facts import Facts
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Facts, Fault, Faults, rule
 from modinspect.text import shape_text
 
 _HERE = "Give both the same shape, with squeeze() on the one that has the extra axis."
@@ -11,7 +8,7 @@ _EARLIER = "The target is square already. Find the line that computes it, and sq
 
 
 @rule("warning")
-def loss_broadcast(facts: Facts, found: tuple[Broadcast, ...]) -> Iterator[Fault]:
+def loss_broadcast(facts: Facts, found: tuple[Broadcast, ...]) -> Faults:
     """On the way to a loss or a metric, N×1 meets N and becomes N×N.
 
     Every prediction is compared with every target, and the model learns their mean. torch warns of

@@ -1,12 +1,10 @@
-from collections.abc import Iterator
 from math import inf
 
 from msgspec.structs import replace
 
 from modinspect.facts.losses import LossInput, LossSite, LossValues
 from modinspect.names import grouped
-from modinspect.rules.facts import Facts
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Facts, Fault, Faults, rule
 from modinspect.text import figure
 
 _BCE, _BCE_OF_LOGITS = "binary_cross_entropy", "binary_cross_entropy_with_logits"
@@ -23,7 +21,7 @@ _REACHES = {"Sigmoid": (0, 1), "Tanh": (-1, 1), "Relu": (0, inf)}
 @rule("warning")
 def loss_input(
     facts: Facts, found: tuple[LossInput, ...], values: tuple[LossValues, ...] = ()
-) -> Iterator[Fault]:
+) -> Faults:
     """A loss is given another kind of prediction or target than it takes.
 
     `cross_entropy` and `binary_cross_entropy_with_logits` take raw logits: after a softmax, a

@@ -1,13 +1,10 @@
-from collections.abc import Iterator
-
 from modinspect.facts.axes import MovedAxis
-from modinspect.rules.facts import Facts
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Facts, Fault, Faults, rule
 from modinspect.text import shape_text
 
 
 @rule("warning")
-def scrambled_axes(facts: Facts, found: tuple[MovedAxis, ...]) -> Iterator[Fault]:
+def scrambled_axes(facts: Facts, found: tuple[MovedAxis, ...]) -> Faults:
     """A `view` or `reshape` puts an axis in another place, as only `permute` can.
 
     The shape comes out right and the values keep their old order, so the next layer reads a mix of

@@ -1,12 +1,10 @@
-from collections.abc import Iterator
-
 from modinspect.facts.behaviour import Unfilled
 from modinspect.names import parent
-from modinspect.rules.rule import Fault, rule
+from modinspect.rules.rule import Fault, Faults, rule
 
 
 @rule("warning", reads=("values",))
-def uninitialized_weight(names: Unfilled) -> Iterator[Fault]:
+def uninitialized_weight(names: Unfilled) -> Faults:
     """A weight is made by `torch.empty`, and never filled.
 
     It holds whatever was in that memory: often zeros, so that all seems well, and now and then NaN

@@ -21,6 +21,7 @@ from modinspect.runtime.watching.fingerprints import on_host, sample
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.memory import address
 from modinspect.runtime.watching.models import Model
+from modinspect.runtime.watching.rehearsal.cadence import value_of
 from modinspect.source import nodes_around
 
 _EMPTY = {"empty", "empty_like", "empty_strided", "new_empty"}
@@ -115,21 +116,12 @@ def _takes_sizes(frame: FrameType) -> bool:
     def is_call(node: ast.AST, ending: str) -> bool:
         return isinstance(node, ast.Call) and ast.unparse(node.func).endswith(ending)
 
-    def value_of(node: ast.AST) -> object:
-        if isinstance(node, ast.Attribute):
-            return getattr(value_of(node.value), "__dict__", {}).get(node.attr)
-        if isinstance(node, ast.Name):
-            return (frame.f_globals | stack.local_variables(frame)).get(node.id)
-        if isinstance(node, ast.BinOp):
-            return value_of(node.left) if type(value_of(node.right)) is int else None
-        return node.value if isinstance(node, ast.Constant) else None
-
     statements = nodes_around(frame.f_code.co_filename, frame.f_lineno)[:1]
     made: list[Any] = [n for s in statements for n in ast.walk(s) if is_call(n, "Parameter")]
     if len(made) != 1 or not made[0].args or not is_call(made[0].args[0], "Tensor"):
         return False
     sizes = made[0].args[0].args
-    return len(sizes) > 1 or any(type(value_of(size)) is int for size in sizes)
+    return len(sizes) > 1 or any(type(value_of(frame, size)) is int for size in sizes)
 
 
 @from_loop

@@ -17,10 +17,9 @@ from modinspect.paths import shown
 from modinspect.runtime.collectors.learned import Tags
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector, on
-from modinspect.runtime.model.autograd_graph import node_of
+from modinspect.runtime.model.autograd_graph import kind, moves_behind, node_of
 from modinspect.runtime.model.nested import tensors_among
 from modinspect.runtime.model.source import OWN_FOLDER, is_users_call
-from modinspect.runtime.probes.nodes import kind, moves_behind
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop

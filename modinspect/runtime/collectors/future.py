@@ -1,7 +1,6 @@
 """Whether a later position of a causal model's input changes an earlier output."""
 
 import re
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from modinspect.runtime.probes.positions import (
     TIME_FIRST,
     Layout,
     Positions,
+    Sequences,
     moved,
     shifted_among,
     with_other_values,
@@ -31,13 +31,6 @@ _NO_SEQUENCE = re.compile(r"mask|position|token_type|segment|label")
 _ROUTING = ("aten.topk", "aten.argmax", "aten.sort", "aten.max")
 
 
-class _Sequence(NamedTuple):
-    experiment: Experiment
-    data: Tensor  # one of its inputs
-    layouts: tuple[Layout, ...]  # one of them is right
-    used: Tensor | None = None  # the positions that are no padding, or that have a label
-
-
 @from_steps("train", "eval", watching=Targets)
 def future_leak(runs: Runs) -> FutureLeak | None:
     experiment = runs.experiment
@@ -47,15 +40,17 @@ def future_leak(runs: Runs) -> FutureLeak | None:
         raise NotAsked("nothing says that the model is causal; add --causal")
     experiment.require_values()
     first = runs.in_eval()
-    sequence = shifted or _main_sequence(first)
+    experiment, sequence = shifted or (first.experiment, _main_sequence(first))
     layouts = [each for each in sequence.layouts if sequence.data.shape[each.time] > 1]
     if on_any_rank(all(sequence.data.shape[each.time] < 3 for each in layouts)):
         raise CannotCheck("the input has fewer than three positions")
-    return next(filter(None, (_leak(first, sequence, layout) for layout in layouts)), None)
+    return next(filter(None, (_leak(first, experiment, sequence, each) for each in layouts)), None)
 
 
-def _leak(first: FirstStep, sequence: _Sequence, layout: Layout) -> FutureLeak | None:
-    experiment, data = sequence.experiment, sequence.data
+def _leak(
+    first: FirstStep, experiment: Experiment, sequence: Sequences, layout: Layout
+) -> FutureLeak | None:
+    data = sequence.data
     later = _later_positions(layout.first(data).shape, sequence.used)
     changes = {id(data): with_other_values(data, layout, later)}
     before, after = (Positions(experiment, data, layout, each) for each in ({}, changes))
@@ -94,7 +89,7 @@ def _later_positions(shape: torch.Size, used: Tensor | None) -> Tensor:
     return positions >= cut.maximum(start + 1)
 
 
-def _main_sequence(first: FirstStep) -> _Sequence:
+def _main_sequence(first: FirstStep) -> Sequences:
     """A decoder's input if there is one, or else the first that can be a sequence."""
     experiment = first.experiment
     inputs = experiment.named
@@ -106,23 +101,23 @@ def _main_sequence(first: FirstStep) -> _Sequence:
     data = candidates[name]
     mask = inputs.get(re.sub(r"(input_ids|inputs_embeds)$", "attention_mask", name))
     if mask is not None and mask is not data and mask.shape == data.shape[:2]:
-        return _Sequence(experiment, data, (BATCH_FIRST,), mask.bool().cpu())
+        return Sequences(data, (BATCH_FIRST,), mask.bool().cpu())
     leaves = (f for f in first.step.recorder.frames if "Conv" in f.type and f.inputs)
     convolved = next(leaves, None)
     if data.dim() > 2 and convolved and convolved.inputs[0].shape[:2] == data.shape[:2]:
-        return _Sequence(experiment, data, (CHANNELS_FIRST,))
+        return Sequences(data, (CHANNELS_FIRST,))
     has_batch_second = data.dim() > 2 or not data.is_floating_point()
     if has_batch_second and not is_causal(unwrap(experiment.loaded.module)):
-        return _Sequence(experiment, data, (BATCH_FIRST, TIME_FIRST))
-    return _Sequence(experiment, data, (BATCH_FIRST,))
+        return Sequences(data, (BATCH_FIRST, TIME_FIRST))
+    return Sequences(data, (BATCH_FIRST,))
 
 
-def _shifted_by_labels(runs: Runs) -> _Sequence | None:
+def _shifted_by_labels(runs: Runs) -> tuple[Experiment, Sequences] | None:
     """The ids whose next tokens are what a loss was given, or what came as labels."""
     for first in reversed(runs.whose_forward_ran()):
         inputs = first.experiment.named
         labels = first.bus.collected(Targets).labels()
         labels += [tensor for name, tensor in inputs.items() if _LABELS.search(name)]
         if found := shifted_among(inputs, labels):
-            return _Sequence(first.experiment, found.ids, (found.layout,), found.used)
+            return first.experiment, found
     return None

@@ -13,8 +13,8 @@ from modinspect.runtime.collectors.losses import BINARY, OVER_CLASSES
 from modinspect.runtime.collectors.scaling import Scaling
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
+from modinspect.runtime.model.autograd_graph import inputs_of, kind
 from modinspect.runtime.model.equality import plain
-from modinspect.runtime.probes.nodes import inputs_of, kind
 from modinspect.runtime.watching.events import AfterBackward, BeforeUpdate
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.optimizers import Tracked

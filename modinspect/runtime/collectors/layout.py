@@ -65,7 +65,7 @@ def _layout_of(batch: Batch | None, targets: Targets) -> BatchLayout:
     if (leading := next(iter(inputs.values()), None)) is None:
         return BatchLayout()
     if found := shifted_among(inputs, targets.labels()):
-        axis = found.layout.batch if found.ids is leading else None
+        axis = found.layouts[0].batch if found.data is leading else None
         return BatchLayout(causal=True, batch_axis=axis)
     if leading.dim() < 2 + leading.is_floating_point():
         return BatchLayout()

@@ -10,10 +10,9 @@ from modinspect.facts import Place
 from modinspect.runtime import private
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.model.autograd_graph import node_of
+from modinspect.runtime.model.autograd_graph import inputs_of, kind, node_of
 from modinspect.runtime.model.nested import all_tensors, tensors_among
 from modinspect.runtime.probes.dataflow import as_operator
-from modinspect.runtime.probes.nodes import inputs_of, kind
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import BeforeUpdate, ModelReturned
 from modinspect.runtime.watching.loop import LoopCollector

@@ -15,7 +15,7 @@ from modinspect.runtime import private
 from modinspect.runtime.collectors.losses import BINARY, OVER_CLASSES, Losses
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import Collector, on
-from modinspect.runtime.probes.nodes import inputs_of, kind, moves_behind, producer
+from modinspect.runtime.model.autograd_graph import inputs_of, kind, moves_behind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop

@@ -11,9 +11,9 @@ from modinspect.facts.losses import Broadcast, LossInput, LossSite
 from modinspect.runtime import private
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import Collector, on
+from modinspect.runtime.model.autograd_graph import inputs_of, is_move, kind, moves_behind, producer
 from modinspect.runtime.model.storages import is_hollow
 from modinspect.runtime.private.operators import view_base
-from modinspect.runtime.probes.nodes import inputs_of, is_move, kind, moves_behind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import Loop, from_loop

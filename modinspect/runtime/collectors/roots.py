@@ -6,9 +6,8 @@ from modinspect.facts import Place
 from modinspect.facts.losses import BareDistance
 from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.model.autograd_graph import node_of
+from modinspect.runtime.model.autograd_graph import inputs_of, kind, node_of, producer
 from modinspect.runtime.private.watching import Dropout
-from modinspect.runtime.probes.nodes import inputs_of, kind, producer
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 

@@ -12,8 +12,7 @@ from modinspect.runtime import private
 from modinspect.runtime.collectors.learned import Cut, Learned, Origin, Tags
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.model.autograd_graph import node_of
-from modinspect.runtime.probes.nodes import inputs_of, is_move, kind
+from modinspect.runtime.model.autograd_graph import inputs_of, is_move, kind, node_of
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.loop import LoopCollector, from_loop
 from modinspect.runtime.watching.readings import Reading

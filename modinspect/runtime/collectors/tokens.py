@@ -13,8 +13,8 @@ from modinspect.runtime.events import FunctionRan
 from modinspect.runtime.events.bus import on
 from modinspect.runtime.feeding.sequences import Batch, measure
 from modinspect.runtime.libraries import is_causal
+from modinspect.runtime.model.autograd_graph import inputs_of, kind, moves_behind, producer
 from modinspect.runtime.private.watching import slice_start
-from modinspect.runtime.probes.nodes import inputs_of, kind, moves_behind, producer
 from modinspect.runtime.recording.drivers.data_parallel import SCATTER
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import AfterBackward, ModelCalled

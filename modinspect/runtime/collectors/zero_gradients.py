@@ -18,14 +18,13 @@ from modinspect.names import parent
 from modinspect.runtime import private
 from modinspect.runtime.events import Ended
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.model.autograd_graph import nodes_between
+from modinspect.runtime.model.autograd_graph import inputs_of, kind, nodes_between, producer
 from modinspect.runtime.model.equality import plain
 from modinspect.runtime.model.inputs import Inputs
 from modinspect.runtime.model.nested import all_tensors, is_inexact
 from modinspect.runtime.model.session import on_any_rank
 from modinspect.runtime.probes.experiment import is_plain
 from modinspect.runtime.probes.first_step import FirstStep, StepCollector, trainable
-from modinspect.runtime.probes.nodes import inputs_of, kind, producer
 from modinspect.runtime.probes.runs import Runs, from_steps
 from modinspect.runtime.probes.variation import seeded_generator, varied
 from modinspect.runtime.recording.operators import OperatorRan, OperatorWatch, operator_name

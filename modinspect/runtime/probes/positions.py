@@ -125,15 +125,14 @@ class Positions(Edges):
             self.searches_ids |= bool((ids == self._data.to(ids.device)).all())
 
 
-class Shifted(NamedTuple):
-    """Token ids whose next tokens are a model's targets."""
-
-    ids: Tensor
-    layout: Layout
-    used: Tensor  # the positions that take part
+class Sequences(NamedTuple):
+    data: Tensor  # one of a model's inputs
+    layouts: tuple[Layout, ...]  # one of them is right
+    used: Tensor | None = None  # the positions that are no padding, or that have a label
 
 
-def shifted_among(inputs: dict[str, Tensor], targets: Iterable[Tensor]) -> Shifted | None:
+def shifted_among(inputs: dict[str, Tensor], targets: Iterable[Tensor]) -> Sequences | None:
+    """The token ids whose next tokens are one of these targets."""
     matrices = (t for name, t in inputs.items() if t.dim() == 2 and "mask" not in name)
     all_ids = (tensor for tensor in matrices if tensor.dtype in (torch.int32, torch.int64))
     for ids, target, layout in product(all_ids, targets, (BATCH_FIRST, TIME_FIRST)):
@@ -149,7 +148,7 @@ def shifted_among(inputs: dict[str, Tensor], targets: Iterable[Tensor]) -> Shift
         if len(follows) >= _FEWEST_LABELS and follows.all() and not repeats.all():
             blank = counted.new_zeros(batch, 1)
             used = torch.cat([counted, blank], 1) | torch.cat([blank, counted], 1)
-            return Shifted(ids, layout, used)
+            return Sequences(ids, (layout,), used)
     return None
 
 

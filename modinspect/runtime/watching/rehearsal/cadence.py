@@ -25,6 +25,7 @@ _ARITHMETIC: dict[type, Callable[[int, int], int | None]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
+    ast.Pow: lambda a, b: a**b if 0 <= b < 64 else None,
     ast.FloorDiv: lambda a, b: a // b if b else None,
 }
 _CALLS_FOLLOWED = 2
