@@ -66,6 +66,14 @@ class Optimizer(Struct, frozen=True, kw_only=True, eq=False):
     next_step_line: Place | None = None  # and the call, if it follows the last backward pass
 
 
+class StepFunction(Struct, frozen=True):
+    """Such as `round`, with a gradient coming back to it from the loss, outside their model."""
+
+    name: str
+    place: Place | None
+    weights: tuple[Weight, ...]  # all that went into it
+
+
 class Training(Struct, frozen=True, kw_only=True):
     networks: tuple[Network, ...]  # those that train come first
     optimizers: tuple[Optimizer, ...]
@@ -78,6 +86,7 @@ class Training(Struct, frozen=True, kw_only=True):
     overflows: int = 0  # that a GradScaler found
     backward_at: Place | None = None
     zeroed_by: tuple[str, Place | None] | None = None  # the function that made all gradients zero
+    step_functions: tuple[StepFunction, ...] = ()
     cut_short: bool = False
 
     @property

@@ -122,6 +122,45 @@ def test_a_cut_between_two_models_is_not_the_optimizers_fault(run, findings, cut
     ]
 
 
+TWO_MODELS = """
+    class Head(nn.Linear):
+        def forward(self, h):
+            return super().forward({inside}){at_inside}
+    body, head = Net(), Head(4, 4)
+    optimizer = torch.optim.AdamW([*body.parameters(), *head.parameters()], lr=0.1)
+    for x, y in batches():
+        optimizer.zero_grad()
+        h = body(x) * 5
+        F.cross_entropy(head({between}), y).backward(){at_between}
+        optimizer.step()
+"""
+JOINED = {"inside": "h", "between": "h", "at_inside": "", "at_between": ""}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"between": "h.sign()", "at_between": HERE},
+        {"between": "torch.floor(h) / 5", "at_between": HERE},
+        {"inside": "h.round()", "at_inside": HERE},
+    ],
+)
+def test_a_step_function_between_two_models_starves_the_first(run, findings, parts):
+    result = run(TWO_MODELS.format(**JOINED | parts))
+    assert (result.code, findings(result.out)) == (1, [(NO_UPDATE, "error", True)]), result.err
+    assert "slope of zero" in result.out and "body.0.weight" in result.out
+
+
+@pytest.mark.parametrize(
+    "between",
+    ["h + (h.round() - h).detach()", "h.sign() * h.abs().sqrt()", "h * 0 + (h.round() > 0)"],
+)
+def test_a_step_function_that_is_not_the_only_way_is_fine(run, findings, between):
+    """The last is a term that is switched off at first, as a discriminator's often is."""
+    result = run(TWO_MODELS.format(**JOINED | {"between": between}))
+    assert (result.code, findings(result.out)) == (0, []), result.err
+
+
 def test_forward_called_by_name_gives_its_own_input_to_the_experiments(run):
     code = LOOP.format(**PLAIN).replace("model(x)", "model.forward(x)")
     layers = "nn.Sequential(nn.Linear(8, 32), nn.Softmax(0), nn.Linear(32, 4)),"

@@ -1,3 +1,5 @@
+from msgspec.structs import astuple
+
 from modinspect.facts import Place
 from modinspect.facts.training import Optimizer, Training
 from modinspect.rules.loop.not_in_optimizer import misdirected, names_of
@@ -42,6 +44,11 @@ _WORDS = {
         "Every gradient is exactly zero in every step, so nothing learns{by}.",
         "Look for a factor, a mask or a weight of the loss that is zero.",
     ),
+    "step-function": (
+        "{about} on this line has a slope of zero, so these get only zero gradients and never "
+        "learn.",
+        "Pass the gradient straight through, as in x + (x.{about}() - x).detach().",
+    ),
     "steps-twice": (
         "{about} steps again with no backward pass between, and applies the same gradients twice.",
         "Step once for each backward pass. A GradScaler's step() calls the optimizer's itself.",
@@ -72,8 +79,8 @@ def no_update(training: Training, facts: Facts) -> Faults:
 
     The finding names the cause: the gradients are cleared between `backward()` and `step()`; an
     optimizer never steps; no backward pass reaches its parameters; nothing that it holds is
-    trainable; every gradient is zero; or its rate is zero. A second step on the same gradients is
-    an error too.
+    trainable; every gradient is zero, or a whole model's behind a function such as `round`; or its
+    rate is zero. A second step on the same gradients is an error too.
 
     Call `zero_grad()`, `backward()` and `step()` in this order, for every optimizer.
 
@@ -100,6 +107,9 @@ def no_update(training: Training, facts: Facts) -> Faults:
     training.require_updates()
     if why := facts.seen.hidden.get("gradients"):
         yield Unchecked(f"{why}, so only the order of the calls was seen")
+    for name, place, weights in map(astuple, () if is_still else training.step_functions):
+        if weights and not any(weight.nonzero for weight in weights):
+            yield _fault("step-function", place, Optimizer(type=name, weights=weights), training)
     wrong = misdirected(training)
     for each in training.optimizers:
         if each.steps:
@@ -119,7 +129,7 @@ def _fault(cause: str, place: Place | None, each: Optimizer, training: Training)
     return Fault(
         subjects=names,
         message=message.format(about=each.type, by=by),
-        fix=fix,
+        fix=fix.format(about=each.type),
         place=place or training.backward_at,
         model=model,
         severity="warning" if cause in ("last-batch", "rounding", "empty-steps") else None,

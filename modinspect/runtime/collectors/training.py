@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from modinspect.facts import Place
-from modinspect.facts.training import Network, Optimizer, Outcome, Training, Weight
+from modinspect.facts.training import Network, Optimizer, Outcome, StepFunction, Training, Weight
 from modinspect.names import lineage
 from modinspect.runtime.collectors.gradients import LoopPaths
+from modinspect.runtime.collectors.zero_gradients import STEP_FUNCTIONS
 from modinspect.runtime.events import BeforeBackward, FunctionRan
 from modinspect.runtime.events.bus import on
-from modinspect.runtime.model.autograd_graph import node_of
+from modinspect.runtime.model.autograd_graph import leaves_of, node_of, nodes_between
 from modinspect.runtime.watching import stack
 from modinspect.runtime.watching.events import AfterBackward, BeforeUpdate
 from modinspect.runtime.watching.fingerprints import are_nonzero
@@ -21,6 +22,8 @@ from modinspect.runtime.watching.models import Model, is_criterion
 from modinspect.runtime.watching.optimizers import Tracked
 from modinspect.runtime.watching.parameters import NOWHERE, Entry
 from modinspect.runtime.watching.touches import Touches
+
+_EARLY_PASSES = 3
 
 
 class Updates(LoopCollector):
@@ -35,7 +38,8 @@ class Updates(LoopCollector):
         self._passes_at_step: dict[Tracked, int] = {}
         self._last_pass: object = None
         self._lost: dict[Entry, Place | None] = {}
-        self._all_zero = False
+        self._all_zero = self._some_zero = False
+        self.step_functions: dict[tuple[str, Place | None], list[Tensor]] = {}
 
     @on(BeforeBackward)
     def passing(self, event: BeforeBackward) -> None:
@@ -52,6 +56,17 @@ class Updates(LoopCollector):
     def passed(self, event: AfterBackward) -> None:
         entries = self.loop.ledger.entries.values()
         self._all_zero = bool(event.reached) and not any(entry.nonzero for entry in entries)
+        is_early = self.loop.steps.passes <= _EARLY_PASSES
+        self._some_zero = is_early and any(entry.passes and not entry.nonzero for entry in entries)
+
+    @on(FunctionRan, *(name.lower() + end for name in STEP_FUNCTIONS for end in ("", "_")))
+    def flattened(self, ran: FunctionRan) -> None:
+        """The experiments run each model alone, and so see none that comes after its output."""
+        if self._some_zero and (node := node_of(ran.result)):
+            use, leaves = self.loop.uses.running(), leaves_of(nodes_between([ran.result]))
+            if use is None or use.model.parameter_ids().isdisjoint(map(id, leaves)):
+                key = ran.name.rstrip("_"), stack.user_place()
+                node.register_prehook(self.guarded(partial(self._came_back, key, leaves)))
 
     @on(FunctionRan)
     def ran(self, ran: FunctionRan) -> None:
@@ -73,6 +88,10 @@ class Updates(LoopCollector):
         if is_repeat and not event.has_closure and not (touched and event.outcome == "gradients"):
             self.repeats[tracked].append((event.outcome, stack.user_place()))
         self._passes_at_step[tracked] = passes
+
+    def _came_back(self, key: tuple[str, Place | None], leaves: list[Tensor], given: Any) -> None:
+        if any(are_nonzero(given)):
+            self.step_functions[key] = leaves
 
     def _passed_on(self, name: str, place: Place | None, passed: Any, given: Any) -> None:
         if not self.zeroed_by and any(are_nonzero(given)) and not any(are_nonzero(passed)):
@@ -159,6 +178,10 @@ def training(updates: Updates, paths: LoopPaths) -> Training:
         overflows=loop.steps.overflows,
         backward_at=loop.backward_at,
         zeroed_by=updates.zeroed_by,
+        step_functions=tuple(
+            StepFunction(*key, tuple(weights[id(leaf)] for leaf in leaves if id(leaf) in weights))
+            for key, leaves in updates.step_functions.items()
+        ),
         cut_short=loop.cut_short,
     )
 

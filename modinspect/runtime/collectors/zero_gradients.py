@@ -32,7 +32,7 @@ from modinspect.runtime.step import Step
 
 _MOST_UPDATES = 5  # adaLN-zero behind a zero output layer needs two
 _NUDGE = 0.02
-_STEP_FUNCTIONS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
+STEP_FUNCTIONS = ("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn")
 _NORMALISING = ("Softmax", "LogSoftmax")
 _RECTIFIERS = ("aten.relu", "aten.relu_", "aten.hardtanh", "aten.hardtanh_")
 _LAYERS = ("Addmm", "Mm", "Convolution")
@@ -177,7 +177,7 @@ class _Trial:
         return _Death(frame.fqn if frame else "", kind(node).lower(), cause, found)
 
     def _cause(self, node: Any, made_by: str, shape: torch.Size) -> str | None:
-        if kind(node) in _STEP_FUNCTIONS:
+        if kind(node) in STEP_FUNCTIONS:
             return "step-function"
         channels_first = made_by == "Convolution" or "BatchNorm" in made_by
         width = shape[1 if channels_first else -1] if shape else 1
