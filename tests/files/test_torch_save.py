@@ -296,6 +296,19 @@ def test_a_checkpoint_that_was_zipped_again(save, tmp_path, order):
     assert_same(entries_of(path), torch.load(path))
 
 
+@pytest.mark.parametrize("limit", [0, 1000])
+def test_the_wide_fields_of_a_file_over_4_gb(save, tmp_path, monkeypatch, limit):
+    """Past the limit a size or an offset moves to the zip64 extension: all of them, or some."""
+    state = {"large": torch.arange(2000.0), "after": torch.arange(3)}
+    with zipfile.ZipFile(save(state)) as old:
+        records = {name: old.read(name) for name in old.namelist()}
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", limit)
+    with zipfile.ZipFile(path := tmp_path / "wide.pt", "w") as new:
+        for name, data in records.items():
+            new.writestr(name, data)
+    assert_same(entries_of(path), torch.load(path))
+
+
 @pytest.mark.parametrize("protocol", range(6))
 def test_a_plain_pickle(tmp_path, protocol):
     state = copy.deepcopy(nn.Linear(200, 100).state_dict())

@@ -66,6 +66,14 @@ KEYWORDS = """model init key imports trust fake device world_size timeout input 
 MODEL = "sample_models.tiny_lm:TinyLM"
 
 
+@pytest.mark.parametrize("command", FLAGS)
+def test_help_has_every_option_and_an_example(cli, command):
+    result = cli(command, "--help")
+    options, _, examples = result.out.partition("Examples:")
+    assert result.code == 0 and f"modinspect {command}" in examples
+    assert set(FLAGS[command].split()) <= set(options.replace(",", " ").split())
+
+
 def test_command_line_options():
     commands = typer.main.get_command(build_app()).commands
     found = {

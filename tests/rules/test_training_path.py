@@ -242,3 +242,31 @@ def test_inputs_on_the_meta_device():
     for model in nn.ReLU(), Layer(), Layer().to("meta"):
         report = modinspect.lint(model, X.to("meta"))
         assert (report.error, report.findings) == (None, ())
+
+
+def test_a_lightning_step_that_optimizes_by_hand_moves_no_weight():
+    lightning = pytest.importorskip("lightning")
+
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.first, self.second, self.spare = (nn.Linear(4, 4) for _ in range(3))
+
+        def training_step(self, batch):
+            for layer, optimizer in zip((self.first, self.second), self.optimizers(), strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(layer(batch).square().mean())
+                optimizer.step()
+            self.lr_schedulers().step()
+
+        def configure_optimizers(self):
+            both = [torch.optim.SGD(m.parameters(), 0.1) for m in (self.first, self.second)]
+            return both, [torch.optim.lr_scheduler.StepLR(both[0], 1)]
+
+    model = Manual()
+    before = [tensor.clone() for tensor in model.parameters()]
+    report = modinspect.lint(model, torch.randn(3, 4), method="training_step")
+    assert report.error is None
+    assert [finding.subjects for finding in report.findings] == [("spare.weight", "spare.bias")]
+    assert all(map(torch.equal, before, model.parameters()))
