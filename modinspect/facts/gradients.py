@@ -7,7 +7,7 @@ from msgspec import Struct
 from modinspect.facts import Place
 
 Cause = Literal[
-    "discarded", "spare-output", "detach", "no_grad", "library", "checkpoint", "number",
+    "discarded", "spare-output", "detach", "no_grad", "sample", "library", "checkpoint", "number",
     "decision", "not-in-loss", "side-loss", "other",
 ]  # fmt: skip
 

@@ -203,3 +203,11 @@ def test_a_model_that_fails_only_while_we_watch_is_checked(cli, both, cut, rules
     assert any("while modinspect watches" in skip["reason"] for skip in result.model["skipped"])
     counted = cli("trace", "--cost", "example.py:subject")
     assert (counted.code, "The model runs, but" in counted.err) == (2, True)
+
+
+@pytest.mark.parametrize("kind", ["Normal(self.a(x), 1.0)", "Laplace(self.a(x), 1.0)"])
+def test_a_sample_is_not_blamed_on_a_no_grad_block(both, kind):
+    for go in both(TWO_LAYERS.format(f"torch.distributions.{kind}.sample()")).values():
+        (cut,) = (each for each in go().model["findings"] if each["severity"] == "error")
+        assert "sample()" in cut["message"] and "rsample()" in cut["fix"]
+        assert "no_grad" not in cut["message"] + cut["fix"]

@@ -30,6 +30,10 @@ _WORDS: dict[Cause, tuple[str, str]] = {
         "{call} runs under torch.no_grad()",
         "Move the call out of the no_grad block.",
     ),
+    "sample": (
+        "{call} draws with a distribution's sample(), which passes no gradient back",
+        "Use rsample() where the distribution has one, or add its log_prob() to the loss.",
+    ),
     "library": (
         "the library's own code for {call} runs it under torch.no_grad(), probably on purpose",
         "See how that library means it to be trained.",
@@ -64,8 +68,8 @@ def detached_parameter(
     """A trainable parameter that forward reads, and that gets no gradient.
 
     The loss falls, but this part keeps its first values. The finding names the cause: a discarded
-    output, `.detach()`, `no_grad`, a reentrant checkpoint whose inputs need no gradient, or
-    something like `argmax` or `.item()`.
+    output, `.detach()`, `no_grad`, `sample()`, a reentrant checkpoint whose inputs need no
+    gradient, or something like `argmax` or `.item()`.
 
     Remove the cut, or freeze what is not meant to train with `requires_grad_(False)`.
 

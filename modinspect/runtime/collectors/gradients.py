@@ -48,6 +48,7 @@ _STEPS = 3, 32
 # A large model has many layers to drop, and each step is slow.
 _STEPS_IF_LARGE = 1, 6
 _MOST_OPERATIONS = 100_000  # that are kept of a loop
+_MAY_BE_MEANT = ("detach", "no_grad", "sample")
 # What the line of a cut says, where that is above the line that was running.
 _WRITTEN_AS = {
     "no_grad": "no_grad|inference_mode",
@@ -272,7 +273,7 @@ def _cuts(finder: CutFinder, never: Readers, within: Tree | None = None) -> tupl
                 operator=where.name,
                 names=tuple(names),
                 place=place,
-                makes_target=cause in ("detach", "no_grad") and finder.makes_target(readers),
+                makes_target=cause in _MAY_BE_MEANT and finder.makes_target(readers),
             )
         )
     return tuple(cuts)

@@ -15,7 +15,7 @@ from modinspect.runtime.recording.recorder import Frame
 
 _Ending = tuple[Cause, Operation]
 _SAMPLING_OPERATORS = 4  # between the start of a no_grad block and its draw
-_REGIONS = ("no_grad", "checkpoint")
+_REGIONS = ("no_grad", "sample", "checkpoint")
 
 
 class CutFinder:
@@ -68,9 +68,9 @@ class CutFinder:
             return "side-loss", where
         if cause == "discarded" and (call := self._partly_used_call(name, readers)):
             return "spare-output", Operation(0, "", call)
-        if cause in ("number", "no_grad") and self._is_decision(where):
+        if cause in ("number", "no_grad", "sample") and self._is_decision(where):
             return "decision", where
-        if cause == "no_grad" and (call := self._library_behind(where)):
+        if cause in ("no_grad", "sample") and (call := self._library_behind(where)):
             return "library", Operation(0, "", call)
         if cause == "not-in-loss":
             around = readers[-1].frame.lineage() if readers[-1].frame else []

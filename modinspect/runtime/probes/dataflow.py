@@ -33,6 +33,7 @@ _TO_PYTHON = frozenset({"aten._local_scalar_dense", "aten.equal", "aten.allclose
 # What routing is written with. `tolist()` reaches no mode, so the choice before it must do.
 _CHOOSING = re.compile(r"aten\._?(nonzero|unique\w*|topk|argmax|argmin|sort|bincount|multinomial)")
 _LOSS = re.compile(r"aten\.(\w+_loss\w*|binary_cross_entropy\w*)")
+_DISTRIBUTIONS = tuple(torch.distributions.__path__)
 _RATES = ("p", "dropout", "dropout_p", "train", "training")
 # What torch functions are as operators, where the name differs.
 _OPERATOR_OF = {
@@ -334,13 +335,16 @@ def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
 
 def _why_grad_is_off() -> Cause | None:
     """Inside an autograd.Function it is always off, and gradients flow all the same."""
+    cause: Cause = "no_grad"
     for frame, _ in walk_stack(sys._getframe()):
         if (code := frame.f_code) is Step.call.__code__:
             break
+        if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
+            cause = "sample"
         if code.co_name == "forward" and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
             if isinstance(context, FunctionCtx):
                 if any(context.needs_input_grad):  # type: ignore[attr-defined]
                     return None
-                return "checkpoint" if "Checkpoint" in type(context).__name__ else "no_grad"
-    return "no_grad"
+                return "checkpoint" if "Checkpoint" in type(context).__name__ else cause
+    return cause
