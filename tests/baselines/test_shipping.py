@@ -84,6 +84,7 @@ def test_tensors_in_the_lists_of_a_returned_object_count():
     "formula",
     [
         lambda y, k: namedtuple("Output", "y count")(y, k),
+        lambda y, k: namedtuple("Output", "y seed")(y, k << 70),
         lambda y, k: make_dataclass("Output", ["y", "array"])(y, k * y.numpy()),
         lambda y, k: torch.sparse_coo_tensor([[0, k]], y[0, :2], (4,)),
         lambda y, k: torch.nested.nested_tensor([y[:k], y[k:]]),
@@ -125,6 +126,21 @@ def test_a_key_value_cache_counts(store, cause, dtype):
 def test_a_cache_that_may_rightly_differ_is_left_out_with_a_note(other):
     report = modinspect.diff(Caching(), Caching(**other), outputs=True)
     assert not report.differs and "cache was left out" in report.notes[-1]
+
+
+def test_the_spare_room_of_a_cache_does_not_count():
+    def store(k, v, leftover):
+        room = k.new_empty(len(k), 99, 8).fill_(leftover)  # whatever the memory held
+        room[:, : k.shape[1]] = k
+        return ListCache(room)
+
+    old, new = (Caching(partial(store, leftover=n)) for n in (1, 9))
+    report = modinspect.diff(old, new, outputs=True)
+    assert not report.differs and "torch.empty" in report.notes[-1]
+
+
+def test_a_returned_size_is_exported():
+    assert compared(Formula(lambda y: (y, y.shape[0])), as_="exported", **ROWS).agree
 
 
 def test_what_is_cached_for_padding_does_not_count():

@@ -161,6 +161,7 @@ class ForwardPass:
         self.edges: list[Edge] = []
         self.operations: list[Ran] = []
         self.signs_of_precision: set[str] = set()
+        self.unfilled: set[tuple[int, ...]] = set()  # the last two sizes of each `torch.empty`
         self._identify, self._visit = identify, visit
         self._open: dict[int, Called] = {}
         self._counts: Counter[str] = Counter()
@@ -197,6 +198,8 @@ class ForwardPass:
         operands = operation.operands()
         held = [(self._weights[id(t)], t) for t in operands if id(t) in self._weights]
         self.signs_of_precision.update(signs_of(operation, held))
+        if operation.name in ("empty", "new_empty"):
+            self.unfilled.update(t.shape[-2:] for t in results if not t.is_nested and t.numel())
         idle = "dropout" in operation.name and operation.result is operands[0]
         weights = tuple(name for name, _ in held)
         if results and operands and (weights or operation.name not in LAYOUT) and not idle:

@@ -216,8 +216,13 @@ class _Comparison:
         """Of models whose other outputs agree."""
         rows = compare_caches(self.results, self.tolerance)
         reason = None if are_alike(self.results[0]) else "the two do not return the same kind"
+        differs = any(row.cause for row in rows.values())
+        caches = zip(self.sides, self.results[0].caches, strict=True)
+        unfilled = (t.shape[-2:] in s.first_pass.unfilled for s, cache in caches for _, t in cache)
+        if differs and any(unfilled):
+            rows, reason = {}, "it differs, but torch.empty made it, so its spare room is arbitrary"
         # A scale or a rotation that is moved from one layer to the next changes what is cached.
-        if any(row.cause for row in rows.values()) and calls.harmless():
+        elif differs and calls.harmless():
             rows, reason = {}, "it differs, but so do inner values that have no effect"
         if reason:
             self.notes.append(f"The key-value cache was left out: {reason}.")

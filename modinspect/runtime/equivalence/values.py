@@ -29,7 +29,8 @@ class Values(NamedTuple):
 
 def returned_by(output: Any) -> Values:
     """Also what an object keeps in its lists."""
-    named, cache = named_tensors(_numbers_as_tensors(output)), list[tuple[str | None, Tensor]]()
+    output = _numbers_as_tensors(output)
+    named, cache = named_tensors(output), list[tuple[str | None, Tensor]]()
     shown = {id(tensor) for _, tensor in named}
     for each in plain_objects(output):
         kind = type(each).__name__
@@ -55,6 +56,10 @@ def _places(tensor: Tensor) -> Tensor | None:
 
 def _numbers_as_tensors(output: Any) -> Any:
     """A model may return a plain number or an array, which is an output all the same."""
+    if isinstance(output, torch.SymInt):  # a size, during an export
+        return torch.full((), output, dtype=torch.int64)  # type: ignore[call-overload]
+    if isinstance(output, int) and output.bit_length() > 63:  # such as a seed or a hash
+        output = float(output)
     is_array = isinstance(output, np.ndarray) and output.dtype.kind in "biufc"
     if is_array or isinstance(output, int | float | np.number | np.bool_):
         return torch.tensor(np.array(output))
