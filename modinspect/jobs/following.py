@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -70,7 +70,7 @@ class Mailbox:
     def claim(self, own_name: list[str]) -> None:
         """Mark this process's own start as followed. A launcher's stays open, as it is not."""
         for file, (_, name) in self._open_starts():
-            if name[: len(own_name)] == own_name:  # a shell's redirections may follow
+            if _is_named(own_name, name):
                 with suppress(FileExistsError):
                     file.with_suffix(".followed").touch(exist_ok=False)
                     return
@@ -164,6 +164,13 @@ class Leader(Mailbox):
         deadline = time.monotonic() + (_SECONDS_TO_REPORT if is_open else _SECONDS_TO_LEAVE)
         while self._trainers() and time.monotonic() < deadline:
             time.sleep(0.05)
+
+
+def _is_named(own_name: list[str], name: list[str]) -> bool:
+    """A shell's redirections may follow the name, and a shell expands `$DATA` and `*.csv`."""
+    literal = list(takewhile(lambda word: not set(word) & set("$*?~"), name))
+    is_expanded = 0 < len(literal) < len(name) and own_name[: len(literal)] == literal
+    return is_expanded or name[: len(own_name)] == own_name
 
 
 _helpers: set[Any] = set()

@@ -153,6 +153,8 @@ CALLS_A_MODEL = """
         ("(child := fork.Process(target=unseen)).start(); child.join()", 2),
         ("os.wait() if os.fork() else os._exit(0)", 2),
         ("subprocess.run(['./fit'])", 2),
+        ("os.rename('fit', 'gdown'); subprocess.run(['./gdown', 'data'])", 0),
+        ("open('prep.py', 'w').close(); os.system(f'{sys.executable} prep.py $PWD *.py')", 0),
         ("with fork.Manager(): os.system('mkdir out; cat train.py > out/copy')", 0),
     ],
 )

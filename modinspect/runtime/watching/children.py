@@ -82,5 +82,11 @@ def _names(*given: Any) -> list[list[str]]:
     return [
         command[os.path.basename(command[0]).startswith("python") :]
         for command in programs.acting(given[-1])
-        if _RUNS_PYTHON.search(" ".join(command)) or programs.is_python_script(command[0])
+        if _RUNS_PYTHON.search(" ".join(command)) or _is_unknown_python_command(command)
     ]
+
+
+def _is_unknown_python_command(command: list[str]) -> bool:
+    """Such as `yolo`. Those that download or show logs are known not to train."""
+    is_known = programs.downloads(command) or os.path.basename(command[0]) == "tensorboard"
+    return not is_known and programs.is_python_script(command[0])
