@@ -96,7 +96,8 @@ def run(
             raise InspectError("--keep would show the resumed run later files. Leave one out.")
         outcome = run_and_resume(asked, resume_args, supervise)
     else:
-        outcome = asked.outcome(supervise, partial(complain, label="modinspect"))
+        # A second run would find the kept files, and might resume from them, past the error.
+        outcome = asked.outcome(supervise, None if keep else partial(complain, label="modinspect"))
     report, files, not_sent, ended = outcome
     has_room = False
     if isinstance(report, RunReport):

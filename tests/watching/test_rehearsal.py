@@ -1,6 +1,7 @@
 """Short epochs on plain loops. Each script logs what it really did, and that is the oracle."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -405,6 +406,17 @@ def test_any_error_is_settled_by_a_second_run_that_gets_as_far(run, line, code):
     {line}
     """)
     assert (result.code, "Starting again with --steps 13" in result.err) == (code, True)
+
+
+def test_no_second_run_resumes_from_kept_files(run):
+    script = f"""{SETUP}
+    seen = [step(x, y) for x, y in DataLoader(data(96), 8, shuffle=True)]
+    with open("log", "a") as log:
+        is_resumed = log.tell()
+        log.write("epoch")
+    assert is_resumed
+    """
+    assert (run(script, "--keep=log").code, Path("log").read_text()) == (2, "epoch")
 
 
 def test_the_rate_is_the_last_steps_and_a_scored_copy_is_validation(rehearse):
