@@ -278,3 +278,15 @@ def test_the_targets_of_a_regression_tell_the_batch_axis(run, batch_first):
         optimizer.step()
     """).model["findings"]
     assert [each["rule"] for each in found] == ["batch-mixing"] * batch_first
+
+
+def test_a_regression_that_goes_sample_by_sample_tells_no_axis(run):
+    found = run("""
+    model = nn.GRU(5, 3, batch_first=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x in torch.randn(9, 4, 6, 5):
+        optimizer.zero_grad()
+        sum(F.mse_loss(each, torch.randn(6, 3)) for each in model(x)[0]).backward()
+        optimizer.step()
+    """).model["findings"]
+    assert found == []

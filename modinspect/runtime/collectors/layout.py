@@ -70,7 +70,12 @@ def _layout_of(batch: Batch | None, targets: Targets) -> BatchLayout:
     if leading.dim() < 2 + leading.is_floating_point():
         return BatchLayout()
     # One target for each sample. One that has both axes does not tell them apart.
-    sizes, shapes = leading.shape[:2], (target.shape for target in targets.of_losses)
-    lengths = {shape[0] for shape in shapes if shape and sorted(shape[:2]) != sorted(sizes)}
+    sizes = leading.shape[:2]
+    telling = [t for t in targets.of_losses if t.dim() and sorted(t.shape[:2]) != sorted(sizes)]
+    # Nor does a regression in a loop over the first axis, which may well go sample by sample.
+    regressed = [t for t in telling if t.is_floating_point() and len(t) == sizes[1]]
+    if len(regressed) >= min(sizes[0], _MOST_KEPT):
+        telling = [target for target in telling if not target.is_floating_point()]
+    lengths = set(map(len, telling))
     axes = [axis for axis, size in enumerate(sizes) if size in lengths]
     return BatchLayout(batch_axis=axes[0] if len(axes) == 1 else None)
