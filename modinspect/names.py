@@ -11,11 +11,12 @@ Key = TypeVar("Key", bound=Hashable)
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.\[])|(?<=\[)[^\]]*")
 _STEP = re.compile(r"[.\[]")
-_COPY = {"ema", "swa", "polyak", "avg", "average", "averaged", "shadow", "momentum", "teacher"}
-# A target is also what a model predicts, or a language, so it needs a word for a network beside it.
-_TARGET = {"target", "targ"}
+_COPY = {"ema", "swa", "polyak", "average", "averaged", "shadow", "momentum", "teacher"}
+# These need a word for a network beside them: a target is also what a model predicts, or a
+# language, and `avg` is also a kind of pooling.
+_AMBIGUOUS = {"target", "targ", "avg"}
 _NETWORK = re.compile(r"net(work)?s?|model|q\w*|dqn|critics?|actor|policy|encoder|value|vf")
-_FIXED = {*_TARGET, "tgt", "old", "ref", "reference", "frozen", "fixed"}
+_FIXED = {*_AMBIGUOUS, "tgt", "old", "ref", "reference", "frozen", "fixed"}
 
 
 def join(outer: str, inner: str) -> str:
@@ -72,13 +73,14 @@ def names_a_copy(name: str, *, loosely: bool = False) -> bool:
     `loosely` takes any word for something fixed, also in `target_head`.
     """
     words = words_of(name)
-    is_network = words <= _TARGET or any(map(_NETWORK.fullmatch, words))
-    return bool(words & _COPY or (words & _TARGET and is_network) or (loosely and words & _FIXED))
+    is_network = words <= _AMBIGUOUS or any(map(_NETWORK.fullmatch, words))
+    plainly = words & _COPY or (words & _AMBIGUOUS and is_network)
+    return bool(plainly or (loosely and words & _FIXED))
 
 
 def names_an_average(name: str) -> bool:
     """In any of its parts, as `self.ema.module.fc.weight` does."""
-    return any(map(names_a_copy, name.split(".")))
+    return any(names_a_copy(part) or "avg" in words_of(part) for part in name.split("."))
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

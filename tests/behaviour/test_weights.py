@@ -107,7 +107,9 @@ def same_memory(net):
     return other
 
 
-@pytest.mark.parametrize("name", ["ema", "model_ema", "teacher", "target_net", "critic_target"])
+@pytest.mark.parametrize(
+    "name", ["ema", "model_avg", "model_ema", "teacher", "target_net", "critic_target"]
+)
 @pytest.mark.parametrize("make", [lambda net: net, copy.copy, same_memory])
 def test_a_copy_that_is_none(finding, name, make):
     found = finding("aliased-copy", "warning", WithCopy(name, make), X)
@@ -121,6 +123,7 @@ def test_a_copy_that_is_none(finding, name, make):
         ("teacher", lambda net: nn.Sequential(net[0], frozen_copy(net[1]))),
         ("target_embedding", lambda net: net[0]),
         ("schema", lambda net: net),
+        ("avg_branch", lambda net: net),
     ],
 )
 def test_a_true_copy_and_a_shared_part(findings, name, make):

@@ -95,6 +95,7 @@ def test_the_note_names_the_method_that_can_be_checked():
         ("target_net", lambda _: nn.Linear(4, 4), "note"),
         ("target_head", lambda _: nn.Linear(4, 2), "error"),
         ("netD", lambda _: nn.Linear(4, 1), "note"),
+        ("D_image", lambda _: nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 1)), "note"),
         ("second", lambda _: nn.Linear(4, 4), "error"),
     ],
 )
@@ -260,6 +261,22 @@ def test_a_teacher_is_known_by_what_becomes_of_its_result(result, level):
 
     teacher = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 4))
     model = Net({"teacher": teacher, "body": nn.Linear(4, 4), "head": nn.Linear(4, 4)})
+    assert found(model) == [(DETACHED, level)]
+
+
+@pytest.mark.parametrize(
+    ("result", "level"),
+    [
+        (lambda m, x, other: F.mse_loss(m.head(x), other), "note"),
+        (lambda m, x, other: m.head(other), "error"),
+    ],
+)
+def test_a_lone_layer_with_a_vague_name_is_a_copy_if_it_makes_the_target(result, level):
+    class Net(nn.ModuleDict):
+        def forward(self, x):
+            return result(self, x, self.target_head(x).detach())
+
+    model = Net({"head": nn.Linear(4, 4), "target_head": nn.Linear(4, 4)})
     assert found(model) == [(DETACHED, level)]
 
 

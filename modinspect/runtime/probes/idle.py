@@ -77,7 +77,8 @@ class IdleParts:
                 may_need_argument = cause == "discarded" and (weak or chosen)
             # Later batches, or validation, may take a branch that a loop's first steps did not.
             may_be_passed = inputs is None and "forward" in ways
-            idle = self.by_design(name) or (self.as_a_teacher(name) if name in targets else None)
+            idle = self.by_design(name, makes_target=name in targets)
+            idle = idle or (self.as_a_teacher(name) if name in targets else None)
             if idle and (inputs or (self._active and idle.reason != "separate")):
                 yield name, idle
             elif name in noted:
@@ -95,17 +96,17 @@ class IdleParts:
             elif cause is None and self._switched(*self._holder_of(part), may_be_passed):
                 yield name, Idle("switch", part)
 
-    def by_design(self, name: str) -> Idle | None:
+    def by_design(self, name: str, *, makes_target: bool) -> Idle | None:
         """As a copy of another part, or a network that is trained apart from the rest."""
         parts = [fqn for fqn in ancestors(name) if fqn not in self._alive]
         for fqn in (*parts, name):
-            if self._is_copy(fqn):
+            if self._is_copy(fqn, makes_target):
                 return Idle("copy", fqn)
         for fqn in parts[:1]:
-            scores = any(len(t) == 1 and t.dim() > 1 for _, t in self._layout(self._modules[fqn]))
-            words = words_of(fqn)
-            is_opponent = scores and (words & _OPPONENT or words - _BESIDE_D == {"d"})
-            if is_opponent or self._has_own_optimizer(name):
+            own, words = self._layout(self._modules[fqn]), words_of(fqn)
+            scores = any(len(t) == 1 and t.dim() > 1 for _, t in own)
+            is_d = "d" in words and (_is_network(own) or words - _BESIDE_D == {"d"})
+            if (scores and (is_d or words & _OPPONENT)) or self._has_own_optimizer(name):
                 return Idle("separate", fqn)
         return None
 
@@ -141,7 +142,7 @@ class IdleParts:
         fqns = ["", *(fqn for fqn in (*ancestors(owner), owner) if fqn and not self._is_list(fqn))]
         return Reach([self._modules[fqn] for fqn in fqns], self._method, self._called)
 
-    def _has_original(self, fqn: str) -> bool:
+    def _has_original(self, fqn: str, makes_target: bool) -> bool:
         """A part with the same layout, whose copy this is by its name, its upkeep or its values."""
         module, attribute = self._modules.get(fqn), fqn.rpartition(".")[2]
         if module is None:
@@ -152,8 +153,8 @@ class IdleParts:
         own, holder = self._layout(module), self._modules[parent(fqn)]
         # A wrapper, such as torch's AveragedModel, is named for the copy that it holds.
         wrapper = (parent(fqn), *words_of(type_name(holder))) if parent(fqn) else ()
-        # Two lone layers often have one shape by chance, so a vague name counts only for a network.
-        is_named = names_a_copy(fqn, loosely=any(map(parent, dict(own))))
+        # Two lone layers often have one shape by chance, so a vague name needs more to go by.
+        is_named = names_a_copy(fqn, loosely=makes_target or _is_network(own))
         is_copy = is_named or any(map(names_a_copy, wrapper))
         is_copy = is_copy or is_copied_into(holder, attribute)
         for name, other in self._tree.named:
@@ -206,3 +207,8 @@ def handed_out(output: Any, tree: Tree) -> set[str]:
     modules = (item for item in seen.values() if isinstance(item, nn.Module))
     held = {id(tensor) for module in modules for _, _, tensor in Tree(module).tensors()}
     return {name for name, _, tensor in tree.tensors() if id(tensor) in held or id(tensor) in seen}
+
+
+def _is_network(layout: list[tuple[str, Tensor]]) -> bool:
+    """Not a lone layer."""
+    return any(parent(name) for name, _ in layout)
