@@ -251,7 +251,10 @@ def test_a_name_only_supports_what_the_structure_shows(name, width, level):
         (lambda m, x, taught: F.mse_loss(m.head(m.body(x)), taught), "note"),
         (lambda m, x, taught: F.mse_loss(m.body(x), m.head(taught)), "note"),
         (lambda m, x, taught: m.head(m.body(x) + taught), "error"),
+        (lambda m, x, taught: m.head(m.body(x * (taught > 0))), "note"),
+        (lambda m, x, taught: m.head(m.body(x.gather(1, taught.argsort(1)))), "note"),
         (lambda m, x, taught: m.head(m.body(taught)), "error"),
+        (lambda m, x, taught: m.head(m.body(taught * (taught > 0))), "error"),
     ],
 )
 def test_a_teacher_is_known_by_what_becomes_of_its_result(result, level):

@@ -79,8 +79,11 @@ class CutFinder:
         return cause, where
 
     def makes_target(self, readers: Iterable[Operation]) -> bool:
-        """Whether their result goes into no layer that trains, or only into its own adapter."""
-        fed = self._trained_layers & self._flow.reached_from(*readers)
+        """Whether their result goes into no layer that trains, or only into its own adapter.
+
+        A mask or a choice that is made from it does not count: no gradient could pass through that.
+        """
+        fed = self._trained_layers & self._flow.reached_from(*readers, past_choices=False)
         student = self._flow.reached_from(*self._trained_layers - fed)
         return not fed or (bool(student) and student.isdisjoint(fed))
 

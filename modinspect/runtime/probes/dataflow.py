@@ -32,6 +32,7 @@ _SHAPE_ONLY = re.compile(r"aten\.(\w+_like|new_\w+|_assert_tensor_metadata)")
 _TO_PYTHON = frozenset({"aten._local_scalar_dense", "aten.equal", "aten.allclose"})
 # What routing is written with. `tolist()` reaches no mode, so the choice before it must do.
 _CHOOSING = re.compile(r"aten\._?(nonzero|unique\w*|topk|argmax|argmin|sort|bincount|multinomial)")
+_DISCRETE = re.compile(rf"{_CHOOSING.pattern}|aten\.([gl][te]|eq|ne|argsort|bernoulli)")
 _LOSS = re.compile(r"aten\.(\w+_loss\w*|binary_cross_entropy\w*)")
 _DISTRIBUTIONS = tuple(torch.distributions.__path__)
 _RATES = ("p", "dropout", "dropout_p", "train", "training")
@@ -131,10 +132,10 @@ class Dataflow(Collector):
                 ends.add(operation)
         return ends
 
-    def reached_from(self, *starts: Operation) -> set[Operation]:
+    def reached_from(self, *starts: Operation, past_choices: bool = True) -> set[Operation]:
         reached = set(starts)
         for operation in self.operations[min((op.index for op in starts), default=0) :]:
-            if operation in reached:
+            if operation in reached and (past_choices or not _DISCRETE.fullmatch(operation.name)):
                 reached.update(operation.users)
         return reached
 
