@@ -1,7 +1,5 @@
-from msgspec.structs import astuple
-
 from modinspect.facts import Place
-from modinspect.facts.training import Optimizer, Training
+from modinspect.facts.training import Optimizer, Training, Weight
 from modinspect.rules.loop.not_in_optimizer import misdirected, names_of
 from modinspect.rules.rule import Facts, Fault, Faults, Unchecked, rule
 
@@ -101,15 +99,14 @@ def no_update(training: Training, facts: Facts) -> Faults:
     """
     is_still = not any(weight.nonzero or weight.moved for weight in training.weights)
     if is_still and not training.optimizers and training.zeroed_by:
-        by_hand = Optimizer(type="", weights=training.weights)
-        yield _fault("zeros", training.zeroed_by[1], by_hand, training)
+        yield _fault("zeros", training.zeroed_by[1], "", training.weights, training)
         return
     training.require_updates()
     if why := facts.seen.hidden.get("gradients"):
         yield Unchecked(f"{why}, so only the order of the calls was seen")
-    for name, place, weights in map(astuple, () if is_still else training.step_functions):
-        if weights and not any(weight.nonzero for weight in weights):
-            yield _fault("step-function", place, Optimizer(type=name, weights=weights), training)
+    for flat in () if is_still else training.step_functions:
+        if flat.weights and not any(weight.nonzero for weight in flat.weights):
+            yield _fault("step-function", flat.place, flat.name, flat.weights, training)
     wrong = misdirected(training)
     for each in training.optimizers:
         if each.steps:
@@ -117,19 +114,21 @@ def no_update(training: Training, facts: Facts) -> Faults:
         else:
             cause, place = _of_idle(each, training)
         if cause in _WORDS:
-            yield _fault(cause, place, each, training)
+            yield _fault(cause, place, each.type, each.weights, training)
         elif cause:
             yield Unchecked(f"{each.type} {cause}", model=names_of(each.weights)[0])
 
 
-def _fault(cause: str, place: Place | None, each: Optimizer, training: Training) -> Fault:
-    (model, names), (message, fix) = names_of(each.weights), _WORDS[cause]
+def _fault(
+    cause: str, place: Place | None, about: str, weights: tuple[Weight, ...], training: Training
+) -> Fault:
+    (model, names), (message, fix) = names_of(weights), _WORDS[cause]
     zeroed_by = training.zeroed_by
     by = f": {zeroed_by[0]} on this line passes on only zeros" if zeroed_by else ""
     return Fault(
         subjects=names,
-        message=message.format(about=each.type, by=by),
-        fix=fix.format(about=each.type),
+        message=message.format(about=about, by=by),
+        fix=fix.format(about=about),
         place=place or training.backward_at,
         model=model,
         severity="warning" if cause in ("last-batch", "rounding", "empty-steps") else None,
