@@ -1,11 +1,9 @@
 """Which operation of a forward pass fed which, whether autograd recorded it or not."""
 
 import re
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache
-from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +18,7 @@ from modinspect.runtime.events.bus import Collector, on
 from modinspect.runtime.events.functions import fuses
 from modinspect.runtime.model.autograd_graph import earlier_nodes, node_of, weight_behind
 from modinspect.runtime.model.nested import all_tensors, is_inexact, named_tensors, tensors_among
-from modinspect.runtime.model.source import user_places
+from modinspect.runtime.model.source import frames, user_places
 from modinspect.runtime.model.storages import storages_of
 from modinspect.runtime.model.tree import Tree
 from modinspect.runtime.private.operators import schema
@@ -337,7 +335,7 @@ def _cut(name: str, outputs: list[Tensor]) -> Cause | None:
 def _why_grad_is_off() -> Cause | None:
     """Inside an autograd.Function it is always off, and gradients flow all the same."""
     cause: Cause = "no_grad"
-    for frame, _ in walk_stack(sys._getframe()):
+    for frame in frames():
         if (code := frame.f_code) is Step.call.__code__:
             break
         if code.co_name == "sample" and code.co_filename.startswith(_DISTRIBUTIONS):
